@@ -1,0 +1,1 @@
+"""lmcast beside llama.cpp and ONNX Runtime GenAI. Run `python -m benchmarks --help`."""

@@ -1,0 +1,138 @@
+"""The command line: `python -m benchmarks`, from the repository's root."""
+
+import sys
+from collections.abc import Sequence
+from enum import StrEnum
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from benchmarks.contenders import CONTENDERS, LMCAST, Settings
+from benchmarks.sharing import compare_sharing
+from benchmarks.speed import QUICK_ROWS, ROWS, compare_speed
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Target(StrEnum):
+    """The instruction sets that both lmcast and llama.cpp can be held to."""
+
+    NATIVE = "native"
+    AVX2 = "avx2"
+
+
+def _writable(path: Path | None) -> Path | None:
+    """Refuse a bad output path now, rather than after minutes of measuring."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise typer.BadParameter(f"{path} must be a file in a folder that exists.")
+    return path
+
+
+def _pick(patterns: str, names: Sequence[str]) -> tuple[str, ...]:
+    """The names that match any of the comma-separated patterns."""
+    picked: set[str] = set()
+    for pattern in patterns.split(","):
+        matches = {name for name in names if fnmatch(name, pattern.strip().lower())}
+        if not matches:
+            raise typer.BadParameter(f"{pattern!r} matches none of {', '.join(names)}.")
+        picked |= matches
+    return tuple(name for name in names if name in picked)
+
+
+ROW_NAMES = [row.name for row in ROWS]
+Only = Annotated[str, Option(help=f"Names or patterns, with commas: {', '.join(CONTENDERS)}.")]
+Threads = Annotated[int, Option("--threads", "-t", min=1, help="Threads for each contender.")]
+Repetitions = Annotated[int, Option(min=3, help="Timed runs behind each median.")]
+TargetOption = Annotated[
+    Target,
+    Option(help="avx2 holds lmcast and llama.cpp to AVX2, and drops ort-genai on a wider CPU."),
+]
+
+
+@app.callback(invoke_without_command=True)
+def speed(
+    context: typer.Context,
+    quick: Annotated[bool, Option("--quick", help="Only 360M int4 prefill and decode.")] = False,
+    rows: Annotated[str, Option(help=f"As for --only, from: {', '.join(ROW_NAMES)}.")] = "*",
+    json: Annotated[Path | None, Option(help="Also write JSON here.", callback=_writable)] = None,
+    only: Only = "*",
+    threads: Threads = 2,
+    target: TargetOption = Target.NATIVE,
+    repetitions: Repetitions = 3,
+) -> None:
+    """Time lmcast beside llama.cpp and ONNX Runtime GenAI. Run nothing else meanwhile.
+
+    The first run builds the peers and their models, in lmcast's cache folder ($LMCAST_CACHE).
+    lmcast compiles afresh each time. The contenders stay loaded and take turns on the same random
+    prompts, after one warm-up, and medians count. Prefill ends at the first new token; decode
+    includes greedy sampling. llama.cpp runs Q4_0 or Q8_0, with and without flash attention.
+
+    The ratio is to the fastest peer. The limit is the probed read bandwidth for one sequence's
+    decode, and the probed arithmetic peaks for prefill and batches.
+    """
+    if context.invoked_subcommand:
+        if sys.argv[1] != context.invoked_subcommand:
+            raise typer.BadParameter(f"Put the options after '{context.invoked_subcommand}'.")
+        return
+    table = QUICK_ROWS if quick else ROWS
+    names = _pick(rows, [row.name for row in table])
+    settings = Settings(_pick(only, CONTENDERS), threads, target.value, repetitions)
+    compare_speed([row for row in table if row.name in names], settings, json)
+
+
+@app.command()
+def quality(
+    text: Annotated[Path, Option(exists=True, dir_okay=False, help="At least 2048 tokens.")],
+    only: Only = "*",
+    threads: Threads = 2,
+    target: TargetOption = Target.NATIVE,
+) -> None:
+    """Compare the quality and size of lmcast's weights and llama.cpp's.
+
+    The figure is the mean KL divergence from the float32 model in transformers, over every
+    position of the text's first four 512-token windows.
+    """
+    from benchmarks.quality import compare_quality  # PyTorch takes seconds to import.
+
+    settings = Settings(_pick(only, CONTENDERS), threads, target.value, repetitions=1)
+    compare_quality(text.read_text(encoding="utf-8"), settings)
+
+
+@app.command()
+def depth(
+    plot: Annotated[Path | None, Option(help="Also draw an SVG here.", callback=_writable)] = None,
+    at: Annotated[
+        list[int] | None,
+        Option(min=0, max=8000, metavar="N", help="A depth to time instead; may repeat."),
+    ] = None,
+    only: Only = "*",
+    threads: Threads = 2,
+    target: TargetOption = Target.NATIVE,
+    repetitions: Repetitions = 3,
+) -> None:
+    """Time decode at depths of 0, 512, 1024, 2048 and 4096 tokens.
+
+    The model is SmolLM2-360M in int4. llama.cpp counts with its better attention at each depth.
+    """
+    from benchmarks.depth import compare_depths  # Only this command needs matplotlib.
+
+    settings = Settings(_pick(only, CONTENDERS), threads, target.value, repetitions)
+    compare_depths(sorted(set(at or [0, 512, 1024, 2048, 4096])), settings, plot)
+
+
+@app.command()
+def sharing(
+    threads: Threads = 2, target: TargetOption = Target.NATIVE, repetitions: Repetitions = 3
+) -> None:
+    """Time lmcast alone, then in two processes at once.
+
+    Where one process's threads already fill the cores, a fair share is 50%.
+    """
+    compare_sharing(Settings((LMCAST,), threads, target.value, repetitions))
+
+
+if __name__ == "__main__":
+    app(prog_name="python -m benchmarks")

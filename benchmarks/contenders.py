@@ -1,0 +1,98 @@
+"""Start each contender as a worker process that stays loaded, and talk to it."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import peers
+from benchmarks.checkpoints import Model, checkpoint
+
+LMCAST, LLAMA, LLAMA_FLASH, ORT = "lmcast", "llama.cpp", "llama.cpp-flash", "ort-genai"
+CONTENDERS = (LMCAST, LLAMA, LLAMA_FLASH, ORT)
+GGUF_TYPES = {"int4": "Q4_0", "int8": "Q8_0", "f16": "F16"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the command line chose, and all contenders share."""
+
+    contenders: tuple[str, ...]
+    threads: int
+    target: str
+    repetitions: int
+
+
+class Worker:
+    """The driver's side of `workers.protocol`."""
+
+    def __init__(self, name: str, process: subprocess.Popen[str]) -> None:
+        self.name = name
+        self._process = process
+        loaded = self._receive()
+        self.version: str = loaded["version"]
+        self.size: int = loaded["size"]
+
+    def ask(self, **request: object) -> Any:
+        """Send a request, and wait until the worker has answered it and is idle again."""
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return self._receive()
+
+    def _receive(self) -> Any:
+        assert self._process.stdout
+        line = self._process.stdout.readline()
+        if not line:
+            sys.exit(f"{self.name} ended with status {self._process.wait()}; see its output above.")
+        return json.loads(line)
+
+
+@contextmanager
+def start(
+    name: str, model: Model, quant: str, context: int, settings: Settings
+) -> Iterator[Worker]:
+    """Load one contender, setting it up first if need be."""
+    target = settings.target
+    with tempfile.TemporaryDirectory(prefix="lmcast-benchmark-") as scratch:
+        options: dict[str, object] = {"threads": settings.threads}
+        if name == LMCAST:
+            python, module, path = Path(sys.executable), "lmcast_worker", checkpoint(model)
+            options |= {"bundle": f"{scratch}/bundle", "context": context}
+            options |= {"quant": quant, "target": target}
+        elif name == ORT:
+            python, module, path = peers.ort_python(), "ort_worker", peers.ort_folder(model)
+        else:
+            python, module = peers.llama_python(target), "llama_worker"
+            path = peers.gguf_file(model, GGUF_TYPES[quant], target)
+            options |= {"context": context, "flash": name == LLAMA_FLASH}
+
+        with subprocess.Popen(
+            [
+                python,
+                "-m",
+                f"benchmarks.workers.{module}",
+                json.dumps(options | {"path": str(path)}),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=peers.ROOT,
+            env=peers.ENVIRONMENT,
+            text=True,
+        ) as process:
+            try:
+                yield Worker(name, process)
+            finally:
+                process.terminate()
+
+
+@contextmanager
+def start_all(model: Model, quant: str, context: int, settings: Settings) -> Iterator[list[Worker]]:
+    """Load the chosen contenders. ONNX Runtime runs only int4, and cannot be held to AVX2."""
+    with_ort = quant == "int4" and peers.is_native(settings.target)
+    names = [name for name in settings.contenders if name != ORT or with_ort]
+    with ExitStack() as stack:
+        yield [stack.enter_context(start(name, model, quant, context, settings)) for name in names]

@@ -1,0 +1,94 @@
+"""Set the peers up: their virtual environments, and their files for each model."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.cache import cached
+from benchmarks.checkpoints import Model, checkpoint
+from benchmarks.gguf_writer import write_gguf
+from benchmarks.machine import cpu_flags, cpu_key
+
+LLAMA_CPP = "0.3.38"
+ORT_GENAI = "0.18.0"
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+_NUMPY = "numpy==2.4.6"
+_ORT_PACKAGES = [f"onnxruntime-genai=={ORT_GENAI}", "onnxruntime==1.32.0"]
+_ORT_BUILDER_PACKAGES = ["onnx==1.24.0", "onnx-ir==1.2.0", "torch==2.13.0", "transformers==5.27.1"]
+_AVX2_ONLY = "-DGGML_NATIVE=OFF -DGGML_AVX512=OFF " + " ".join(
+    f"-DGGML_{extension}=ON" for extension in ["SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C"]
+)
+
+
+def is_native(target: str) -> bool:
+    """Whether `target` leaves none of this CPU's vector instructions out."""
+    return target == "native" or not cpu_flags() & {"avx512f", "avx_vnni"}
+
+
+def llama_python(target: str) -> Path:
+    """The interpreter that has llama.cpp, built on this CPU for `target`."""
+    build, options = ("native", "-DGGML_NATIVE=ON") if is_native(target) else ("avx2", _AVX2_ONLY)
+    name = f"{cpu_key()}/llama-cpp-{LLAMA_CPP}-{build}"
+
+    def build_wheel(folder: Path) -> None:
+        # pip's own cache would hand back a wheel built for another CPU or with other options.
+        pip = ["-m", "pip", "wheel", "--no-cache-dir", "--no-deps", "--no-binary=llama-cpp-python"]
+        source = f"llama-cpp-python=={LLAMA_CPP}"
+        _run(_environment("pip"), *pip, "--wheel-dir", folder, source, CMAKE_ARGS=options)
+
+    (wheel,) = cached(f"{name}-wheel", build_wheel).glob("*.whl")
+    return _environment(name, str(wheel), _NUMPY)
+
+
+def ort_python() -> Path:
+    """The interpreter that has ONNX Runtime GenAI, which picks its kernels as it runs."""
+    return _environment(f"ort-genai-{ORT_GENAI}", *_ORT_PACKAGES, *_ORT_BUILDER_PACKAGES, _NUMPY)
+
+
+def gguf_file(model: Model, weights: str, target: str) -> Path:
+    """The model as a GGUF of `weights`: F16, or Q4_0 or Q8_0 as llama.cpp quantises them."""
+
+    def build(path: Path) -> None:
+        if weights == "F16":
+            write_gguf(checkpoint(model), path)
+        else:
+            source = gguf_file(model, "F16", target)
+            _run(llama_python(target), "-m", "benchmarks.workers.quantize", source, path, weights)
+
+    return cached(f"models/{model.name}/{weights}.gguf", build)
+
+
+def ort_folder(model: Model) -> Path:
+    """The model from ONNX Runtime GenAI's builder: int4 weights and int8 activations."""
+
+    def build(folder: Path) -> None:
+        builder = ["-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
+        paths = ["-i", checkpoint(model), "-o", folder, "-c", folder.parent / "scratch"]
+        # Without `prune_lm_head`, prefill would compute logits for every row; nobody else does.
+        options = ["accuracy_level=4", "prune_lm_head=true", "hf_token=false"]
+        _run(ort_python(), *builder, *map(str, paths), "--extra_options", *options)
+
+    return cached(f"models/{model.name}/ort-genai-{ORT_GENAI}-int4", build)
+
+
+def _environment(name: str, *packages: str) -> Path:
+    """A cached virtual environment. `python -m` works after the move that breaks its scripts."""
+
+    def build(folder: Path) -> None:
+        _run(sys.executable, "-m", "venv", folder)
+        if packages:
+            _run(folder / "bin/python", "-m", "pip", "install", *packages)
+
+    return cached(name, build) / "bin/python"
+
+
+def _run(*command: str | Path, **variables: str) -> None:
+    """Run a set-up step, and show its output only if it fails."""
+    step = subprocess.run(
+        command, cwd=ROOT, env=ENVIRONMENT | variables, capture_output=True, text=True, check=False
+    )
+    if step.returncode:
+        sys.exit(f"{step.stdout}{step.stderr}\nSet-up failed at: {' '.join(map(str, command))}")

@@ -1,0 +1,64 @@
+"""Time a run on several workers: one warm-up, then they take turns, and the median counts."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+import numpy as np
+
+from benchmarks.contenders import Worker
+
+PHASES = ("prefill", "decode")
+SHORT_PROMPT = 16
+NEW_TOKENS = 128
+
+Speeds = dict[str, float]
+"""Tokens a second in each phase, all sequences together."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """So many sequences, each with a prompt and `tokens` new tokens. Prefill makes the first."""
+
+    prompt: int
+    tokens: int
+    sequences: int = 1
+
+
+def context_for(runs: Iterable[Run]) -> int:
+    """A context that holds any of the runs, rounded up as llama.cpp rounds its own."""
+    return -(-max(run.prompt + run.tokens for run in runs) // 256) * 256
+
+
+def time_once(worker: Worker, run: Run, repetition: int) -> Speeds:
+    """Time random prompts that depend only on the run and the repetition."""
+    random = np.random.default_rng([repetition, run.prompt, run.tokens, run.sequences])
+    ids = random.integers(100, 32000, (run.sequences, run.prompt))  # Plain text in every model.
+    prefill, decode = worker.ask(prompts=ids.tolist(), tokens=run.tokens)
+    decoded = run.sequences * (run.tokens - 1)
+    return {"prefill": ids.size / prefill, "decode": decoded / decode if decoded else 0.0}
+
+
+def warm_up(worker: Worker, run: Run) -> None:
+    """Touch the weights and both phases' buffers, without paying for a long run."""
+    time_once(worker, replace(run, prompt=min(run.prompt, 512), tokens=8), repetition=0)
+
+
+def medians(samples: Sequence[Speeds]) -> Speeds:
+    """The median of each phase."""
+    return {phase: median(sample[phase] for sample in samples) for phase in PHASES}
+
+
+def race(workers: Sequence[Worker], run: Run, repetitions: int) -> dict[str, Speeds]:
+    """Each worker's median speeds, by its name. Taking turns spreads any drift over them all."""
+    for worker in workers:
+        warm_up(worker, run)
+    samples: dict[str, list[Speeds]] = {worker.name: [] for worker in workers}
+    for repetition in range(1, repetitions + 1):
+        for worker in workers:
+            speeds = time_once(worker, run, repetition)
+            samples[worker.name].append(speeds)
+            figures = ", ".join(f"{phase} {value:.1f}" for phase, value in speeds.items() if value)
+            print(f"{run} {worker.name}: {figures}", file=sys.stderr)
+    return {name: medians(speeds) for name, speeds in samples.items()}
