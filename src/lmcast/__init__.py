@@ -1,0 +1,23 @@
+"""An ahead-of-time compiler and runtime for language models.
+
+The names below are the public API. Every module inside the package is private.
+"""
+
+from lmcast.api import compile, load
+from lmcast.errors import BundleError, LmcastError, SourceError, UsageError
+from lmcast.runtime.model import Model
+from lmcast.runtime.requests import Piece, Result
+from lmcast.version import __version__
+
+__all__ = [
+    "BundleError",
+    "LmcastError",
+    "Model",
+    "Piece",
+    "Result",
+    "SourceError",
+    "UsageError",
+    "__version__",
+    "compile",
+    "load",
+]

@@ -1,0 +1,5 @@
+"""`python -m lmcast`."""
+
+from lmcast.cli import main
+
+main()

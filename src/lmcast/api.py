@@ -1,0 +1,89 @@
+"""`compile` and `load`. The compiler is imported only when it is needed."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from lmcast.bundle.read import DamagedBundle, looks_like_bundle, open_bundle
+from lmcast.errors import UsageError
+from lmcast.runtime.model import Model
+from lmcast.runtime.runner import Runner
+
+
+def compile(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    progress: bool = False,
+    **options: object,
+) -> Path:
+    """Compile a Hugging Face id or a checkpoint folder into the bundle folder `output`.
+
+    The options are `quant`, `group`, `kv`, `context`, `batch`, `chunk`, `target` and `jobs`.
+    """
+    from lmcast.bundle.write import check_destination
+    from lmcast.compiler.options import read_options
+    from lmcast.compiler.pipeline import compile_bundle
+    from lmcast.sources import open_source
+
+    chosen, destination = read_options(options), Path(output).expanduser()
+    if looks_like_bundle(Path(source).expanduser()):
+        raise UsageError(
+            f"{source} is a bundle already; compile takes the checkpoint that it came from"
+        )
+    check_destination(destination)
+    compile_bundle(open_source(_name(source)), destination, chosen, progress)
+    return destination
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    progress: bool = False,
+    **options: object,
+) -> Model:
+    """Load a bundle. A source is compiled with `options` into the user's cache on first use."""
+    return Model(open_runner(model, threads, progress, options))
+
+
+def open_runner(
+    model: str | os.PathLike[str],
+    threads: int | None,
+    progress: bool,
+    options: Mapping[str, object],
+) -> Runner:
+    if looks_like_bundle(folder := Path(model).expanduser()):
+        _check_options(folder, options)
+        return Runner(folder, threads)
+
+    from lmcast.compiler.implicit import cached_bundle
+    from lmcast.compiler.options import read_options
+
+    chosen = read_options(options)
+    try:
+        return Runner(cached_bundle(_name(model), chosen, progress), threads)
+    except DamagedBundle:
+        return Runner(cached_bundle(_name(model), chosen, progress, rebuild=True), threads)
+
+
+def _name(source: str | os.PathLike[str]) -> str | Path:
+    """Only a string can be a Hugging Face id."""
+    return source if isinstance(source, str) else Path(source)
+
+
+def _check_options(folder: Path, options: Mapping[str, object]) -> None:
+    """A bundle's options are fixed, so one that is given must agree with it."""
+    if given := {
+        name: value for name, value in options.items() if value is not None and name != "jobs"
+    }:
+        manifest = open_bundle(folder).manifest
+        fixed = manifest.settings.model_dump() | {"target": manifest.libraries[0].target}
+        for name, value in given.items():
+            if name not in fixed:
+                raise UsageError(f"bad compile option: {name} is not known")
+            if value not in (fixed[name], [fixed[name]]):
+                raise UsageError(
+                    f"{folder} was compiled with {name} {fixed[name]}; for {value}, "
+                    "compile it again"
+                )

@@ -1,0 +1,1 @@
+"""The on-disk format: a manifest, the weights, a native library and the tokenizer's files."""

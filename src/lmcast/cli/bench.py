@@ -1,0 +1,42 @@
+"""`lmcast bench`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from lmcast import api
+from lmcast.cli import shared
+from lmcast.tools import bench as tool
+
+
+@shared.with_compile_options
+def bench(
+    options: dict[str, object],
+    model: shared.ModelArgument = None,
+    model_option: shared.ModelOption = None,
+    prompt: Annotated[int, Option("-p", "--n-prompt", min=0, help="Tokens to prefill.")] = 512,
+    new: Annotated[
+        int, Option("-n", "--n-gen", "--n-predict", min=0, help="Tokens to decode.")
+    ] = 128,
+    depth: Annotated[
+        int, Option("-d", "--n-depth", min=0, help="Tokens already in the cache.")
+    ] = 0,
+    repetitions: Annotated[int, Option("-r", "--repetitions", min=1)] = 3,
+    threads: shared.Threads = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Measure prefill and decode speed."""
+    name = shared.one_model(model, model_option)
+    runner = api.open_runner(name, shared.unless_automatic(threads), True, options)
+    report = tool.bench(runner, prompt, new, depth, repetitions)
+    if as_json:
+        print(json.dumps(asdict(report)))
+        return
+    print(f"{report.cpu}, {report.target}, {report.quant}, {report.threads} threads, depth {depth}")
+    for phase, speed in (("prefill", report.prefill), ("decode", report.decode)):
+        if speed:
+            rate = f"{speed.tokens_per_second:9.1f} tokens/s"
+            spread = f"{speed.slowest:.1f} to {speed.fastest:.1f}"
+            print(f"{phase:<8}{speed.tokens:>6} tokens {rate} ({spread})")

@@ -1,0 +1,31 @@
+"""`lmcast compile`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lmcast import api
+from lmcast.bundle.read import open_bundle
+from lmcast.cli.shared import note, with_compile_options
+
+
+@with_compile_options
+def compile(
+    options: dict[str, object],
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A Hugging Face id or a checkpoint folder.")
+    ],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="BUNDLE", help="The folder to write.")
+    ],
+) -> None:
+    """Compile a checkpoint into a bundle."""
+    start, folder = time.perf_counter(), output.expanduser().resolve()
+    api.compile(source, folder, progress=True, **options)
+    manifest = open_bundle(folder).manifest
+    note(
+        f"Wrote {output} in {time.perf_counter() - start:.1f} s: {manifest.settings.quant}, "
+        f"{manifest.buffers['weights'] / 1e6:.1f} MB of weights, for {manifest.libraries[0].target}"
+    )

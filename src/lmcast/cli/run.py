@@ -1,0 +1,85 @@
+"""`lmcast run`."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lmcast import api
+from lmcast.cli import shared, terminal
+from lmcast.cli.shared import note, unless_automatic
+from lmcast.errors import UsageError
+from lmcast.files import read_text
+from lmcast.runtime.sampling import read_sampling
+from lmcast.tools.profile import profile_lines
+
+
+@shared.with_compile_options
+def run(
+    options: dict[str, object],
+    model: shared.ModelArgument = None,
+    model_option: shared.ModelOption = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="Without one, chat.")] = None,
+    file: Annotated[
+        Path | None, Option("-f", "--file", help="Read the prompt from a file.")
+    ] = None,
+    system: Annotated[
+        str | None, Option("--system", "--system-prompt", help="The system message.")
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    max_tokens: Annotated[
+        int, Option("-n", "--n-predict", help="Most new tokens; -1 is until the context is full.")
+    ] = -1,
+    temp: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int, Option(help="0 is off.")] = 40,
+    top_p: Annotated[float, Option(help="1 is off.")] = 0.95,
+    min_p: Annotated[float, Option(help="0 is off.")] = 0.05,
+    repeat_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
+    repeat_last_n: Annotated[int, Option(help="Tokens that the penalty sees; -1 is all.")] = 64,
+    seed: Annotated[int, Option("-s", "--seed", help="-1 is random.")] = -1,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
+    threads: shared.Threads = None,
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Show the bundle's settings.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Time each kernel.")] = False,
+) -> None:
+    """Answer a prompt, or chat."""
+    sampling = read_sampling(
+        {
+            "max_tokens": unless_automatic(max_tokens),
+            "temperature": temp,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repeat_penalty": repeat_penalty,
+            "repeat_last_n": repeat_last_n,
+            "seed": unless_automatic(seed),
+            "stop": stop,
+            "ignore_eos": ignore_eos,
+        }
+    )
+    if file is not None:
+        if prompt is not None:
+            raise UsageError("give the prompt with -p or with -f, not both")
+        prompt = read_text(file, UsageError).removesuffix("\n")
+    if prompt is not None and not (prompt if raw else prompt.strip()):
+        raise UsageError("the prompt is empty; give some text, or leave out -p and -f to chat")
+    if raw and (prompt is None or system is not None):
+        raise UsageError("--raw continues the text of -p or -f, and takes no --system")
+
+    start = time.perf_counter()
+    runner = api.open_runner(
+        shared.one_model(model, model_option), unless_automatic(threads), True, options
+    )
+    note(f"load: {time.perf_counter() - start:.2f} s")
+    if verbose:
+        terminal.describe(runner)
+    with runner.profiling() if profile else contextlib.nullcontext() as times:
+        if prompt is None:
+            terminal.chat(runner, system, sampling)
+        else:
+            terminal.answer(runner, prompt, system, raw, sampling)
+    if times:
+        note("\n".join(profile_lines(times)))

@@ -1,0 +1,93 @@
+"""The arguments that several commands take."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lmcast.errors import UsageError
+
+ModelArgument = Annotated[
+    str | None,
+    Argument(metavar="MODEL", help="A bundle, or a source to compile into the cache on first use."),
+]
+ModelOption = Annotated[
+    str | None, Option("-m", "--model", metavar="MODEL", help="The same as MODEL.")
+]
+Threads = Annotated[
+    int | None,
+    Option("-t", "--threads", min=-1, help="Default: the cores that this process may use."),
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+_COMPILE_OPTIONS = {
+    "quant": Annotated[
+        str | None,
+        Option(
+            help="Weights: f32, f16, bf16, int8 or int4. Default: int8 under 1B parameters, "
+            "else int4."
+        ),
+    ],
+    "group": Annotated[
+        int | None, Option(help="Weights that share a scale: 32 (default), 64 or 128.")
+    ],
+    "kv": Annotated[
+        str | None, Option(help="KV cache: f16 or f32. Default: f32 with --quant f32, else f16.")
+    ],
+    "context": Annotated[
+        int | None,
+        Option(
+            "-c",
+            "--context",
+            "--ctx-size",
+            help="Longest sequence. Default: the model's own, up to 4096.",
+        ),
+    ],
+    "batch": Annotated[int | None, Option(help="Sequences at once. Default: 8.")],
+    "chunk": Annotated[
+        int | None, Option("-b", "--chunk", help="Prefill rows a step. Default: 128.")
+    ],
+    "target": Annotated[
+        list[str] | None, Option(help="native (default), portable, avx2, avx512 or avx512-vnni.")
+    ],
+    "jobs": Annotated[
+        int | None, Option("-j", "--jobs", help="Parallel jobs. Default: the cores.")
+    ],
+}
+
+
+def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the compile options to a command, which gets them as one dict named `options`."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: object) -> None:
+        options = {name: arguments.pop(name) for name in _COMPILE_OPTIONS}
+        command(options=options, **arguments)
+
+    signature = inspect.signature(command)
+    own = [parameter for parameter in signature.parameters.values() if parameter.name != "options"]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _COMPILE_OPTIONS.items()
+    ]
+    wrapper.__dict__["__signature__"] = signature.replace(parameters=own + added)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    return wrapper
+
+
+def one_model(argument: str | None, option: str | None) -> str:
+    if (argument is None) == (option is None):
+        raise UsageError("name one model: a bundle, a checkpoint folder or a Hugging Face id")
+    return argument or option or ""
+
+
+def unless_automatic(value: int | None) -> int | None:
+    """llama.cpp spells "no limit" and "choose for me" as −1."""
+    return None if value == -1 else value
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

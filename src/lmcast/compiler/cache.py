@@ -1,0 +1,38 @@
+"""A content-addressed store for object files and libraries."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+_DIGEST = hashlib.sha256().digest_size
+
+
+def key_of(*parts: object) -> str:
+    """A name for everything that decides a result."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class BuildCache:
+    """An entry appears in one step and begins with its own digest, so a torn one is only a miss."""
+
+    folder: Path
+
+    def fetch(self, key: str, build: Callable[[], bytes]) -> bytes:
+        path = self.folder / key
+        try:
+            entry = path.read_bytes()
+        except FileNotFoundError:
+            entry = b""
+        if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST]:
+            return entry[_DIGEST:]
+        content = build()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as drafts:
+            draft = Path(drafts, key)
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
+            draft.replace(path)
+        return content

@@ -1,0 +1,78 @@
+"""The compile options, their limits and their defaults."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from lmcast.bundle.manifest import Settings
+from lmcast.devices.cpu import host
+from lmcast.errors import UsageError, explain
+from lmcast.kernels.tables import TABLES, Table
+
+# Float32 holds every position up to here exactly, which RoPE's angles rely on.
+LONGEST_CONTEXT = 1 << 24
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    quant: Literal["f32", "f16", "bf16", "int8", "int4"] | None = None
+    group: Literal[32, 64, 128] = 32
+    kv: Literal["f32", "f16"] | None = None
+    context: int | None = Field(default=None, ge=1, le=LONGEST_CONTEXT)
+    batch: int = Field(default=8, ge=1, le=1024)
+    chunk: int = Field(default=128, ge=1, le=8192)
+    target: str = "native"
+    jobs: int | None = Field(default=None, ge=1, le=1024)
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _known_target(cls, target: object) -> object:
+        if isinstance(target, list | tuple):
+            if len(target) != 1:
+                raise ValueError("a bundle has one target")
+            (target,) = target
+        if target not in ("native", *TABLES):
+            raise ValueError(f"expected one of native, {', '.join(TABLES)}")
+        return target
+
+    @property
+    def table(self) -> Table:
+        if self.target != "native":
+            return TABLES[self.target]
+        return next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
+
+    def settle(self, parameters: int, trained_context: int) -> Settings:
+        """Fill in the defaults that depend on the model."""
+        quant = self.quant or ("int8" if parameters < 1e9 else "int4")
+        context = self.context or min(4096, trained_context)
+        if context > trained_context:
+            warnings.warn(
+                f"a context of {context} is past the model's own {trained_context}; "
+                "answers may get worse beyond that",
+                stacklevel=1,
+            )
+        kv = self.kv or ("f32" if quant == "f32" else "f16")
+        return Settings(
+            quant=quant,
+            group=self.group,
+            kv=kv,
+            context=context,
+            batch=self.batch,
+            chunk=self.chunk,
+        )
+
+
+def read_options(given: Mapping[str, object]) -> Options:
+    try:
+        return Options.model_validate({k: v for k, v in given.items() if v is not None})
+    except ValidationError as cause:
+        raise UsageError(f"bad compile option: {explain(cause)}") from cause
+
+
+def capacities(settings: Settings) -> list[int]:
+    """The row capacity of each program: powers of two up to the batch, the batch, and the chunk."""
+    powers = (1 << exponent for exponent in range(settings.batch.bit_length()))
+    return sorted({*powers, settings.batch, settings.chunk})

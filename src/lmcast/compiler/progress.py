@@ -1,0 +1,38 @@
+"""Parallel work with a progress bar on standard error."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rich import progress
+from rich.console import Console
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Workers:
+    jobs: int
+    show: bool = False
+
+    def map(
+        self, title: str, work: Callable[[Item], Result], items: Sequence[Item]
+    ) -> list[Result]:
+        """The results in order. The first failure cancels what has not started."""
+        bar = progress.Progress(
+            progress.TextColumn(f"{title:<18}"),
+            progress.BarColumn(bar_width=30),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            console=Console(stderr=True, quiet=not self.show),
+            disable=not self.show,
+            redirect_stdout=False,
+        )
+        pool = ThreadPoolExecutor(self.jobs)
+        try:
+            with bar:
+                return list(bar.track(pool.map(work, items), total=len(items)))
+        finally:
+            pool.shutdown(cancel_futures=True)

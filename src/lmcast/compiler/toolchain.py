@@ -1,0 +1,101 @@
+"""Builds C files into a shared library, with the `ziglang` wheel's Clang or with `$CC`."""
+
+import errno
+import importlib.metadata
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmcast.compiler.cache import BuildCache, key_of
+from lmcast.compiler.progress import Workers
+from lmcast.devices.cpu import host
+from lmcast.devices.cpu.library import Unit
+from lmcast.errors import LmcastError
+from lmcast.files import cache_folder
+
+# Linking against an old glibc lets a bundle load on old systems too.
+_GLIBC = "2.17"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    identity: str
+    cache: BuildCache
+
+    def build(self, units: Sequence[Unit], workers: Workers) -> bytes:
+        """The library. Each object is cached as soon as it exists, so a killed build resumes."""
+        objects = workers.map("Compiling kernels", self._object, units)
+        files = {f"{unit.name}.o": content for unit, content in zip(units, objects, strict=True)}
+        arguments = ["-shared", "-O2", "-Wl,-Bsymbolic", *files, "-lm", "-lpthread"]
+        key = key_of([self._key(unit) for unit in units], arguments)
+        return self.cache.fetch(key, lambda: self._run(files, arguments, "library.so"))
+
+    def _key(self, unit: Unit) -> str:
+        return key_of(self.identity, unit.name, unit.source, unit.flags, unit.headers)
+
+    def _object(self, unit: Unit) -> bytes:
+        texts = {**unit.headers, f"{unit.name}.c": unit.source}
+        files = {name: text.encode() for name, text in texts.items()}
+        arguments = ["-c", "-fPIC", "-g0", *unit.flags, f"{unit.name}.c"]
+        return self.cache.fetch(self._key(unit), lambda: self._run(files, arguments, "unit.o"))
+
+    def _run(self, files: Mapping[str, bytes], arguments: Sequence[str], output: str) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="lmcast-") as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            shared = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(self.cache.folder.parent / "zig")
+            result = subprocess.run(
+                [*self.command, *arguments, "-o", output],
+                cwd=folder,
+                env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": shared, "ZIG_LOCAL_CACHE_DIR": folder},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+            if result.returncode == 0:
+                return Path(folder, output).read_bytes()
+        if "nospaceleft" in result.stderr.lower().replace(" ", ""):
+            raise OSError(
+                errno.ENOSPC, os.strerror(errno.ENOSPC), f"{shared} or {Path(folder).parent}"
+            )
+        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[-1])
+        raise LmcastError(f"the C compiler ({Path(self.command[0]).name}) failed: {reason}")
+
+
+def find_toolchain(machine: str | None) -> Toolchain:
+    """A toolchain for a machine type, or for this one."""
+    cache = BuildCache(cache_folder() / "kernels")
+    if chosen := os.environ.get("CC", "").strip():
+        try:
+            command = tuple(shlex.split(chosen))
+            version = subprocess.run(
+                [*command, "--version"], capture_output=True, check=True
+            ).stdout
+        except (OSError, ValueError, subprocess.CalledProcessError) as cause:
+            raise LmcastError(
+                f"cannot run the C compiler that $CC names ({chosen}); "
+                "unset CC to use the built-in one"
+            ) from cause
+        return Toolchain(command, f"{chosen} {host.machine()} {version!r}", cache)
+
+    wheel = importlib.metadata.distribution("ziglang")
+    system = f"linux-gnu.{_GLIBC}" if sys.platform == "linux" else "native"
+    target = f"{machine or host.machine()}-{system}"
+    command = (
+        str(wheel.locate_file("ziglang/zig")),
+        "cc",
+        "-target",
+        target,
+        "-mcpu=baseline",
+        "-s",
+    )
+    return Toolchain(command, f"ziglang {wheel.version} {command[1:]}", cache)

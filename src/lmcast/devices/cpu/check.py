@@ -1,0 +1,110 @@
+"""Holds a compiled kernel to the interpreter, on random rows."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmcast.devices.cpu.plan import Code, size_of
+from lmcast.errors import LmcastError
+from lmcast.formats import F16, Q8, Array, Plain
+from lmcast.formats.activations import BLOCK, RECORD, offsets
+from lmcast.ir.graph import Region
+from lmcast.ir.interpreter import evaluate
+from lmcast.ir.leaves import Constant
+from lmcast.ir.ops import storage
+from lmcast.ir.samples import sample_inputs
+from lmcast.ir.tensor import Tensor
+from lmcast.kernels.cpu.kernel import arguments
+
+# Of an output's largest value. Summing n terms in another order moves it by about √n × 6e-8.
+TOLERANCE = 1e-4
+
+# Between them these reach every tile size of every table, staged and not.
+ROWS = (1, 7, 8, 23)
+
+
+class KernelError(LmcastError):
+    """Generated code gave a wrong result."""
+
+
+def aligned_bytes(size: int) -> Array:
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    region: Region
+    code: Code
+    library: ctypes.CDLL
+    packed: Mapping[Tensor, Array]  # the bytes of the region's constants
+    allocate: Callable[[int], Array] = aligned_bytes
+
+    def run(self, row_counts: tuple[int, ...] = ROWS, threads: int = 2, seed: int = 0) -> None:
+        """Raises KernelError on a wrong output."""
+        constants = {x: x.op.evaluate([]) for x in self.region.inputs if isinstance(x.op, Constant)}
+        random = np.random.default_rng(seed)
+        for rows in row_counts:
+            inputs = sample_inputs(self.region, rows, random)
+            memory = self._launch(inputs, rows, threads)
+            expected = evaluate(self.region.tensors, {**constants, **inputs})
+            for output in self.region.outputs:
+                if not _agrees(output, memory[storage(output)], expected[output]):
+                    raise KernelError(
+                        f"the kernel {self.region} gives a wrong {output.op.label} for {rows} "
+                        "rows. "
+                        "This is a fault in lmcast or in the C compiler; "
+                        "another --target may avoid it"
+                    )
+
+    def _launch(
+        self, inputs: Mapping[Tensor, Array], rows: int, threads: int
+    ) -> dict[Tensor, Array]:
+        memory = dict(self.packed)
+        for tensor, values in inputs.items():
+            # Quantised values encode to the codes that they came from.
+            stored = Q8.encode(values) if tensor.format == Q8 else np.ascontiguousarray(values)
+            memory[storage(tensor)] = self.allocate(stored.nbytes)
+            memory[storage(tensor)][:] = stored.view(np.uint8).ravel()
+        for tensor in arguments(self.region):
+            if tensor not in memory:
+                memory[tensor] = self._poisoned(size_of(tensor, rows))
+
+        kernel = self.code.kernel
+        buffers = [memory[tensor] for tensor in arguments(self.region)]
+        buffers.append(self._poisoned(kernel.temporary.size(rows)))
+        workspace = self._poisoned(kernel.workspace)
+        addresses = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
+        shared = addresses, ctypes.c_int64(rows), ctypes.c_int64(threads)
+        for phase in kernel.phases:
+            count, task = self.library[phase.count.name], self.library[phase.task.name]
+            count.restype, task.restype = ctypes.c_int64, None
+            for index in reversed(range(count(*shared))):
+                task(*shared, ctypes.c_int64(index), ctypes.c_void_p(workspace.ctypes.data))
+        return memory
+
+    def _poisoned(self, size: int) -> Array:
+        """Bytes that read as NaN, so that nothing passes by being zero."""
+        memory = self.allocate(size)
+        memory[:] = 0xFF
+        return memory
+
+
+def _agrees(tensor: Tensor, memory: Array, expected: Array) -> bool:
+    """Values may differ by the tolerance, and then round to neighbours in their format."""
+    expected = expected.astype(np.float32)
+    allowed = TOLERANCE * np.abs(np.nan_to_num(expected)).max()
+    if isinstance(tensor.format, Plain):
+        found = memory.view(tensor.format.dtype).reshape(expected.shape).astype(np.float32)
+        if tensor.format == F16:
+            allowed = allowed + np.maximum(np.abs(expected) * 2.0**-10, 2.0**-24)
+    else:
+        records = memory.view(RECORD).reshape(len(expected), -1)
+        if not np.array_equal(records["offset"], offsets(records)):
+            return False
+        found = Q8.decode(records, tensor.width)
+        allowed = allowed + np.repeat(records["scale"], BLOCK, axis=1)[:, : tensor.width]
+    untouched = np.isnan(expected) & np.isnan(found)
+    return bool(np.all((np.abs(found - expected) <= allowed) | untouched))

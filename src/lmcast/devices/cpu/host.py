@@ -1,0 +1,63 @@
+"""What this machine offers: instructions and cores."""
+
+import importlib
+import math
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+# NumPy probes the CPU and the operating system's support for it, under names of its own.
+_NUMPY_NAMES = {"fma": "FMA3"}
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+def machine() -> str:
+    name = platform.machine().lower()
+    return _MACHINES.get(name, name)
+
+
+def lacking(built_for: str | None, features: Iterable[str]) -> list[str]:
+    """What this CPU lacks to run code for a machine type and its features."""
+    if built_for not in (None, machine()):
+        return [f"the {built_for} architecture"]
+    present = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return [name for name in features if not present.get(_NUMPY_NAMES.get(name, name.upper()))]
+
+
+def name() -> str:
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or machine())
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One thread for each physical core that the process may use, within its cgroup's quota."""
+    has_mask = hasattr(os, "sched_getaffinity")
+    cpus = os.sched_getaffinity(0) if has_mask else range(os.cpu_count() or 1)
+    topology = root / "sys/devices/system/cpu"
+    cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    return max(1, min([len(cores), *map(math.floor, _quotas(root))]))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU quota, in cores, of the process's cgroup and each one above it."""
+    mount = root / "sys/fs/cgroup"
+    folders = {mount, mount / "cpu"}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            folders |= {mount / controllers / part for part in (group, *group.parents)}
+    for folder in folders:
+        version_1 = [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+        quota, period = _read(folder / "cpu.max").split() or version_1
+        if quota.isdigit() and period.isdigit():
+            yield int(quota) / int(period)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

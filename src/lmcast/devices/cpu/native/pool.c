@@ -1,0 +1,201 @@
+/* Each thread gets an equal, contiguous share of the tasks, so that it reads weights as one stream.
+ * A thread that runs out takes tasks from the far end of another's share. A phase ends when its
+ * tasks are done, not when every thread has arrived, so a thread that has lost its core delays
+ * nobody unless it holds a task. */
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define APART 128 /* some CPUs fetch cache lines in pairs */
+
+/* A waiting thread spins, then offers its core to others, and at last sleeps. It stays awake over
+ * the caller's work between two steps, because waking costs tens of microseconds. */
+#define SPIN_SECONDS 20e-6
+#define AWAKE_SECONDS 2e-3
+
+/* A worker looks at this many other shares, and the caller at all of them. */
+#define NEIGHBOURS 4
+
+typedef struct {
+    _Alignas(APART) _Atomic uint64_t share; /* tasks from the low half up to the high half */
+    atomic_bool asleep;
+    _Alignas(APART) Pool *pool;
+    uint8_t *workspace;
+    pthread_t thread;
+    pthread_cond_t wake;
+} Worker;
+
+struct Pool {
+    /* Read only by a thread that holds a task, and written only while none does. */
+    _Alignas(APART) Task *task;
+    int64_t rows;
+    uint8_t **tensors;
+
+    _Alignas(APART) _Atomic int64_t unfinished;
+
+    _Alignas(APART) int64_t threads, started;
+    atomic_bool closing;
+    pid_t owner;
+    pthread_mutex_t lock;
+    uint8_t *workspaces;
+    Worker workers[]; /* the first stands for the caller */
+};
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+static uint64_t share_of(uint64_t first, uint64_t end) { return first | end << 32; }
+
+static bool has_tasks(Worker *worker) {
+    uint64_t share = atomic_load(&worker->share);
+    return (uint32_t)share < share >> 32;
+}
+
+/* Run tasks from one share until it is empty. A quarter of what is left goes at a time, so claims
+ * are few and the last ones are small. */
+static void drain(Worker *self, Worker *owner) {
+    Pool *pool = self->pool;
+    int64_t done = 0;
+    uint64_t share = atomic_load(&owner->share);
+    for (uint64_t first, end; (first = (uint32_t)share) < (end = share >> 32);) {
+        uint64_t count = (end - first + 3) / 4;
+        uint64_t from = self == owner ? first : end - count;
+        uint64_t rest = self == owner ? share_of(first + count, end) : share_of(first, from);
+        if (!atomic_compare_exchange_weak(&owner->share, &share, rest)) continue;
+        for (uint64_t task = from; task < from + count; task++)
+            pool->task(pool->tensors, pool->rows, pool->threads, (int64_t)task, self->workspace);
+        done += (int64_t)count;
+        share = atomic_load(&owner->share);
+    }
+    if (done) atomic_fetch_sub(&pool->unfinished, done);
+}
+
+static void work(Worker *self, int64_t others) {
+    Pool *pool = self->pool;
+    for (int64_t step = 0; step <= others && step < pool->threads; step++)
+        drain(self, &pool->workers[(self - pool->workers + step) % pool->threads]);
+}
+
+typedef struct {
+    unsigned spins;
+    double since;
+} Wait;
+
+/* Let a moment pass. Returns false once the wait is long enough to sleep. */
+static bool linger(Wait *wait) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+    if (++wait->spins % 32) return true;
+    double now = seconds_now();
+    if (wait->spins == 32) wait->since = now;
+    if (now - wait->since > SPIN_SECONDS) sched_yield();
+    return now - wait->since < AWAKE_SECONDS;
+}
+
+/* The worker sets `asleep` and then reads its share; the caller does the reverse. So one of them
+ * sees the other's write, and no wake-up is lost. */
+static void sleep_until_woken(Worker *self) {
+    Pool *pool = self->pool;
+    pthread_mutex_lock(&pool->lock);
+    atomic_store(&self->asleep, true);
+    if (!has_tasks(self) && !atomic_load(&pool->closing)) pthread_cond_wait(&self->wake, &pool->lock);
+    atomic_store(&self->asleep, false);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static void wake(Worker *worker) {
+    pthread_mutex_lock(&worker->pool->lock);
+    atomic_store(&worker->asleep, false);
+    pthread_cond_signal(&worker->wake);
+    pthread_mutex_unlock(&worker->pool->lock);
+}
+
+static void *serve(void *argument) {
+    Worker *self = argument;
+    for (Wait wait = {0}; !atomic_load(&self->pool->closing);) {
+        if (has_tasks(self)) work(self, NEIGHBOURS);
+        else if (linger(&wait)) continue;
+        else sleep_until_woken(self);
+        wait = (Wait){0};
+    }
+    return NULL;
+}
+
+void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows) {
+    int64_t threads = pool->threads, count = phase->count(tensors, rows, threads);
+    if (count <= 1 || threads == 1) {
+        for (int64_t task = 0; task < count; task++)
+            phase->task(tensors, rows, threads, task, pool->workers[0].workspace);
+        return;
+    }
+    pool->task = phase->task;
+    pool->rows = rows;
+    pool->tensors = tensors;
+    atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+    int64_t used = count < threads ? count : threads;
+    for (int64_t index = 0; index < used; index++) {
+        uint64_t share = share_of((count * index + used - 1) / used, (count * (index + 1) + used - 1) / used);
+        atomic_store_explicit(&pool->workers[index].share, share, memory_order_release);
+    }
+    atomic_thread_fence(memory_order_seq_cst);
+    for (int64_t index = 1; index < used; index++)
+        if (atomic_load(&pool->workers[index].asleep)) wake(&pool->workers[index]);
+
+    work(&pool->workers[0], used - 1);
+    for (Wait wait = {0}; atomic_load(&pool->unfinished);)
+        if (!linger(&wait)) nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+}
+
+Pool *pool_open(int64_t threads, int64_t workspace) {
+    size_t size = sizeof(Pool) + (size_t)threads * sizeof(Worker);
+    size_t stride = ((size_t)workspace / 4096 + 1) * 4096;
+    Pool *pool = aligned_alloc(APART, size);
+    if (!pool) return NULL;
+    memset(pool, 0, size);
+    pool->threads = threads;
+    pool->owner = getpid();
+    pthread_mutex_init(&pool->lock, NULL);
+    pool->workspaces = aligned_alloc(4096, (size_t)threads * stride);
+
+    sigset_t all, before; /* workers inherit this mask, so signals stay with the host program */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (; pool->workspaces && pool->started < threads; pool->started++) {
+        Worker *worker = &pool->workers[pool->started];
+        worker->pool = pool;
+        worker->workspace = pool->workspaces + (size_t)pool->started * stride;
+        pthread_cond_init(&worker->wake, NULL);
+        if (pool->started && pthread_create(&worker->thread, NULL, serve, worker)) break;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (pool->started == threads) return pool;
+    pool_close(pool);
+    return NULL;
+}
+
+void pool_close(Pool *pool) {
+    atomic_store(&pool->closing, true);
+    /* A forked child has the pool's memory but none of its threads. */
+    for (int64_t index = 1; index < pool->started && getpid() == pool->owner; index++) {
+        wake(&pool->workers[index]);
+        pthread_join(pool->workers[index].thread, NULL);
+        pthread_cond_destroy(&pool->workers[index].wake);
+    }
+    free(pool->workspaces);
+    free(pool);
+}

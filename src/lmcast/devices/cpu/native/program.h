@@ -1,0 +1,46 @@
+/* The tables that the compiler generates for each bundle. */
+#ifndef PROGRAM_H
+#define PROGRAM_H
+
+#include <stdint.h>
+
+#define MAX_TENSORS 64
+
+typedef int64_t Count(uint8_t **tensors, int64_t rows, int64_t threads);
+typedef void Task(uint8_t **tensors, int64_t rows, int64_t threads, int64_t task, uint8_t *workspace);
+
+typedef struct {
+    Count *count;
+    Task *task;
+} Phase;
+
+typedef struct {
+    int64_t buffer, offset;
+} Place;
+
+typedef struct {
+    const Phase *phases;
+    int32_t phase_count;
+    int32_t tensor_count;
+    int32_t on_wanted_rows;
+} Launch;
+
+typedef struct {
+    int64_t rows;
+    const Place *places; /* the tensors of the first launch, then those of the second, ... */
+} Program;
+
+typedef struct {
+    const Launch *launches;
+    int64_t launch_count;
+    const Program *programs;
+    int64_t program_count;
+    int64_t workspace; /* bytes for each thread */
+    int64_t vocabulary;
+    int64_t logit_rows;
+    Place logits;
+} Model;
+
+extern const Model model;
+
+#endif

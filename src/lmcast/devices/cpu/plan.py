@@ -1,0 +1,147 @@
+"""From a graph to launches: fuse, generate each distinct kernel, and give every tensor a place."""
+
+import hashlib
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from lmcast.formats import Grouped, Plain
+from lmcast.formats.panels import Panels
+from lmcast.ir.check import check_regions
+from lmcast.ir.graph import Graph, Region
+from lmcast.ir.leaves import Constant, Input, State
+from lmcast.ir.ops import storage
+from lmcast.ir.tensor import Rows, Tensor
+from lmcast.kernels import cpu
+from lmcast.kernels.cpu.kernel import Kernel, arguments
+from lmcast.kernels.render import render
+from lmcast.kernels.tables import Table
+from lmcast.passes.fuse import fuse
+from lmcast.passes.plan_memory import Lifetime, aligned, live_ranges, plan_memory
+
+_LEAF_BUFFERS = {Constant: "weights", Input: "inputs", State: "state"}
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """A kernel as C. Its symbols are named after its content, so equal kernels cache as one."""
+
+    kernel: Kernel
+    name: str
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    region: Region
+    code: Code
+
+    @property
+    def rows(self) -> Rows:
+        return next(tensor.rows for tensor in self.region.tensors if tensor.rows)
+
+
+@dataclass(frozen=True)
+class Place:
+    buffer: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """The launches at one row capacity. `places` has a list for each launch."""
+
+    rows: int
+    scratch: int
+    places: list[list[Place]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    table: Table
+    launches: list[Launch]
+    programs: list[Program]
+    places: Mapping[Tensor, Place]  # of all that is not scratch; every program shares these
+    sizes: Mapping[str, int]
+
+    @cached_property
+    def kernels(self) -> dict[Code, Launch]:
+        """Each distinct kernel, with a launch of it."""
+        return {launch.code: launch for launch in self.launches}
+
+
+def plan(graph: Graph, table: Table, capacities: Sequence[int]) -> Plan:
+    regions = fuse(graph)
+    check_regions(graph, regions)
+    codes: dict[Hashable, Code] = {}
+    by_name: dict[str, Code] = {}  # regions on different row axes can still share their code
+    for region in regions:
+        if region.signature not in codes:
+            code = generate(region, table)
+            codes[region.signature] = by_name.setdefault(code.name, code)
+    launches = [Launch(region, codes[region.signature]) for region in regions]
+
+    # In order of use, so that a decode step reads the weights from first to last.
+    results = {tensor.origin for tensor in graph.outputs.values()}
+    places: dict[Tensor, Place] = {}
+    sizes = dict.fromkeys([*_LEAF_BUFFERS.values(), "outputs"], 0)
+    for tensor in dict.fromkeys(tensor for region in regions for tensor in arguments(region)):
+        if buffer := "outputs" if tensor in results else _LEAF_BUFFERS.get(type(tensor.op)):
+            places[tensor] = Place(buffer, sizes[buffer])
+            sizes[buffer] += aligned(size_of(tensor, max(capacities)))
+
+    programs = [_program(launches, places, rows) for rows in sorted(capacities)]
+    sizes["scratch"] = max(program.scratch for program in programs)
+    return Plan(graph, table, launches, programs, places, sizes)
+
+
+def generate(region: Region, table: Table) -> Code:
+    kernel = cpu.generate(region, table)
+    functions = [f for phase in kernel.phases for f in (phase.count, phase.task)]
+    for f in functions:
+        f.name = f"KERNEL_{f.name}"
+    source = render(functions, table)
+    name = f"{kernel.name}_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    for f in functions:
+        f.name = f.name.replace("KERNEL", name)
+    return Code(kernel, name, f"/* {region} */\n" + source.replace("KERNEL", name))
+
+
+def panels_of(tensor: Tensor) -> Panels | None:
+    """The layout of a constant matrix. Every other tensor lies row by row."""
+    if isinstance(tensor.op, Constant) and len(tensor.shape) == 2:
+        assert isinstance(tensor.format, Plain | Grouped)
+        return Panels(tensor.format, tensor.width)
+    return None
+
+
+def shape_of(tensor: Tensor, rows: int) -> list[int]:
+    return [rows if isinstance(length, Rows) else length for length in tensor.shape]
+
+
+def size_of(tensor: Tensor, rows: int) -> int:
+    if panels := panels_of(tensor):
+        return panels.size(tensor.dim(0))
+    assert not isinstance(tensor.format, Grouped)
+    first, *others = shape_of(tensor, rows)
+    return first * tensor.format.row_bytes(math.prod(others))
+
+
+def _program(launches: list[Launch], fixed: Mapping[Tensor, Place], rows: int) -> Program:
+    lifetimes: dict[Hashable, Lifetime] = {
+        tensor: Lifetime(size_of(tensor, rows), first, last)
+        for tensor, (first, last) in live_ranges([launch.region for launch in launches]).items()
+        if storage(tensor) not in fixed
+    }
+    for index, launch in enumerate(launches):
+        if size := launch.code.kernel.temporary.size(rows):
+            lifetimes[launch] = Lifetime(size, index, index)
+    offsets, scratch = plan_memory(lifetimes)
+
+    def places(launch: Launch) -> list[Place]:
+        found = [fixed.get(t) or Place("scratch", offsets[t]) for t in arguments(launch.region)]
+        return [*found, Place("scratch", offsets[launch])] if launch in offsets else found
+
+    return Program(rows, scratch, [places(launch) for launch in launches])

@@ -1,0 +1,39 @@
+"""Errors that a user can put right. Each message names the cause and, where known, the remedy."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class LmcastError(Exception):
+    """The base of every error that lmcast raises on purpose."""
+
+
+class SourceError(LmcastError):
+    """A checkpoint is missing, damaged or not supported."""
+
+
+class BundleError(LmcastError):
+    """A bundle is missing, damaged or cannot run on this machine."""
+
+
+class UsageError(LmcastError, ValueError):
+    """An option or a prompt is not valid."""
+
+
+def explain(error: "ValidationError") -> str:
+    """Pydantic's findings as one line that names each field."""
+    findings = []
+    for finding in error.errors():
+        field = ".".join(str(part) for part in finding["loc"])
+        message = finding["msg"].removeprefix("Value error, ")
+        if finding["type"] == "missing":
+            findings.append(f"{field} is missing")
+        elif finding["type"] == "extra_forbidden":
+            findings.append(f"{field} is not known")
+        elif field:
+            findings.append(f"{field} is {finding['input']!r} ({message[0].lower()}{message[1:]})")
+        else:
+            findings.append(message)
+    return "; ".join(findings)

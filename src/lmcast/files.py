@@ -1,0 +1,59 @@
+"""Reading text as editors save it, and finding the user's cache."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from lmcast.errors import LmcastError
+
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_MARKED_ENCODINGS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+def read_text(path: Path, error: type[LmcastError]) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with LF line ends."""
+    try:
+        data = path.read_bytes()
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from cause
+    marked = (name for name, marks in _MARKED_ENCODINGS.items() if data.startswith(marks))
+    try:
+        text = data.decode(next(marked, "utf-8-sig"))
+    except UnicodeDecodeError as cause:
+        raise error(f"{path} is not UTF-8 text (byte {cause.start}); save it as UTF-8") from cause
+    if "\0" in text:
+        raise error(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
+    refuse_lfs_pointer(path, data, error)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, error: type[LmcastError]) -> dict[str, Any]:
+    """The object in a JSON file."""
+    try:
+        content = json.loads(read_text(path, error))
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path} is not valid JSON: {cause}") from cause
+    if not isinstance(content, dict):
+        raise error(f"{path} must hold a JSON object, not {type(content).__name__}")
+    return content
+
+
+def refuse_lfs_pointer(path: Path, head: bytes, error: type[LmcastError]) -> None:
+    """Raise if `head`, the start of a file, is the stub that Git leaves without LFS."""
+    if head.startswith(b"version https://git-lfs."):
+        raise error(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+
+
+def cache_folder() -> Path:
+    """Where kernels and implicitly compiled bundles are kept. All of it can be rebuilt."""
+    chosen = os.environ.get("LMCAST_CACHE")
+    return (
+        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("lmcast")
+    )

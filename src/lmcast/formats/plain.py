@@ -1,0 +1,51 @@
+"""Formats that store each value on its own."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A NumPy type. The interpreter holds its values as `computed_as`."""
+
+    name: str
+    dtype: np.dtype[Any]
+    computed_as: type[np.generic] = np.float32
+
+    def encode(self, values: Array) -> Array:
+        """The nearest stored values. One that is too large becomes infinite."""
+        with np.errstate(over="ignore"):
+            return values.astype(self.dtype, copy=False)
+
+    def round(self, values: Array) -> Array:
+        return self.encode(values).astype(self.computed_as, copy=False)
+
+    def row_bytes(self, width: int) -> int:
+        return width * self.dtype.itemsize
+
+
+F32 = Plain("f32", np.dtype(np.float32))
+F16 = Plain("f16", np.dtype(np.float16))
+BF16 = Plain("bf16", np.dtype(ml_dtypes.bfloat16))
+I32 = Plain("i32", np.dtype(np.int32), np.int32)
+
+FLOATS = {format.name: format for format in (F32, F16, BF16)}
+
+
+def split_rows(values: Array, size: int) -> Array:
+    """[rows, width] as [rows, pieces, size], with zeros to fill the last piece."""
+    if short := -values.shape[1] % size:
+        values = np.pad(values, ((0, 0), (0, short)))
+    return values.reshape(len(values), values.shape[1] // size, size)
+
+
+def join_rows(pieces: Array, width: int) -> Array:
+    """The inverse of `split_rows`."""
+    rows, count, size = pieces.shape
+    return pieces.reshape(rows, count * size)[:, :width]

@@ -1,0 +1,1 @@
+"""The intermediate representation: tensors, ops, graphs, their checker and their interpreter."""

@@ -1,0 +1,90 @@
+"""A graph is its outputs and all that they depend on. A region is a part that runs as one."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+from lmcast.ir.leaves import Leaf
+from lmcast.ir.tensor import Reshape, Tensor
+
+
+@dataclass(frozen=True)
+class Graph:
+    outputs: Mapping[str, Tensor]
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor, each as soon after its inputs as it can be."""
+        depths: dict[Tensor, int] = {}
+        stack = list(self.outputs.values())
+        while stack:
+            tensor = stack[-1]
+            if unseen := [x for x in tensor.inputs if x not in depths]:
+                stack.extend(reversed(unseen))
+            else:
+                depths[stack.pop()] = 1 + max((depths[x] for x in tensor.inputs), default=0)
+        return tuple(sorted(depths, key=depths.__getitem__))
+
+    @cached_property
+    def readers(self) -> Mapping[Tensor, list[Tensor]]:
+        """For each tensor that is no view, the ops that read it, through views too."""
+        readers: dict[Tensor, list[Tensor]] = {tensor.origin: [] for tensor in self.tensors}
+        for tensor in computed(self.tensors):
+            for x in tensor.inputs:
+                readers[x.origin].append(tensor)
+        return readers
+
+    def rewrite(self, rule: Callable[[Tensor, tuple[Tensor, ...]], Tensor | None]) -> "Graph":
+        """A new graph. `rule(tensor, rewritten inputs)` gives a replacement, or None to keep it."""
+        new: dict[Tensor, Tensor] = {}
+        for tensor in self.tensors:
+            inputs = tuple(new[x] for x in tensor.inputs)
+            new[tensor] = rule(tensor, inputs) or (
+                tensor if inputs == tensor.inputs else tensor.op(*inputs)
+            )
+        return Graph({name: new[tensor] for name, tensor in self.outputs.items()})
+
+    def __str__(self) -> str:
+        names = {tensor: name for name, tensor in self.outputs.items()}
+        lines = []
+        for tensor in self.tensors:
+            if isinstance(tensor.op, Leaf):
+                names[tensor] = tensor.op.name
+                lines.append(f"{tensor.op.label} {tensor.op.name}: {tensor.type}")
+                continue
+            name = names.setdefault(tensor, f"%{len(lines)}")
+            arguments = [names[x] for x in tensor.inputs]
+            arguments += [f"{f.name}={getattr(tensor.op, f.name)}" for f in fields(tensor.op)]
+            lines.append(f"{name}: {tensor.type} = {tensor.op.label}({', '.join(arguments)})")
+        return "\n".join(lines)
+
+
+def computed(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors that take work: neither leaves nor views."""
+    return [tensor for tensor in tensors if not isinstance(tensor.op, Leaf | Reshape)]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Plain ops that one kernel computes, in order. Only `outputs` reach memory."""
+
+    tensors: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """What the region reads from outside, with views dissolved."""
+        read = dict.fromkeys(x.origin for tensor in self.tensors for x in tensor.inputs)
+        return tuple(x for x in read if x not in self.tensors)
+
+    @cached_property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for regions that differ only in which tensors they read, as layers do."""
+        number = {tensor: index for index, tensor in enumerate(self.inputs + self.tensors)}
+        return tuple(
+            (t.op, t in self.outputs, tuple((number[x.origin], x.type) for x in t.inputs))
+            for t in self.tensors
+        )
+
+    def __str__(self) -> str:
+        return "+".join(tensor.op.label for tensor in self.tensors)

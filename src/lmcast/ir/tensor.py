@@ -1,0 +1,129 @@
+"""Tensors, and what every op must say about itself."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+from lmcast.formats import F32, Array, Format
+
+
+class Rows(Enum):
+    """The axes whose length is given at run time, up to a program's capacity."""
+
+    ALL = "rows"
+    WANTED = "wanted"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+Shape: TypeAlias = tuple[int | Rows, ...]
+
+
+class GraphError(Exception):
+    """A graph breaks a rule of the IR. This is a fault in a model file or a pass."""
+
+
+def require(condition: object, rule: str) -> None:
+    if not condition:
+        raise GraphError(rule)
+
+
+@dataclass(frozen=True)
+class Type:
+    """A shape and a format. Only the first axis may be a `Rows`."""
+
+    shape: Shape
+    format: Format = F32
+
+    def __str__(self) -> str:
+        return f"{self.format.name}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation and its attributes. Calling it on tensors gives its result."""
+
+    @property
+    def label(self) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        """The result's type. Raises GraphError if the inputs do not suit the op."""
+        raise NotImplementedError
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        """What the op means, before the result is rounded to its format."""
+        raise NotImplementedError
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        try:
+            return Tensor(self, inputs, self.infer(inputs))
+        except (GraphError, ValueError) as cause:  # unpacking too few inputs is a ValueError
+            types = ", ".join(str(tensor.type) for tensor in inputs)
+            raise GraphError(f"{self.label}({types}): {cause}") from None
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """The same rows with other inner axes. It is a view, and never runs."""
+
+    inner: tuple[int, ...]
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        (x,) = inputs
+        require(math.prod(self.inner) == x.width, "a row must keep its size")
+        return Type((x.shape[0], *self.inner), x.format)
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        (x,) = inputs
+        return x.reshape(len(x), *self.inner)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """The result of an op. Tensors are immutable, and compare by identity."""
+
+    op: Op
+    inputs: tuple[Tensor, ...]
+    type: Type
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def format(self) -> Format:
+        return self.type.format
+
+    @property
+    def rows(self) -> Rows | None:
+        """The run-time axis, if the tensor has one."""
+        return self.shape[0] if isinstance(self.shape[0], Rows) else None
+
+    def dim(self, axis: int) -> int:
+        """The length of a static axis."""
+        length = self.shape[axis]
+        if isinstance(length, Rows):
+            raise GraphError(f"axis {axis} of {self.type} is not static")
+        return length
+
+    @property
+    def width(self) -> int:
+        """The number of values for each index of the first axis."""
+        return math.prod(self.dim(axis) for axis in range(1, len(self.shape)))
+
+    @property
+    def origin(self) -> Tensor:
+        """The tensor of which this one is a view, or itself."""
+        return self.inputs[0].origin if isinstance(self.op, Reshape) else self
+
+    def reshape(self, *inner: int) -> Tensor:
+        return Reshape(inner)(self)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.label} {self.type}>"

@@ -1,0 +1,1 @@
+"""The kernel language, its C renderer, the instruction tables, and the kernels."""

@@ -1,0 +1,213 @@
+"""The attention kernel: tiled, with an online softmax, over a paged cache.
+
+The query heads that share a KV head, over the rows of one sequence, are the rows of two small
+matmuls. Positions are cut into spans at fixed multiples of `SPAN`. Each span gives a *partial*
+for each query, and partials merge in order. A step with few rows first computes its partials as
+separate tasks, so that threads can share one long sequence. The arithmetic is the same either way.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from lmcast.ir.graph import Region
+from lmcast.ir.ops import Attention
+from lmcast.kernels.arithmetic import LOG2_E, exp2, fma, maximum, minimum
+from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, Temporary
+from lmcast.kernels.cpu.loops import pieces, tiles
+from lmcast.kernels.cpu.span import LOWEST, SPAN, Heads, span_function
+from lmcast.kernels.cpu.strip import Strip
+from lmcast.kernels.expression import F32, I64, Expr, ceil_div, where
+from lmcast.kernels.function import Function
+from lmcast.kernels.tables import Table
+
+# Steps of up to this many rows are split by row and by span.
+FEW_ROWS = 8
+
+# Larger steps give a task about this many queries, which share its reading of the cache.
+QUERIES = 24
+
+
+def attention_kernel(region: Region, table: Table) -> Kernel:
+    return _Attention(region, table).kernel()
+
+
+class _Attention:
+    def __init__(self, region: Region, table: Table) -> None:
+        self.region, self.table = region, table
+        self.result = region.tensors[0]
+        self.q, self.keys, self.values, self.positions, self.slots, self.tables = self.result.inputs
+        _, self.kv_heads, cells, size = map(self.values.dim, range(4))
+        self.heads = Heads(self.values.format, size, cells, self.values.width)
+        self.group = self.q.dim(1) // self.kv_heads
+        self.spans = -(-self.tables.width * cells // SPAN)
+
+        # A tile's sums are two vectors wide, and take three quarters of the registers.
+        self.tile = table.registers * 3 // 8
+        whole_tiles = math.lcm(self.group, self.tile) // self.group
+        self.band = whole_tiles * -(-QUERIES // (whole_tiles * self.group))
+
+    def kernel(self) -> Kernel:
+        queries = self.band * self.group
+        floats = self.tile * SPAN + queries * (self.heads.size + 2 * self.heads.partial)
+        partials = self.kv_heads * self.spans * self.group * self.heads.partial
+        return Kernel(
+            "attention",
+            (self._partials_phase(), self._result_phase()),
+            workspace=floats * F32.size,
+            temporary=Temporary(partials * F32.size, FEW_ROWS),
+        )
+
+    def _split(self, f: Entry) -> Expr:
+        """Into how many spans the step is split; zero if it is not."""
+        longest = f.let("longest", I64(0))
+        with f.when((f.rows <= FEW_ROWS) & (f.threads > 1)), f.loop("row", 0, f.rows) as row:
+            f.set(longest, maximum(longest, self._visible(f, row)))
+        return f.let("spans", where(longest > SPAN, ceil_div(longest, SPAN), 0))
+
+    def _visible(self, f: Entry, row: Expr) -> Expr:
+        return f.address(self.positions)[row].to(I64) + 1
+
+    def _stored_partials(self, f: Entry, row: Expr, head: Expr, span: Expr) -> Expr:
+        index = (row * self.kv_heads + head) * self.spans + span
+        return f.temporary().pointing_to(F32) + index * (self.group * self.heads.partial)
+
+    def _partials_phase(self) -> Phase:
+        count = Entry("count_partials", self.region)
+        count.returns(self._split(count) * count.rows * self.kv_heads)
+
+        f = Task("partials", self.region)
+        spans = self._split(f)
+        span = f.let("span", f.index % spans)
+        head = f.let("head", f.index // spans % self.kv_heads)
+        row = f.let("row", f.index // spans // self.kv_heads)
+        with f.when(span * SPAN < self._visible(f, row)):
+            queries = self._gather(f, head, row, I64(1))
+            self._attend(f, queries, span, self._stored_partials(f, row, head, span))
+        return Phase(count, f)
+
+    def _result_phase(self) -> Phase:
+        def band(f: Entry) -> Expr:
+            return f.let("band", where(f.rows <= FEW_ROWS, I64(1), self.band))
+
+        count = Entry("count", self.region)
+        count.returns(ceil_div(count.rows, band(count)) * self.kv_heads)
+
+        f = Task("task", self.region)
+        rows, is_split = band(f), f.let("is_split", self._split(f) > 0)
+        bands = f.let("bands", ceil_div(f.rows, rows))
+        head, row = f.let("head", f.index // bands), f.let("row", f.index % bands * rows)
+        end = f.let("end", minimum(row + rows, f.rows))
+        with f.repeat_while(row < end):
+            slots, run = f.address(self.slots), f.let("run", I64(1))
+            with f.repeat_while(
+                (row + run < end) & slots[minimum(row + run, end - 1)].equals(slots[row])
+            ):
+                f.set(run, run + 1)
+            self._run_of_rows(f, head, row, run, is_split)
+            f.set(row, row + run)
+        return Phase(count, f)
+
+    def _run_of_rows(self, f: Task, head: Expr, first: Expr, rows: Expr, is_split: Expr) -> None:
+        """Finish some adjacent rows of one sequence."""
+        size, stride, lanes = self.heads.size, self.heads.partial, self.table.lanes
+        queries = self._gather(f, head, first, rows)
+        fresh = f.let("fresh", queries.values + self.band * self.group * size)
+        merged = f.let("merged", fresh + self.band * self.group * stride)
+        with f.loop("i", 0, queries.count * stride) as index:
+            f.set(merged[index], 0.0)
+        with f.loop("query", 0, queries.count) as query:
+            f.set(merged[query * stride + size], LOWEST)
+
+        with f.loop("span", 0, ceil_div(queries.longest, SPAN)) as span:
+            partials = f.let("partials", fresh)
+            with f.when(is_split):
+                f.set(partials, self._stored_partials(f, first, head, span))
+            with f.otherwise():
+                self._attend(f, queries, span, fresh)
+            with (
+                f.loop("query", 0, queries.count) as query,
+                f.when(span * SPAN < queries.visible[query]),
+            ):
+                f.call(self._merge, merged + query * stride, partials + query * stride)
+
+        width = self.group * size
+        with f.loop("row", 0, rows) as row:
+            result = f.array("result", F32, width)
+            with f.loop("query", 0, self.group) as query:
+                partial = f.let("partial", merged + (row * self.group + query) * stride)
+                inverse = f.let("inverse", 1.0 / partial[size + 1])
+                for i, count in pieces(f, size, lanes):
+                    f.store(
+                        result + query * size + i, (partial + i).load(lanes, count) * inverse, count
+                    )
+            strip = Strip(f, lanes, first + row, head * width, width, {self.result: result})
+            strip.compute(self.region.tensors)
+
+    def _gather(self, f: Task, head: Expr, first: Expr, rows: Expr) -> "_Queries":
+        """Copy a KV head's queries side by side, scaled so that the softmax can use 2^x."""
+        assert isinstance(self.result.op, Attention)
+        width, lanes = self.group * self.heads.size, self.table.lanes
+        values = f.let("queries", f.workspace.pointing_to(F32) + self.tile * SPAN)
+        visible, longest = f.array("visible", I64, self.band * self.group), f.let("longest", I64(0))
+        with f.loop("row", 0, rows) as row:
+            source = f.let(
+                "source", f.address(self.q) + (first + row) * self.q.width + head * width
+            )
+            for i, count in pieces(f, width, lanes):
+                scaled = (source + i).load(lanes, count) * (self.result.op.scale * LOG2_E)
+                f.store(values + row * width + i, scaled, count)
+            with f.loop("query", 0, self.group) as query:
+                f.set(visible[row * self.group + query], self._visible(f, first + row))
+            f.set(longest, maximum(longest, self._visible(f, first + row)))
+        blocks = f.address(self.tables) + f.address(self.slots)[first].to(I64) * self.tables.width
+        return _Queries(head, values, rows * self.group, visible, longest, f.let("blocks", blocks))
+
+    def _attend(self, f: Task, queries: "_Queries", span: Expr, partials: Expr) -> None:
+        head = queries.head * (self.heads.cells * self.heads.size)
+        for start, size in tiles(f, queries.count, self._span_functions):
+            f.call(
+                self._span_functions[size],
+                queries.values + start * self.heads.size,
+                queries.visible + start,
+                f.address(self.keys) + head,
+                f.address(self.values) + head,
+                queries.blocks,
+                span * SPAN,
+                f.workspace.pointing_to(F32),
+                partials + start * self.heads.partial,
+            )
+
+    @cached_property
+    def _span_functions(self) -> dict[int, Function]:
+        """By tile size. Query counts are multiples of `unit`, and so is what full tiles leave."""
+        unit = math.gcd(self.group, self.tile)
+        sizes = {self.tile, self.group % self.tile, *(unit * n for n in (1, 2, 4))}
+        return {
+            n: span_function(self.table, self.heads, n) for n in sorted(sizes) if 0 < n <= self.tile
+        }
+
+    @cached_property
+    def _merge(self) -> Function:
+        f, size, lanes = Function("merge"), self.heads.size, self.table.lanes
+        total, part = f.parameter("total", F32.pointer), f.parameter("part", F32.pointer)
+        peak = f.let("peak", maximum(total[size], part[size]))
+        old, new = (f.let("weight", exp2(partial[size] - peak)) for partial in (total, part))
+        for i, count in pieces(f, size, lanes):
+            kept = (total + i).load(lanes, count) * old
+            f.store(total + i, fma((part + i).load(lanes, count), new, kept), count)
+        f.set(total[size], peak)
+        f.set(total[size + 1], total[size + 1] * old + part[size + 1] * new)
+        return f
+
+
+@dataclass(frozen=True)
+class _Queries:
+    """The queries of one KV head in one sequence, as a task holds them."""
+
+    head: Expr
+    values: Expr
+    count: Expr
+    visible: Expr  # how many positions each sees
+    longest: Expr
+    blocks: Expr  # the sequence's block table

@@ -1,0 +1,75 @@
+"""What a kernel is to the thread pool, and how it finds its tensors.
+
+A kernel is a list of phases. A phase is two C functions: one says into how many tasks the work
+divides, and the other does one task. Tasks write different outputs, so any thread may run any of
+them in any order. A kernel takes its row count at run time, and so serves every program.
+"""
+
+from dataclasses import dataclass
+
+from lmcast.formats import Plain
+from lmcast.ir.graph import Region
+from lmcast.ir.ops import storage
+from lmcast.ir.tensor import Tensor
+from lmcast.kernels.arithmetic import stored_type
+from lmcast.kernels.expression import I64, U8, Expr
+from lmcast.kernels.function import Function
+
+
+def arguments(region: Region) -> list[Tensor]:
+    """The tensors whose addresses a region's kernel gets. Its `Temporary` comes after them."""
+    return list(dict.fromkeys(map(storage, region.inputs + region.outputs)))
+
+
+class Entry(Function):
+    """A function with the parameters that the pool passes to both halves of a phase."""
+
+    def __init__(self, name: str, region: Region) -> None:
+        super().__init__(name, "exported")
+        self.region = region
+        self.addresses = self.parameter("tensors", U8.pointer.pointer)
+        self.rows = self.parameter("rows", I64)
+        self.threads = self.parameter("threads", I64)
+
+    def address(self, tensor: Tensor) -> Expr:
+        """A pointer to a tensor's elements, or to its bytes if its format is packed."""
+        address = self.addresses[arguments(self.region).index(storage(tensor))]
+        is_plain = isinstance(tensor.format, Plain)
+        return address.pointing_to(stored_type(tensor.format)) if is_plain else address
+
+    def temporary(self) -> Expr:
+        return self.addresses[len(arguments(self.region))]
+
+
+class Task(Entry):
+    """The half that does the work. `workspace` is the running thread's own memory."""
+
+    def __init__(self, name: str, region: Region) -> None:
+        super().__init__(name, region)
+        self.index = self.parameter("task", I64)
+        self.workspace = self.parameter("workspace", U8.pointer)
+
+
+@dataclass(frozen=True)
+class Phase:
+    count: Entry
+    task: Task
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """Scratch that a kernel's phases share, for steps of up to `rows` rows."""
+
+    row_bytes: int = 0
+    rows: int = 0
+
+    def size(self, capacity: int) -> int:
+        return self.row_bytes * min(capacity, self.rows)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    phases: tuple[Phase, ...]
+    workspace: int = 0
+    temporary: Temporary = Temporary()

@@ -1,0 +1,64 @@
+"""Loop shapes that the kernels share."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+from lmcast.kernels.arithmetic import fma
+from lmcast.kernels.expression import F32, I64, Expr
+from lmcast.kernels.function import Function
+
+Grid: TypeAlias = list[list[Expr]]
+
+
+def pieces(f: Function, width: int, size: int) -> Iterator[tuple[Expr | int, int]]:
+    """(start, count) twice at most: inside a loop over the full pieces, then for what is left."""
+    full, rest = divmod(width, size)
+    if full == 1:
+        yield 0, size
+    elif full:
+        with f.loop("i", 0, full * size, size) as start:
+            yield start, size
+    if rest:
+        yield full * size, rest
+
+
+def copy(f: Function, target: Expr, source: Expr, width: int, lanes: int) -> None:
+    for i, count in pieces(f, width, lanes):
+        f.store(target + i, (source + i).load(lanes, count), count)
+
+
+def tiles(f: Function, total: Expr, sizes: Iterable[int]) -> Iterator[tuple[Expr, int]]:
+    """(start, size) for each size, inside loops that cover `total` with the largest that fit."""
+    start = f.let("start", I64(0))
+    for size in sorted(set(sizes), reverse=True):
+        with f.repeat_while(start + size <= total):
+            yield start, size
+            f.set(start, start + size)
+
+
+def zeros(f: Function, rows: int, vectors: int, lanes: int) -> Grid:
+    return [[f.let("acc", F32.x(lanes)(0)) for _ in range(vectors)] for _ in range(rows)]
+
+
+def add_outer_product(
+    f: Function, sums: Grid, scalars: Sequence[Expr], vectors: Sequence[Expr]
+) -> None:
+    """sums[r][v] += scalars[r] × vectors[v], holding only the shorter side in registers."""
+    spread = [vectors[0].type(scalar) for scalar in scalars]
+    by_row = len(vectors) <= len(scalars)
+    held, streamed = (vectors, spread) if by_row else (spread, vectors)
+    held = [f.let("held", value) for value in held]
+    for outer, value in enumerate(streamed):
+        value = f.let("next", value)
+        for inner, other in enumerate(held):
+            total = sums[outer][inner] if by_row else sums[inner][outer]
+            f.set(total, fma(value, other, total))
+            f.pin(total)
+
+
+def fold(values: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Combine values pairwise, as a balanced tree."""
+    half = len(values) // 2
+    return (
+        combine(fold(values[:half], combine), fold(values[half:], combine)) if half else values[0]
+    )

@@ -1,0 +1,121 @@
+"""The kernel for matmuls that share an input, with their epilogues.
+
+A task is a strip of output columns for a band of rows. It computes the strip's products into the
+thread's workspace, and then runs the epilogue on each row of them.
+"""
+
+import math
+from dataclasses import dataclass
+
+from lmcast.formats import Grouped, Plain
+from lmcast.formats.panels import PADDING, PANEL, Panels
+from lmcast.ir.graph import Region
+from lmcast.ir.ops import Matmul, RowOp
+from lmcast.ir.tensor import Tensor
+from lmcast.kernels.arithmetic import minimum
+from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task
+from lmcast.kernels.cpu.product import STAGING_BYTES, product
+from lmcast.kernels.cpu.strip import Strip
+from lmcast.kernels.expression import F32, I64, U8, Expr, ceil_div
+from lmcast.kernels.tables import Table
+
+# The most rows in a band: enough that unpacking the weights is about 1% of the work.
+BAND = 128
+
+# Bands are halved, down to this, until every thread has a few tasks.
+SMALLEST_BAND = 16
+TASKS_A_THREAD = 3
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Matmuls whose results meet, and the ops after them. Q is a branch; gate and up are one."""
+
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def matmuls(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if isinstance(tensor.op, Matmul)]
+
+    @property
+    def columns(self) -> int:
+        return self.tensors[0].width
+
+    @property
+    def strip(self) -> int:
+        """The narrowest strip that cuts no tile, and nothing that an op must see whole."""
+        spans = (t.op.span(t) or self.columns for t in self.tensors if isinstance(t.op, RowOp))
+        return math.lcm(PADDING, *spans)
+
+    @property
+    def strips(self) -> int:
+        return -(-self.columns // self.strip)
+
+
+def matmul_kernel(region: Region, table: Table) -> Kernel:
+    branches = _branches(region)
+    strips = sum(branch.strips for branch in branches)
+
+    count = Entry("count", region)
+    count.returns(ceil_div(count.rows, _band(count, strips)) * strips)
+
+    f = Task("task", region)
+    band = _band(f, strips)
+    first = f.let("first", f.index // strips * band)
+    rows = f.let("band_rows", minimum(band, f.rows - first))
+    strip = f.let("strip", f.index % strips)
+    before = 0
+    for branch in branches:
+        with f.when(strip < before + branch.strips):
+            start = f.let("start", (strip - before) * branch.strip)
+            _compute_strip(f, table, branch, first, rows, start)
+            f.returns()
+        before += branch.strips
+
+    products = max(len(branch.matmuls) * branch.strip for branch in branches) * BAND * F32.size
+    return Kernel("matmul", (Phase(count, f),), workspace=STAGING_BYTES + products)
+
+
+def _branches(region: Region) -> list[Branch]:
+    parts: list[set[Tensor]] = []
+    for tensor in region.tensors:
+        operands = {x.origin for x in tensor.inputs}
+        joined = [part for part in parts if part & operands]
+        parts = [part for part in parts if part not in joined] + [{tensor}.union(*joined)]
+    ordered = [tuple(tensor for tensor in region.tensors if tensor in part) for part in parts]
+    return [Branch(part) for part in sorted(ordered, key=lambda p: region.tensors.index(p[0]))]
+
+
+def _band(f: Entry, strips: int) -> Expr:
+    band = f.let("band", I64(BAND))
+    too_few = ceil_div(f.rows, band) * strips < f.threads * TASKS_A_THREAD
+    with f.repeat_while(too_few & (band > SMALLEST_BAND)):
+        f.set(band, band // 2)
+    return band
+
+
+def _compute_strip(
+    f: Task, table: Table, branch: Branch, first: Expr, rows: Expr, start: Expr
+) -> None:
+    columns = f.let("columns", minimum(branch.strip, branch.columns - start))
+    results = {}
+    for index, matmul in enumerate(branch.matmuls):
+        x, weights = matmul.inputs
+        assert isinstance(weights.format, Plain | Grouped) and not isinstance(x.format, Grouped)
+        layout = Panels(weights.format, x.width)
+        area = (f.workspace + STAGING_BYTES).pointing_to(F32) + rows * (index * branch.strip)
+        results[matmul] = f.let("products", area)
+        f.call(
+            product(table, layout, branch.strip),
+            f.address(x).pointing_to(U8) + first * x.format.row_bytes(x.width),
+            rows,
+            f.address(weights).pointing_to(U8) + start // PANEL * layout.panel_bytes,
+            columns,
+            results[matmul],
+            f.workspace,
+        )
+    last = branch.columns - (branch.strips - 1) * branch.strip
+    for width in sorted({min(branch.strip, branch.columns), last}):
+        with f.when(columns.equals(width)), f.loop("row", 0, rows) as row:
+            values = {t: f.let("y", result + row * branch.strip) for t, result in results.items()}
+            Strip(f, table.lanes, first + row, start, width, values).compute(branch.tensors)

@@ -1,0 +1,13 @@
+"""The kernel for row ops that follow no matmul, such as a norm. A task is one row."""
+
+from lmcast.ir.graph import Region
+from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task
+from lmcast.kernels.cpu.strip import Strip
+from lmcast.kernels.tables import Table
+
+
+def rows_kernel(region: Region, table: Table) -> Kernel:
+    count, task = Entry("count", region), Task("task", region)
+    count.returns(count.rows)
+    Strip(task, table.lanes, task.index).compute(region.tensors)
+    return Kernel("rows", (Phase(count, task),))

@@ -1,0 +1,215 @@
+"""Row ops on a strip: some adjacent columns of one row, in float32 and in the nearest cache.
+
+This is the epilogue of a matmul or an attention, and the whole of a row kernel. Each op is one
+short loop from pointers to a pointer, so any list of ops fuses, and a value is the same whichever
+kernel computes it.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from lmcast.formats import Q8, Grouped, Plain
+from lmcast.formats.activations import BLOCK, RECORD, SMALLEST, WEIGHT_ZERO
+from lmcast.formats.panels import PANEL, STEP, STEPS, Panels
+from lmcast.ir import ops
+from lmcast.ir.tensor import Op, Tensor
+from lmcast.kernels import arithmetic
+from lmcast.kernels.arithmetic import ROUNDER, across, fma, magnitude, maximum, widen
+from lmcast.kernels.cpu.kernel import Task
+from lmcast.kernels.cpu.layout import block_address, record_fields
+from lmcast.kernels.cpu.loops import copy, fold, pieces
+from lmcast.kernels.expression import F32, I8, I32, I64, U8, U32, Expr, math_call, where
+
+_POINTWISE: Mapping[type[Op], Callable[..., Expr]] = {
+    ops.Add: operator.add,
+    ops.Mul: operator.mul,
+    ops.Silu: arithmetic.silu,
+}
+
+
+@dataclass(frozen=True)
+class Strip:
+    """`width` columns of `row` from `start`; all of each tensor's columns if `width` is None."""
+
+    f: Task
+    lanes: int
+    row: Expr
+    start: Expr | int = 0
+    width: int | None = None
+    values: dict[Tensor, Expr] = field(default_factory=dict)  # what is computed so far
+
+    def compute(self, tensors: Iterable[Tensor]) -> None:
+        """Emit the ops. One that is in `values` already is only stored, if it is an output."""
+        for tensor in tensors:
+            if tensor not in self.values:
+                self._emit(tensor)
+            elif tensor in self.f.region.outputs:
+                target = self._in_memory(tensor)
+                copy(self.f, target, self.values[tensor], self.width_of(tensor), self.lanes)
+
+    def width_of(self, tensor: Tensor) -> int:
+        return tensor.width if self.width is None else self.width
+
+    def vectors(self, width: int) -> Iterator[tuple[Expr | int, int]]:
+        return pieces(self.f, width, self.lanes)
+
+    def read(self, tensor: Tensor) -> Expr:
+        """The strip's columns of an operand."""
+        known = self.values.get(tensor.origin)
+        return self._in_memory(tensor) if known is None else known
+
+    def write(self, tensor: Tensor) -> Expr:
+        """Where to put the strip's columns of a result."""
+        if tensor in self.f.region.outputs:
+            self.values[tensor] = self._in_memory(tensor)
+        else:
+            self.values[tensor] = self.f.array(tensor.op.label, F32, self.width_of(tensor))
+        return self.values[tensor]
+
+    def index(self, name: str, column: Tensor) -> Expr:
+        """This row's entry in a column of integers."""
+        return self.f.let(name, self.f.address(column)[self.row].to(I64))
+
+    def _in_memory(self, tensor: Tensor) -> Expr:
+        row = self.row * tensor.width if tensor.rows else 0
+        name = "result" if tensor in self.f.region.outputs else "operand"
+        return self.f.let(name, self.f.address(tensor) + row + self.start)
+
+    def _emit(self, tensor: Tensor) -> None:
+        match tensor.op:
+            case ops.Pointwise():
+                _pointwise(self, tensor)
+            case ops.RmsNorm(eps):
+                _rms_norm(self, tensor, eps)
+            case ops.CacheWrite(transposed):
+                _cache_write(self, tensor, transposed)
+            case op:
+                _EMITTERS[type(op)](self, tensor)
+
+
+def _pointwise(s: Strip, tensor: Tensor) -> None:
+    operands, result = [s.read(x) for x in tensor.inputs], s.write(tensor)
+    for i, count in s.vectors(s.width_of(tensor)):
+        values = [(operand + i).load(s.lanes, count) for operand in operands]
+        s.f.store(result + i, _POINTWISE[type(tensor.op)](*values), count)
+
+
+def _rms_norm(s: Strip, tensor: Tensor, eps: float) -> None:
+    f, (x, weight), result = s.f, map(s.read, tensor.inputs), s.write(tensor)
+    squares = f.let("squares", F32.x(s.lanes)(0))
+    for i, count in s.vectors(tensor.width):
+        value = f.let("value", (x + i).load(s.lanes, count))
+        f.set(squares, fma(value, value, squares))
+    mean = across(f, "total", squares, operator.add) / float(tensor.width)
+    scale = f.let("scale", 1.0 / math_call("sqrt", mean + eps))
+    for i, count in s.vectors(tensor.width):
+        value = (x + i).load(s.lanes, count) * scale
+        f.store(result + i, value * (weight + i).load(s.lanes, count), count)
+
+
+def _quantise(s: Strip, tensor: Tensor) -> None:
+    f, x = s.f, s.read(tensor.inputs[0])
+    row = s.row * Q8.row_bytes(tensor.width)
+    records = f.let("records", f.address(tensor) + row + s.start // BLOCK * RECORD.itemsize)
+    for i, count in pieces(f, s.width_of(tensor), BLOCK):
+        starts = range(0, BLOCK, s.lanes)
+        counts = [max(0, min(s.lanes, count - start)) for start in starts]
+        values = [
+            f.let("value", (x + i + start).load(s.lanes, n) if n else F32.x(s.lanes)(0))
+            for start, n in zip(starts, counts, strict=True)
+        ]
+        largest = across(f, "largest", fold([magnitude(v) for v in values], maximum), maximum)
+        inverse = f.let("inverse", where(largest > SMALLEST, 127.0 / largest, 0.0))
+        shifted = [f.let("shifted", value * inverse + ROUNDER) for value in values]
+        codes, scale, offset = record_fields(
+            f.let("record", records + i // BLOCK * RECORD.itemsize)
+        )
+        for start, value in zip(starts, shifted, strict=True):
+            f.store(codes.pointing_to(I8) + start, value.bits_as(I32).to(I8))  # its low byte
+        # Summed as floats, so that a NaN reaches the offset and is not lost.
+        total = across(f, "total", fold([v - ROUNDER for v in shifted], operator.add), operator.add)
+        f.set(scale, largest * (1 / 127))
+        f.set(offset, total * float(-WEIGHT_ZERO) * scale)
+
+
+def _select(s: Strip, tensor: Tensor) -> None:
+    x, indices = tensor.inputs
+    source = s.f.let("source", s.f.address(x) + s.index("chosen", indices) * x.width)
+    copy(s.f, s.write(tensor), source, tensor.width, s.lanes)
+
+
+def _embed(s: Strip, tensor: Tensor) -> None:
+    """Reads one lane of a panel, so that a tied output head can use the same bytes."""
+    f, (table, tokens) = s.f, tensor.inputs
+    format = table.format
+    assert isinstance(format, Plain | Grouped)
+    layout, token, result = Panels(format, tensor.width), s.index("token", tokens), s.write(tensor)
+    first = f.address(table).pointing_to(U8) + token // PANEL * layout.panel_bytes
+    panel, lane = f.let("panel", first), f.let("lane", token % PANEL)
+    if isinstance(format, Plain):
+        stored = panel.pointing_to(arithmetic.stored_type(format))
+        with f.loop("i", 0, tensor.width) as i:
+            f.set(result[i], widen(format, stored[i * PANEL + lane]))
+        return
+    for start, count in pieces(f, tensor.width, BLOCK):
+        scales, lines = block_address(f, format, panel, I64(start // BLOCK))
+        scale = f.let("scale", arithmetic.from_f16(scales[lane]))
+        for step in range(min(STEPS, -(-count // STEP))):
+            word = arithmetic.unpack(format, step, lambda at: (lines + at).pointing_to(U32)[lane])  # noqa: B023
+            word = f.let("codes", word)
+            for byte in range(min(STEP, count - step * STEP)):
+                code = (word >> 8 * byte & 0xFF).to(I32) - format.zero
+                f.set(result[start + (step * STEP + byte)], code.to(F32) * scale)
+
+
+def _angles(s: Strip, tensor: Tensor) -> None:
+    f, (positions, frequencies), half = s.f, tensor.inputs, tensor.width // 2
+    position, rates, result = s.index("position", positions), s.read(frequencies), s.write(tensor)
+    with f.loop("i", 0, half) as i:
+        angle = f.let("angle", position.to(F32) * rates[i])
+        f.set(result[i], math_call("cos", angle))
+        f.set(result[i + half], math_call("sin", angle))
+
+
+def _rope(s: Strip, tensor: Tensor) -> None:
+    f, size = s.f, tensor.dim(2)
+    x, result, half = s.read(tensor.inputs[0]), s.write(tensor), size // 2
+    angles = Strip(f, s.lanes, s.row, values=s.values).read(tensor.inputs[1])
+    with f.loop("head", 0, s.width_of(tensor), size) as head:
+        for i, count in s.vectors(half):
+            first, second = (
+                f.let("x", (x + head + i + at).load(s.lanes, count)) for at in (0, half)
+            )
+            cos = f.let("cosine", (angles + i).load(s.lanes, count))
+            sin = f.let("sine", (angles + i + half).load(s.lanes, count))
+            f.store(result + head + i, first * cos - second * sin, count)
+            f.store(result + head + i + half, second * cos + first * sin, count)
+
+
+def _cache_write(s: Strip, tensor: Tensor, transposed: bool) -> None:
+    f, (cache, x, positions, slots, tables) = s.f, tensor.inputs
+    assert isinstance(cache.format, Plain)
+    size, cells = x.dim(2), cache.dim(3 if transposed else 2)
+    source, position = s.read(x), s.index("position", positions)
+    entry = s.index("slot", slots) * tables.width + position // cells
+    page = f.address(cache) + f.address(tables)[entry].to(I64) * cache.width
+    first = f.let("first", page + s.start * cells + position % cells * (1 if transposed else size))
+    with f.loop("head", 0, s.width_of(x), size) as head:
+        for i, count in s.vectors(size):
+            value = (source + head + i).load(s.lanes, count)
+            stored = f.let("stored", arithmetic.saturate(cache.format, value))
+            if transposed:
+                for lane in range(count):
+                    f.set(first[(head + i + lane) * cells], stored.lane(lane))
+            else:
+                f.store(first + head * cells + i, stored, count)
+
+
+_EMITTERS: Mapping[type[Op], Callable[[Strip, Tensor], None]] = {
+    ops.Quantise: _quantise,
+    ops.Select: _select,
+    ops.Embed: _embed,
+    ops.Angles: _angles,
+    ops.Rope: _rope,
+}

@@ -1,0 +1,28 @@
+"""AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen."""
+
+from lmcast.kernels.tables.dot import PairDot
+from lmcast.kernels.tables.table import Table, Tile
+
+AVX2 = Table(
+    name="avx2",
+    lanes=8,
+    registers=16,
+    dot=PairDot(),
+    # 8 sums, 2 weights, an activation and a product leave 4 registers for unpacking.
+    integer_tile=Tile(rows=4, panels=1),
+    # 12 sums, 2 weights and an activation.
+    float_tile=Tile(rows=6, panels=1),
+    machine="x86_64",
+    features=("avx2", "fma", "f16c"),
+    headers=("immintrin.h",),
+    vector_constraint="x",
+    instructions={
+        "fma_f32x8": "_mm256_fmadd_ps({0}, {1}, {2})",
+        "maximum_f32x8": "_mm256_max_ps({0}, {1})",
+        "minimum_f32x8": "_mm256_min_ps({0}, {1})",
+        "from_f16_f32x8": "_mm256_cvtph_ps((__m128i){0})",
+        "to_f16_u16x8": "_mm256_cvtps_ph({0}, _MM_FROUND_TO_NEAREST_INT)",
+        "pair_products_i16x16": "_mm256_maddubs_epi16((__m256i){0}, (__m256i){1})",
+        "pair_sums_i32x8": "_mm256_madd_epi16((__m256i){0}, (__m256i){1})",
+    },
+)

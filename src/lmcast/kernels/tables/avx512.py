@@ -1,0 +1,42 @@
+"""AVX-512: Skylake servers without VNNI; Cascade Lake, Zen 4 and later with it."""
+
+from dataclasses import replace
+
+from lmcast.kernels.tables.avx2 import AVX2
+from lmcast.kernels.tables.dot import PairDot, QuadDot
+from lmcast.kernels.tables.table import Table, Tile
+
+AVX512 = Table(
+    name="avx512",
+    lanes=16,
+    registers=32,
+    dot=PairDot(),
+    # 12 integer and 12 float sums. Each step loads 8 vectors for 12 products.
+    integer_tile=Tile(rows=6, panels=2),
+    # 24 sums, 2 weights and an activation.
+    float_tile=Tile(rows=12, panels=2),
+    machine="x86_64",
+    features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    headers=("immintrin.h",),
+    vector_constraint="v",
+    instructions={
+        "fma_f32x16": "_mm512_fmadd_ps({0}, {1}, {2})",
+        "maximum_f32x16": "_mm512_max_ps({0}, {1})",
+        "minimum_f32x16": "_mm512_min_ps({0}, {1})",
+        "from_f16_f32x16": "_mm512_cvtph_ps((__m256i){0})",
+        "to_f16_u16x16": "_mm512_cvtps_ph({0}, _MM_FROUND_TO_NEAREST_INT)",
+        "pair_products_i16x32": "_mm512_maddubs_epi16((__m512i){0}, (__m512i){1})",
+        "pair_sums_i32x16": "_mm512_madd_epi16((__m512i){0}, (__m512i){1})",
+    },
+)
+
+AVX512_VNNI = replace(
+    AVX512,
+    name="avx512-vnni",
+    dot=QuadDot(),
+    features=(*AVX512.features, "avx512vnni"),
+    instructions={
+        **AVX512.instructions,
+        "quad_sums_i32x16": "_mm512_dpbusd_epi32((__m512i){0}, (__m512i){1}, (__m512i){2})",
+    },
+)

@@ -1,0 +1,41 @@
+"""What the kernels need to know about an instruction set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from lmcast.kernels.tables.dot import BlockDot
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The outputs that a matmul's inner loop holds in registers: rows × 16-column panels."""
+
+    rows: int
+    panels: int
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    lanes: int  # 32-bit lanes in a vector
+    registers: int
+    dot: BlockDot
+    integer_tile: Tile
+    float_tile: Tile
+    machine: str | None = None  # None: whichever machine compiles
+    features: tuple[str, ...] = ()  # as the compiler's -m flags spell them
+    headers: tuple[str, ...] = ()
+    vector_constraint: str | None = None  # a vector register, in inline assembly
+    instructions: Mapping[str, str] = field(default_factory=dict)  # C for a primitive, by name
+
+    def emulated(self) -> "Table":
+        """The same kernels with each instruction's meaning in its place, to run on any CPU."""
+        return replace(
+            self,
+            name=f"{self.name}-emulated",
+            machine=None,
+            features=(),
+            headers=(),
+            vector_constraint=None,
+            instructions={},
+        )

@@ -1,0 +1,1 @@
+"""Transformations of a graph, one to a file. `lmcast.compiler.pipeline` lists their order."""

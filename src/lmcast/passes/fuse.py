@@ -1,0 +1,62 @@
+"""Group plain ops into the regions that the CPU runs as one kernel each.
+
+There are three kinds. Matmuls that share an input form one region, and so does an attention;
+each takes in the row ops that follow it, if those can work on a strip of its columns. The other
+row ops form regions that work on whole rows. For a Llama layer these rules give:
+
+    norm + quantise
+    Q, K and V + RoPE + cache writes
+    attention + quantise
+    output projection + residual
+    norm + quantise
+    gate and up + SiLU + product + quantise
+    down projection + residual
+"""
+
+from lmcast.ir.graph import Graph, Region, computed
+from lmcast.ir.ops import Attention, CacheWrite, Gather, Matmul, RowOp
+from lmcast.ir.tensor import Tensor
+
+
+def fuse(graph: Graph) -> list[Region]:
+    groups: list[list[Tensor]] = []
+    group_of: dict[Tensor, int] = {}
+    for tensor in computed(graph.tensors):
+        index = _host(tensor, graph, groups, group_of)
+        if index is None:
+            index = len(groups)
+            groups.append([])
+        groups[index].append(tensor)
+        group_of[tensor] = index
+
+    results = {tensor.origin for tensor in graph.outputs.values()}
+
+    def leaves_group(tensor: Tensor) -> bool:
+        read_elsewhere = any(group_of[r] != group_of[tensor] for r in graph.readers[tensor])
+        return read_elsewhere or tensor in results or isinstance(tensor.op, CacheWrite)
+
+    return [Region(tuple(group), tuple(filter(leaves_group, group))) for group in groups]
+
+
+def _host(
+    tensor: Tensor, graph: Graph, groups: list[list[Tensor]], group_of: dict[Tensor, int]
+) -> int | None:
+    """The index of the group that `tensor` can join, if there is one."""
+    if isinstance(tensor.op, Matmul):
+        siblings = (r for r in graph.readers[tensor.inputs[0].origin] if r.op == tensor.op)
+        return next((group_of[sibling] for sibling in siblings if sibling in group_of), None)
+    if not isinstance(tensor.op, RowOp) or isinstance(tensor.op, Gather):
+        return None  # a gather reads other rows than its own, so those must be finished
+    # Only the last group to produce an operand runs late enough.
+    last = max((group_of.get(x.origin, -1) for x in tensor.inputs), default=-1)
+    return last if last >= 0 and _fits(groups[last][0], tensor.op.span(tensor)) else None
+
+
+def _fits(first: Tensor, span: int | None) -> bool:
+    """Whether the kernel that starts with `first` holds `span` adjacent columns at one time."""
+    if isinstance(first.op, Matmul):
+        return span is not None
+    if isinstance(first.op, Attention):
+        columns_of_a_kv_head = first.width // first.inputs[1].dim(1)
+        return span is not None and columns_of_a_kv_head % span == 0
+    return True

@@ -1,0 +1,69 @@
+"""Pack buffers by liveness, and prove that no two live ones overlap."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from lmcast.ir.graph import Region
+from lmcast.ir.tensor import Tensor, require
+
+# A cache line, so that threads which write different tensors never share one.
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    """`size` bytes that are needed from launch `first` to launch `last`, both included."""
+
+    size: int
+    first: int
+    last: int
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def live_ranges(regions: Sequence[Region]) -> dict[Tensor, tuple[int, int]]:
+    """For each tensor that a region stores, that region's index and its last reader's."""
+    ranges: dict[Tensor, tuple[int, int]] = {}
+    for index, region in enumerate(regions):
+        ranges.update({x: (ranges[x][0], index) for x in region.inputs if x in ranges})
+        ranges.update(dict.fromkeys(region.outputs, (index, index)))
+    return ranges
+
+
+def plan_memory(lifetimes: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, int], int]:
+    """An offset for each key, and the total size. The largest goes first, to the lowest gap."""
+    offsets: dict[Hashable, int] = {}
+    taken: dict[int, list[tuple[int, int]]] = {}
+    for key, life in sorted(lifetimes.items(), key=lambda item: -item[1].size):
+        launches = range(life.first, life.last + 1)
+        offset = 0
+        for start, end in sorted({span for index in launches for span in taken.get(index, ())}):
+            if offset + life.size <= start:
+                break
+            offset = max(offset, end)
+        offsets[key] = offset
+        for index in launches:
+            taken.setdefault(index, []).append((offset, aligned(offset + life.size)))
+    total = max((end for spans in taken.values() for _, end in spans), default=0)
+    check_plan(lifetimes, offsets, total)
+    return offsets, total
+
+
+def check_plan(
+    lifetimes: Mapping[Hashable, Lifetime], offsets: Mapping[Hashable, int], total: int
+) -> None:
+    """Raise GraphError unless, at every launch, the live buffers are apart and within `total`."""
+    live: dict[int, list[Hashable]] = {}
+    for key, life in lifetimes.items():
+        inside = 0 <= offsets[key] <= total - life.size
+        require(inside and offsets[key] % ALIGNMENT == 0, f"{key!r} is misplaced")
+        for index in range(life.first, life.last + 1):
+            live.setdefault(index, []).append(key)
+    for index, keys in live.items():
+        keys.sort(key=offsets.__getitem__)
+        for position, above in enumerate(keys[1:]):
+            below = keys[position]
+            apart = offsets[below] + lifetimes[below].size <= offsets[above]
+            require(apart, f"{below!r} and {above!r} overlap at launch {index}")

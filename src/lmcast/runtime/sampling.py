@@ -1,0 +1,87 @@
+"""How to choose each token, and when to stop. The draw itself is native: `native/sample.c`."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Annotated, TypedDict
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+)
+
+from lmcast.devices.cpu.session import Session
+from lmcast.errors import UsageError, explain
+from lmcast.formats import Array
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The keywords of `generate`, `stream` and `generate_batch`. None means the default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    repeat_last_n: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+
+
+class Sampling(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_tokens: int | None = Field(default=None, ge=0)
+    temperature: float = Field(default=0, ge=0)
+    top_k: int = Field(default=0, ge=0, lt=2**31)
+    top_p: float = Field(default=1, ge=0, le=1)
+    min_p: float = Field(default=0, ge=0, le=1)
+    repeat_penalty: float = Field(default=1, gt=0)
+    repeat_last_n: int = Field(default=64, ge=-1)
+    seed: int | None = None
+    stop: tuple[Annotated[str, StringConstraints(min_length=1)], ...] = ()
+    ignore_eos: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return (stop,) if isinstance(stop, str) else stop
+
+
+def read_sampling(given: Mapping[str, object]) -> Sampling:
+    try:
+        return Sampling.model_validate({k: v for k, v in given.items() if v is not None})
+    except ValidationError as cause:
+        raise UsageError(f"bad sampling option: {explain(cause)}") from cause
+
+
+class Sampler:
+    """One sequence's draws. It has its own random numbers, so its neighbours never change them."""
+
+    def __init__(self, sampling: Sampling, session: Session, logits: Array) -> None:
+        self._draw, self._logits = session.sample, logits
+        self._filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+        self._penalty, self._window = sampling.repeat_penalty, sampling.repeat_last_n
+        self._uniform = random.Random(sampling.seed).random
+
+    def __call__(self, row: int, history: Sequence[int]) -> int:
+        """The next token from a row of the logits, or −1 if they are not finite."""
+        if self._penalty != 1 and self._window:
+            recent = history if self._window < 0 else history[-self._window :]
+            penalise(self._logits[row], recent, self._penalty)
+        token: int = self._draw(row, *self._filters, self._uniform())
+        return token
+
+
+def penalise(logits: Array, tokens: Sequence[int], penalty: float) -> None:
+    """Lower each token's logit once. Ids beyond the vocabulary, such as placeholders, have none."""
+    ids = np.array(tokens, np.int64)
+    ids = ids[ids < len(logits)]
+    values = logits[ids]
+    logits[ids] = np.where(values > 0, values / penalty, values * penalty)

@@ -1,0 +1,31 @@
+"""What every kind of source becomes. Names of tensors and config fields are Hugging Face's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lmcast.formats import Array
+from lmcast.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    read: Callable[[slice], Array]  # a range of the first axis, as float32
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    revision: str | None
+    fingerprint: str  # changes whenever the files do
+    config: Mapping[str, Any]
+    tokenizer: Tokenizer | None
+    end_tokens: tuple[int, ...]
+    open_tensors: Callable[[], Mapping[str, StoredTensor]]
+
+    @cached_property
+    def tensors(self) -> Mapping[str, StoredTensor]:
+        """Fetched at first use, so that an unsupported config is refused before any download."""
+        return self.open_tensors()

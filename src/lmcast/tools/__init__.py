@@ -1,0 +1,1 @@
+"""Measurements of a bundle: its speed, and its distance from its source."""

@@ -1,0 +1,70 @@
+"""Prefill and decode speed, as a user gets them: through a stream, with sampling."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmcast.devices.cpu import host
+from lmcast.errors import UsageError
+from lmcast.runtime.runner import Runner
+from lmcast.runtime.sampling import Sampling
+from lmcast.runtime.scheduler import Sequence
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Tokens a second, over the repetitions."""
+
+    tokens: int
+    tokens_per_second: float
+    slowest: float
+    fastest: float
+
+
+@dataclass(frozen=True)
+class Report:
+    cpu: str
+    target: str
+    quant: str
+    threads: int
+    depth: int
+    prefill: Speed | None
+    decode: Speed | None
+
+
+def bench(runner: Runner, prompt: int, new: int, depth: int, repetitions: int) -> Report:
+    """Both tests start with `depth` tokens in the cache, as `llama-bench` does."""
+    manifest = runner.manifest
+    if not prompt and not new:
+        raise UsageError("there is nothing to measure: -p and -n are both 0")
+    if (needed := depth + max(prompt, new)) > manifest.settings.context:
+        raise UsageError(
+            f"this benchmark needs a context of {needed} tokens, and the model has "
+            f"{manifest.settings.context}; lower -p, -n or -d, or compile with a larger --context"
+        )
+    random, sequence = np.random.default_rng(0), Sequence()
+    prefix: list[int] = random.integers(manifest.vocabulary, size=depth).tolist()
+
+    def seconds(fed: int, drawn: int) -> float:
+        tokens = prefix + random.integers(manifest.vocabulary, size=fed).tolist()
+        sequence.computed = min(sequence.computed, depth)
+        generation = runner.generation(
+            tokens, Sampling(max_tokens=drawn, ignore_eos=True), sequence
+        )
+        start = time.perf_counter()
+        for _ in runner.pieces(generation):
+            pass
+        return time.perf_counter() - start
+
+    def speed(count: int, fed: int, drawn: int) -> Speed | None:
+        if not count:
+            return None
+        rates = [count / seconds(fed, drawn) for _ in range(repetitions)]
+        return Speed(count, statistics.median(rates), min(rates), max(rates))
+
+    seconds(max(1, prompt), 1)  # fills the cache to the depth, and touches the memory
+    target, quant = runner.engine.session.target.target, manifest.settings.quant
+    prefill, decode = speed(prompt, prompt, 1), speed(new, 1, new)
+    return Report(host.name(), target, quant, runner.threads, depth, prefill, decode)
