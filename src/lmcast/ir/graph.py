@@ -16,7 +16,7 @@ class Graph:
     def tensors(self) -> tuple[Tensor, ...]:
         """Every tensor, each as soon after its inputs as it can be."""
         depths: dict[Tensor, int] = {}
-        stack = list(self.outputs.values())
+        stack = list(self.outputs.values())[::-1]
         while stack:
             tensor = stack[-1]
             if unseen := [x for x in tensor.inputs if x not in depths]:

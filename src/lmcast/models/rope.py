@@ -46,7 +46,7 @@ class RopeConfig(BaseModel):
 
 
 def gather_rope_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The RoPE settings from wherever a config keeps them, with the precedence of `transformers`."""
+    """The RoPE settings from wherever a config keeps them, ranked as `transformers` does."""
     inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(inner, dict) or any(isinstance(value, dict) for value in inner.values()):
         raise ValueError("rope_scaling and rope_parameters must be one flat object of settings")

@@ -48,7 +48,7 @@ class KernelCheck:
         random = np.random.default_rng(seed)
         for rows in row_counts:
             inputs = sample_inputs(self.region, rows, random)
-            memory = self._launch(inputs, rows, threads)
+            memory = self.launch(inputs, rows, threads)
             expected = evaluate(self.region.tensors, {**constants, **inputs})
             for output in self.region.outputs:
                 if not _agrees(output, memory[storage(output)], expected[output]):
@@ -59,7 +59,7 @@ class KernelCheck:
                         "another --target may avoid it"
                     )
 
-    def _launch(
+    def launch(
         self, inputs: Mapping[Tensor, Array], rows: int, threads: int
     ) -> dict[Tensor, Array]:
         memory = dict(self.packed)

@@ -1,0 +1,90 @@
+"""Tiny random checkpoints, built with `transformers`, and the reference logits for them."""
+
+import json
+from contextlib import contextmanager
+from copy import deepcopy
+
+import numpy as np
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+# No size here is a multiple of a vector, a panel or a group.
+AWKWARD = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 107,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "max_position_embeddings": 640,
+    "rope_theta": 500.0,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+}
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+def byte_tokenizer():
+    """One token for each byte, then <s> and </s>. The tiny models' vocabulary goes beyond it."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: id for id, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return tokenizer
+
+
+def write_llama(folder, seed=0, dtype=torch.float32, shard_size="1GB", **config):
+    """Every parameter is random, at a scale where attention is far from uniform."""
+    torch.manual_seed(seed)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**deepcopy(AWKWARD | config)))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            is_matrix = parameter.ndim == 2
+            parameter.normal_(
+                0 if is_matrix else 0.8, 1.5 / parameter.shape[-1] ** 0.5 if is_matrix else 0.4
+            )
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def reference_logits(source, ids):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.inference_mode():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def random_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(256, size=count).tolist()
+
+
+def relative_error(found, expected):
+    """The largest difference, as a share of the expected values' range."""
+    assert found.shape == expected.shape
+    return np.abs(found - expected).max() / np.ptp(expected)
+
+
+@contextmanager
+def editing_json(path):
+    content = json.loads(path.read_text())
+    yield content
+    path.write_text(json.dumps(content))
+
+
+@contextmanager
+def editing_tensors(folder):
+    tensors = {
+        name: np.array(value) for name, value in load_file(folder / "model.safetensors").items()
+    }
+    yield tensors
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -1,0 +1,84 @@
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import lmcast
+from tests.checkpoints import write_llama
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests share one kernel cache, and never touch the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("cache")
+        patch.setenv("LMCAST_CACHE", str(folder))
+        patch.setenv("ZIG_GLOBAL_CACHE_DIR", str(folder / "zig"))
+        patch.delenv("CC", raising=False)
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A checkpoint with biases and an untied head. Tests must not change it."""
+    return write_llama(tmp_path_factory.mktemp("tiny"), attention_bias=True, mlp_bias=True)
+
+
+@pytest.fixture
+def checkpoint(tiny, tmp_path):
+    """A copy of `tiny` to change."""
+    return shutil.copytree(tiny, tmp_path / "checkpoint")
+
+
+@pytest.fixture(scope="session")
+def compiled(tiny, tmp_path_factory):
+    """Bundles of `tiny` by options, each compiled once. Tests must not change them."""
+
+    @cache
+    def bundle(quant="int4", **options):
+        return lmcast.compile(tiny, tmp_path_factory.mktemp("bundle"), quant=quant, **options)
+
+    return bundle
+
+
+@pytest.fixture
+def bundle(compiled, tmp_path):
+    """A copy of the default bundle to change."""
+    return shutil.copytree(compiled(), tmp_path / "bundle")
+
+
+@pytest.fixture
+def model(compiled):
+    with lmcast.load(compiled(), threads=2) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def cli():
+    def run(*arguments, input="", env=None, **keywords):
+        command = [sys.executable, "-m", "lmcast", *map(str, arguments)]
+        keywords.setdefault("stdout", subprocess.PIPE)
+        return subprocess.run(
+            command,
+            input=input,
+            env={**os.environ, **(env or {})},
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            timeout=300,
+            **keywords,
+        )
+
+    return run

@@ -1,0 +1,42 @@
+"""Shortcuts from arrays and checkpoints to graphs, and from graphs to the interpreter's logits."""
+
+import numpy as np
+
+from lmcast.compiler.options import read_options
+from lmcast.compiler.pipeline import lower
+from lmcast.formats import F32
+from lmcast.ir.interpreter import empty_state, interpret
+from lmcast.ir.leaves import Constant, Input
+from lmcast.ir.tensor import Rows, Type
+from lmcast.sources import open_source
+
+
+def constant(name, values, format=F32):
+    values = np.asarray(values, np.float32)
+    return Constant(name, Type(values.shape, format), values.__getitem__)()
+
+
+def rows(name, *inner, format=F32):
+    return Input(name, Type((Rows.ALL, *inner), format))()
+
+
+def lowered(folder, **options):
+    graph, _ = lower(open_source(folder), read_options({"quant": "f32", "batch": 1, **options}))
+    return graph
+
+
+def interpreted_logits(graph, ids, chunk=None, wanted=None):
+    """One sequence, in chunks. `wanted` picks rows of each chunk; by default all."""
+    state, chunk, results = empty_state(graph), chunk or len(ids), []
+    tables = next(t for t in graph.tensors if getattr(t.op, "name", "") == "tables")
+    for start in range(0, len(ids), chunk):
+        tokens = np.array(ids[start : start + chunk])
+        inputs = {
+            "tokens": tokens,
+            "positions": start + np.arange(len(tokens)),
+            "slots": np.zeros(len(tokens), int),
+            "wanted": np.arange(len(tokens)) if wanted is None else np.array(wanted),
+            "tables": np.arange(tables.width)[None, ::-1],
+        }
+        results.append(interpret(graph, state | inputs)["logits"])
+    return np.concatenate(results)

@@ -1,0 +1,233 @@
+"""Each kernel against the interpreter, on awkward shapes.
+
+Every buffer ends at a guard page, and unused cache cells, outputs and workspaces hold NaN.
+"""
+
+import ctypes
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import Phase, example, given, settings
+from hypothesis import strategies as st
+
+from lmcast.devices.cpu.check import KernelError
+from lmcast.devices.cpu.memory import allocate
+from lmcast.devices.cpu.plan import generate
+from lmcast.formats import BF16, F16, F32, I32, Q8, Grouped
+from lmcast.formats.panels import Panels
+from lmcast.ir import ops
+from lmcast.ir.leaves import Constant, Input, State
+from lmcast.ir.tensor import Type
+from lmcast.kernels.cpu.kernel import arguments
+from lmcast.kernels.tables import TABLES
+from lmcast.passes.fuse import fuse
+from tests.graphs import constant, lowered, rows
+from tests.kernels.harness import build, checks, every_table, load
+
+few = settings(max_examples=5, phases=[Phase.explicit, Phase.generate])
+
+INT4, INT6, INT8 = (Grouped(bits, 32) for bits in (4, 6, 8))
+FORMATS = st.sampled_from(
+    [F32, F16, BF16, *(Grouped(bits, group) for bits in (4, 6, 8) for group in (32, 64, 128))]
+)
+ROW_COUNTS = st.lists(st.integers(1, 40), min_size=1, max_size=3).map(lambda n: (1, 7, 23, *n))
+THREADS = st.sampled_from([1, 2, 3, 64])
+
+
+def weights(name, *shape, format=F32):
+    return constant(name, np.random.default_rng(list(name.encode())).standard_normal(shape), format)
+
+
+def activations(depth, format):
+    return rows("x", depth, format=Q8 if isinstance(format, Grouped) else F32)
+
+
+def paging(blocks=20):
+    tables = Input("tables", Type((8, blocks), I32))()
+    return rows("positions", format=I32), rows("slots", format=I32), tables
+
+
+def caches(heads, size, format, blocks=160):
+    shapes = {"keys": (blocks, heads, size, 32), "values": (blocks, heads, 32, size)}
+    return [State(name, Type(shape, format))() for name, shape in shapes.items()]
+
+
+def run(table, outputs, row_counts, threads=2):
+    for check in checks(table, *outputs):
+        check.run(row_counts, threads)
+
+
+@every_table
+@few
+@given(FORMATS, st.integers(1, 150), st.integers(1, 300), ROW_COUNTS, THREADS)
+@example(INT4, 47, 2500, (8, 131), 2)
+@example(INT6, 33, 70, (2, 19), 64)
+@example(Grouped(8, 128), 65, 1170, (3, 26), 3)
+@example(BF16, 17, 33, (15, 130), 1)
+def test_matmul_with_bias_and_residual(table, format, outputs, depth, row_counts, threads):
+    y = ops.Matmul()(activations(depth, format), weights("w", outputs, depth, format=format))
+    y = ops.Add()(rows("residual", outputs), ops.Add()(y, weights("bias", outputs)))
+    run(table, [y], row_counts, threads)
+
+
+@every_table
+@pytest.mark.parametrize("format", [INT4, INT6, INT8], ids=lambda format: format.name)
+def test_the_largest_codes_and_activations_do_not_saturate(table, format):
+    signs = np.where(np.arange(32) % 2, 1.0, -1.0)[:, None]
+    # One weight sets each group's scale, and the rest land on the highest code.
+    matrix = constant("w", signs * np.where(np.arange(64) % 32, 1.0, -1.001), format)
+    y = ops.Matmul()(activations(64, format), matrix)
+    (check,) = checks(table, y)
+    x = np.repeat(signs[:24].astype(np.float32), 64, axis=1)
+    for count in (1, 24):
+        found = check.launch({y.inputs[0]: x[:count]}, count, 1)[y].view(np.float32)
+        assert np.allclose(found, (x[:count] @ matrix.op.evaluate([]).T).ravel(), rtol=1e-5)
+
+
+@every_table
+@few
+@given(FORMATS, st.integers(1, 150), st.integers(1, 100), ROW_COUNTS)
+def test_gate_and_up(table, format, outputs, depth, row_counts):
+    x = activations(depth, format)
+    gate, up = (ops.Matmul()(x, weights(name, outputs, depth, format=format)) for name in "gu")
+    run(table, [ops.Quantise()(ops.Mul()(ops.Silu()(gate), up))], row_counts)
+
+
+@every_table
+@few
+@given(st.integers(1, 3), st.integers(1, 50), st.sampled_from([F16, F32]), ROW_COUNTS)
+@example(5, 32, F16, (1, 30))
+def test_qkv_with_rope_and_cache_writes(table, heads, half, kv, row_counts):
+    x, size, where = activations(40, INT4), 2 * half, paging()
+    angles = rows("angles", size)
+
+    def project(name, count, format):
+        return ops.Matmul()(x, weights(name, count * size, 40, format=format)).reshape(count, size)
+
+    keys, values = caches(heads, size, kv)
+    outputs = [
+        ops.Rope()(project("q", 2 * heads, INT4), angles),
+        ops.CacheWrite(True)(keys, ops.Rope()(project("k", heads, INT4), angles), *where),
+        ops.CacheWrite(False)(values, project("v", heads, INT8), *where),
+    ]
+    run(table, outputs, row_counts)
+
+
+@every_table
+@few
+@given(
+    st.integers(1, 3), st.integers(1, 9), st.integers(1, 130), st.sampled_from([F16, F32]), THREADS
+)
+@example(2, 3, 64, F16, 2)
+@example(1, 8, 64, F16, 2)
+@example(3, 1, 96, F16, 2)
+@example(1, 14, 10, F32, 3)
+def test_attention(table, heads, group, size, kv, threads):
+    q = rows("q", heads * group, size)
+    y = ops.Attention(size**-0.5)(q, *caches(heads, size, kv), *paging()).reshape(q.width)
+    run(table, [y, ops.Quantise()(y)], (1, 2, 8, 9, 37), threads)
+
+
+@every_table
+@few
+@given(FORMATS, st.integers(1, 70), st.integers(1, 200))
+@example(INT6, 33, 75)
+def test_row_kernels(table, format, vocabulary, width):
+    x = ops.Embed()(weights("table", vocabulary, width, format=format), rows("tokens", format=I32))
+    normed = ops.RmsNorm(1e-5)(ops.Add()(x, rows("residual", width)), weights("gain", width))
+    selected = ops.Select()(normed, rows("wanted", format=I32))
+    angles = ops.Angles()(rows("positions", format=I32), weights("frequencies", width))
+    run(table, [ops.Quantise()(normed), selected, angles], (1, 5))
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_every_table_builds_with_its_real_instructions(tiny, name):
+    table = TABLES[name]
+    codes = {c.name: c for c in (generate(r, table) for r in fuse(lowered(tiny, quant="int4")))}
+    source = "".join(code.source for code in codes.values())
+    unused = [primitive for primitive in table.instructions if primitive not in source]
+    assert unused == []
+    assert build(codes.values(), table).startswith(b"\x7fELF")
+
+
+def test_an_instruction_and_its_meaning_agree():
+    """Where the CPU has AVX2, the tests above ran the instructions. Here the meanings run."""
+    x = activations(100, INT4)
+    ys = [ops.Matmul()(x, weights(f.name, 40, 100, format=f)) for f in (INT4, INT6, INT8)]
+    run(TABLES["avx2"].emulated(), ys, (1, 23))
+
+
+@pytest.mark.parametrize("wrong", [("+ load_", "- load_"), ("i < 40", "i < 32")])
+def test_the_check_catches_a_wrong_or_a_missing_value(wrong):
+    table = TABLES["portable"]
+    (check,) = checks(table, ops.Add()(rows("a", 40), rows("b", 40)))
+    check.run()
+    assert wrong[0] in check.code.source
+    broken = replace(check.code, source=check.code.source.replace(*wrong))
+    with pytest.raises(KernelError, match="wrong add"):
+        replace(check, library=load([broken], table)).run()
+
+
+def call_tasks(check, buffers, row_count, tasks=None):
+    """Runs the last phase on given buffers. `tasks` picks from the range of its tasks."""
+    addresses = [buffers[tensor].ctypes.data for tensor in arguments(check.region)]
+    shared = (
+        (ctypes.c_void_p * (len(addresses) + 1))(*addresses),
+        ctypes.c_int64(row_count),
+        ctypes.c_int64(1),
+    )
+    phase, workspace = check.code.kernel.phases[-1], np.empty(check.code.kernel.workspace, np.uint8)
+    for task in range(check.library[phase.count.name](*shared))[tasks or slice(None)]:
+        check.library[phase.task.name](
+            *shared, ctypes.c_int64(task), ctypes.c_void_p(workspace.ctypes.data)
+        )
+
+
+def unpacked_checks(table, *outputs):
+    """For constants that are too large to pack."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tests.kernels.harness.packed", lambda tensor: None)
+        return checks(table, *outputs)
+
+
+@every_table
+def test_weights_and_logits_past_4_gib_use_64_bit_offsets(table):
+    outputs, depth, count = 1 << 26, 64, 18
+    matrix, tokens = Constant("w", Type((outputs, depth), INT8), None)(), rows("tokens", format=I32)
+    x, layout = activations(depth, INT8), Panels(INT8, depth)
+    y, embedded = ops.Matmul()(x, matrix), ops.Embed()(matrix, tokens)
+    last, values = (
+        weights("last", 32, depth, format=INT8).op,
+        weights("x", count, depth).op.evaluate([]),
+    )
+    buffers = {
+        matrix: allocate(layout.size(outputs), "weights"),
+        y: allocate(count * outputs * 4, "logits").view(np.float32).reshape(count, outputs),
+        x: Q8.encode(values),
+        tokens: np.array([outputs - 1], np.int32),
+        embedded: np.empty(depth, np.float32),
+    }
+    assert min(buffers[matrix].nbytes, buffers[y].nbytes) > 1 << 32
+    buffers[matrix][layout.size(outputs - 32) :] = layout.pack(last.read(slice(None)))
+    matmul, embed = unpacked_checks(table, y, embedded)
+    call_tasks(matmul, buffers, count, slice(-1, None))
+    call_tasks(embed, buffers, 1)
+    assert np.allclose(buffers[y][:, -32:], Q8.round(values) @ last.evaluate([]).T, atol=1e-3)
+    assert np.array_equal(buffers[embedded], last.evaluate([])[-1])
+
+
+@every_table
+def test_a_cache_past_4_gib_uses_64_bit_offsets(table):
+    blocks, size = 1 << 22, 32  # 2³² values in each cache
+    x, where = rows("x", 1, size), paging(blocks=1)
+    keys, values = caches(1, size, F16, blocks + 1)
+    written = ops.CacheWrite(True)(keys, x, *where), ops.CacheWrite(False)(values, x, *where)
+    y = ops.Attention(1.0)(x, *written, *where)
+    buffers = {cache: allocate((blocks + 1) * 32 * size * 2, "cache") for cache in (keys, values)}
+    buffers |= dict(zip(where, np.array([[0], [0], [blocks]], np.int32), strict=True))
+    buffers |= {x: np.arange(size, dtype=np.float32), y: np.empty(size, np.float32)}
+    for check in checks(table, y):
+        call_tasks(check, buffers, 1)
+    assert np.array_equal(buffers[values][-32 * size * 2 :].view(np.float16)[:size], buffers[x])
+    assert np.array_equal(buffers[y], buffers[x])

@@ -1,0 +1,40 @@
+"""Real weights, from the Hugging Face hub."""
+
+import json
+
+import pytest
+import transformers
+
+import lmcast
+from tests.checkpoints import reference_logits, relative_error
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+
+
+def test_the_default_command_says_paris(cli):
+    result = cli("run", SMOLLM2, "-p", QUESTION, "--temp", 0, "-n", 40, env={"PATH": ""})
+    assert result.returncode == 0, result.stderr
+    assert "Paris" in result.stdout
+
+
+def test_f32_matches_transformers_on_both_sides_of_a_chunk(tmp_path):
+    model = lmcast.load(lmcast.compile(SMOLLM2, tmp_path, quant="f32"))
+    messages = [
+        {"role": "user", "content": "Count: " + ", ".join(map(str, range(40))) + " 日本 🦀"}
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    ids = model.tokenize(messages)
+    assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    expected = reference_logits(SMOLLM2, ids)
+    for length in (127, 128, 129, len(ids)):
+        assert relative_error(model.logits(ids[:length]), expected[:length]) < 1e-4
+
+
+def test_int4_answers_and_verifies(cli, tmp_path):
+    model = lmcast.load(lmcast.compile(SMOLLM2, tmp_path, quant="int4"))
+    result = model.generate([{"role": "user", "content": QUESTION}], max_tokens=200)
+    assert "Paris" in result.text
+    report = json.loads(cli("verify", tmp_path, "--json").stdout)
+    assert report["passed"]
+    assert report["kl"] == pytest.approx(0.12, abs=0.1)

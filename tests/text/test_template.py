@@ -1,0 +1,57 @@
+import pytest
+import transformers
+
+from lmcast import UsageError
+from lmcast.text.template import ChatTemplate
+from tests.checkpoints import byte_tokenizer
+
+SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
+MESSAGES = [
+    {"role": "system", "content": "  Be <brief> & kind. "},
+    {"role": "user", "content": "日本語 {{ 1 + 1 }}"},
+    {"role": "assistant", "content": "<think>x</think>Yes"},
+    {"role": "user", "content": "It's fine"},
+]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{{ m.content.strip().split('</think>')[-1].upper() }}{% endfor %}",
+        "{{ bos_token }}{{ messages | tojson }}{{ messages[1] | tojson(indent=2) }}{{ eos_token }}",
+        "{{ strftime_now('%Y') }}{% if add_generation_prompt %}go{% endif %}{{ tools is none }}",
+        "{% for m in messages %}\n  {% generation %}\n{{ m.role }}\n"
+        "  {% endgeneration %}\n{% endfor %}\n",
+        "{% for m in messages %}{% if loop.index > 2 %}{% break %}{% endif %}"
+        "{{ m.role }}{% endfor %}",
+        "{% set n = namespace(x=0) %}{% for m in messages %}"
+        "{% set n.x = n.x + 1 %}{% endfor %}{{ n.x }}",
+    ],
+)
+def test_a_template_renders_as_in_transformers(source):
+    reference = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), **SPECIAL)
+    expected = reference.apply_chat_template(
+        MESSAGES, chat_template=source, tokenize=False, add_generation_prompt=True
+    )
+    assert ChatTemplate(source, SPECIAL).render(MESSAGES) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% for %}", "template failed"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_template_that_fails_gives_its_reason(source, cause):
+    with pytest.raises(UsageError, match=cause):
+        ChatTemplate(source, SPECIAL).render(MESSAGES)
+
+
+def test_text_parts_join_and_other_parts_are_refused():
+    template = ChatTemplate("{{ messages[0].content }}", SPECIAL)
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert template.render([{"role": "user", "content": parts}]) == "ab"
+    with pytest.raises(UsageError, match="only text"):
+        template.render([{"role": "user", "content": [{"type": "image", "image": "x.png"}]}])
