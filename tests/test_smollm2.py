@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 import transformers
 
 import lmcast
@@ -37,4 +36,4 @@ def test_int4_answers_and_verifies(cli, tmp_path):
     assert "Paris" in result.text
     report = json.loads(cli("verify", tmp_path, "--json").stdout)
     assert report["passed"]
-    assert report["kl"] == pytest.approx(0.12, abs=0.1)
+    assert 0.01 < report["kl"] < 0.2

@@ -30,10 +30,12 @@ def test_narrowing_keeps_the_logits_and_spares_the_last_layer_its_unwanted_rows(
     assert names == ["o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
 
 
-def test_int4_spends_its_extra_bits_on_the_values_and_the_head(tiny):
+def test_int4_spends_its_extra_bits_on_the_values_and_what_follows_the_last_attention(tiny):
     graph = lowered(tiny, quant="int4", group=64)
     formats = {t.op.name: t.format.name for t in graph.tensors if isinstance(t.op, Constant)}
-    assert formats["model.layers.1.self_attn.v_proj.weight"] == "int8g64"
+    assert formats["model.layers.1.self_attn.v_proj.weight"] == "int6g64"
+    assert formats["model.layers.1.mlp.up_proj.weight"] == "int6g64"
+    assert formats["model.layers.0.mlp.up_proj.weight"] == "int4g64"
     assert formats["lm_head.weight"] == "int6g64"
     assert formats["model.layers.1.self_attn.k_proj.weight"] == "int4g64"
     assert formats["model.norm.weight"] == formats["model.layers.0.mlp.up_proj.bias"] == "f32"

@@ -12,7 +12,7 @@ from lmcast.formats import FLOATS, Grouped, WeightFormat
 from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant
 from lmcast.ir.ops import Attention, CacheWrite, Embed, Matmul, Quantise
-from lmcast.ir.tensor import Tensor, Type
+from lmcast.ir.tensor import Rows, Tensor, Type
 
 
 def choose_formats(graph: Graph, quant: str, group: int) -> dict[Tensor, WeightFormat]:
@@ -23,11 +23,13 @@ def choose_formats(graph: Graph, quant: str, group: int) -> dict[Tensor, WeightF
         return dict.fromkeys(matrices, FLOATS[quant])
     bits = dict.fromkeys(matrices, int(quant.removeprefix("int")))
     if quant == "int4":
-        # Rounding hurts most in the value projections, which are small, and in the output head.
+        # Rounding hurts most in the value projections, which are small, and in all that follows
+        # the last attention: no later layer can make up for it, and prefill skips it anyway.
         for tensor in graph.tensors:
             if isinstance(tensor.op, Attention):
-                bits[_projection(tensor.inputs[2])] = 8
-        bits[_projection(graph.outputs["logits"])] = 6
+                bits[_projection(tensor.inputs[2])] = 6
+            elif isinstance(tensor.op, Matmul) and tensor.rows is Rows.WANTED:
+                bits[tensor.inputs[1]] = 6
     return {matrix: Grouped(count, group) for matrix, count in bits.items()}
 
 

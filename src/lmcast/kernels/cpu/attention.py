@@ -96,7 +96,11 @@ class _Attention:
         f = Task("task", self.region)
         rows, is_split = band(f), f.let("is_split", self._split(f) > 0)
         bands = f.let("bands", ceil_div(f.rows, rows))
-        head, row = f.let("head", f.index // bands), f.let("row", f.index % bands * rows)
+        # A thread's next task is the next head of a lone row, which the span functions prefetch,
+        # or the same head for the next band, whose keys and values are then in its cache.
+        is_few = f.let("is_few", f.rows <= FEW_ROWS)
+        head = f.let("head", where(is_few, f.index % self.kv_heads, f.index // bands))
+        row = f.let("row", where(is_few, f.index // self.kv_heads, f.index % bands * rows))
         end = f.let("end", minimum(row + rows, f.rows))
         with f.repeat_while(row < end):
             slots, run = f.address(self.slots), f.let("run", I64(1))

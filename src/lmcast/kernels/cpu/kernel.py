@@ -7,7 +7,7 @@ them in any order. A kernel takes its row count at run time, and so serves every
 
 from dataclasses import dataclass
 
-from lmcast.formats import Plain
+from lmcast.formats import Q8, Plain
 from lmcast.ir.graph import Region
 from lmcast.ir.ops import storage
 from lmcast.ir.tensor import Tensor
@@ -36,6 +36,11 @@ class Entry(Function):
         address = self.addresses[arguments(self.region).index(storage(tensor))]
         is_plain = isinstance(tensor.format, Plain)
         return address.pointing_to(stored_type(tensor.format)) if is_plain else address
+
+    def row(self, tensor: Tensor, row: Expr) -> Expr:
+        """A pointer to one row of an activation."""
+        length = Q8.row_bytes(tensor.width) if tensor.format == Q8 else tensor.width
+        return self.address(tensor) + row * length
 
     def temporary(self) -> Expr:
         return self.addresses[len(arguments(self.region))]

@@ -27,6 +27,11 @@ def copy(f: Function, target: Expr, source: Expr, width: int, lanes: int) -> Non
         f.store(target + i, (source + i).load(lanes, count), count)
 
 
+def tile_sizes(largest: int) -> list[int]:
+    """A full tile's size, and the powers of two that cover whatever full tiles leave."""
+    return [largest, *(1 << exponent for exponent in range((largest - 1).bit_length()))]
+
+
 def tiles(f: Function, total: Expr, sizes: Iterable[int]) -> Iterator[tuple[Expr, int]]:
     """(start, size) for each size, inside loops that cover `total` with the largest that fit."""
     start = f.let("start", I64(0))

@@ -8,13 +8,14 @@ import math
 from dataclasses import dataclass
 
 from lmcast.formats import Grouped, Plain
-from lmcast.formats.panels import PADDING, PANEL, Panels
+from lmcast.formats.panels import PANEL, Panels
 from lmcast.ir.graph import Region
 from lmcast.ir.ops import Matmul, RowOp
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import minimum
+from lmcast.kernels.cpu.float_product import float_product
+from lmcast.kernels.cpu.integer_product import integer_product
 from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task
-from lmcast.kernels.cpu.product import STAGING_BYTES, product
 from lmcast.kernels.cpu.strip import Strip
 from lmcast.kernels.expression import F32, I64, U8, Expr, ceil_div
 from lmcast.kernels.tables import Table
@@ -32,6 +33,7 @@ class Branch:
     """Matmuls whose results meet, and the ops after them. Q is a branch; gate and up are one."""
 
     tensors: tuple[Tensor, ...]
+    tile: int  # columns
 
     @property
     def matmuls(self) -> list[Tensor]:
@@ -45,7 +47,7 @@ class Branch:
     def strip(self) -> int:
         """The narrowest strip that cuts no tile, and nothing that an op must see whole."""
         spans = (t.op.span(t) or self.columns for t in self.tensors if isinstance(t.op, RowOp))
-        return math.lcm(PADDING, *spans)
+        return math.lcm(self.tile, *spans)
 
     @property
     def strips(self) -> int:
@@ -53,7 +55,7 @@ class Branch:
 
 
 def matmul_kernel(region: Region, table: Table) -> Kernel:
-    branches = _branches(region)
+    branches = _branches(region, max(table.integer_tile.panels, table.float_tile.panels) * PANEL)
     strips = sum(branch.strips for branch in branches)
 
     count = Entry("count", region)
@@ -73,17 +75,19 @@ def matmul_kernel(region: Region, table: Table) -> Kernel:
         before += branch.strips
 
     products = max(len(branch.matmuls) * branch.strip for branch in branches) * BAND * F32.size
-    return Kernel("matmul", (Phase(count, f),), workspace=STAGING_BYTES + products)
+    return Kernel("matmul", (Phase(count, f),), workspace=products)
 
 
-def _branches(region: Region) -> list[Branch]:
+def _branches(region: Region, tile: int) -> list[Branch]:
     parts: list[set[Tensor]] = []
     for tensor in region.tensors:
         operands = {x.origin for x in tensor.inputs}
         joined = [part for part in parts if part & operands]
         parts = [part for part in parts if part not in joined] + [{tensor}.union(*joined)]
     ordered = [tuple(tensor for tensor in region.tensors if tensor in part) for part in parts]
-    return [Branch(part) for part in sorted(ordered, key=lambda p: region.tensors.index(p[0]))]
+    return [
+        Branch(part, tile) for part in sorted(ordered, key=lambda p: region.tensors.index(p[0]))
+    ]
 
 
 def _band(f: Entry, strips: int) -> Expr:
@@ -101,18 +105,18 @@ def _compute_strip(
     results = {}
     for index, matmul in enumerate(branch.matmuls):
         x, weights = matmul.inputs
-        assert isinstance(weights.format, Plain | Grouped) and not isinstance(x.format, Grouped)
+        assert isinstance(weights.format, Plain | Grouped)
         layout = Panels(weights.format, x.width)
-        area = (f.workspace + STAGING_BYTES).pointing_to(F32) + rows * (index * branch.strip)
+        area = f.workspace.pointing_to(F32) + rows * (index * branch.strip)
         results[matmul] = f.let("products", area)
+        product = integer_product if isinstance(weights.format, Grouped) else float_product
         f.call(
             product(table, layout, branch.strip),
-            f.address(x).pointing_to(U8) + first * x.format.row_bytes(x.width),
+            f.row(x, first),
             rows,
             f.address(weights).pointing_to(U8) + start // PANEL * layout.panel_bytes,
             columns,
             results[matmul],
-            f.workspace,
         )
     last = branch.columns - (branch.strips - 1) * branch.strip
     for width in sorted({min(branch.strip, branch.columns), last}):

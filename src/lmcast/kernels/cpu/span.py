@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lmcast.formats import Format
 from lmcast.kernels.arithmetic import across, exp2, maximum, minimum, stored_type, widen
 from lmcast.kernels.cpu.loops import add_outer_product, fold, zeros
-from lmcast.kernels.expression import F32, I32, I64, Expr, ceil_div
+from lmcast.kernels.expression import F32, I32, I64, Expr, ceil_div, where
 from lmcast.kernels.function import Function
 from lmcast.kernels.tables import Table
 
@@ -52,8 +52,12 @@ def span_function(table: Table, heads: Heads, queries: int) -> Function:
     def page(cache: Expr, offset: Expr) -> Expr:
         return cache + blocks[(start + offset) // cells].to(I64) * heads.block
 
-    # Memory stays busy throughout: scoring fetches this span's values, and weighing them fetches
-    # the next span's keys.
+    # Memory stays busy throughout. Scoring fetches this span's values, and weighing them fetches
+    # the keys that come next: the next span's or, after the last, the next head's.
+    is_last = f.let("is_last", longest - start <= SPAN)
+    next_keys = f.let("next_keys", keys + where(is_last, I64(cells * size), 0))
+    next_span = f.let("next_span", where(is_last, 0 - start, SPAN))
+
     with f.loop("offset", 0, length, cells) as offset:
         block, wanted = f.let("block", page(keys, offset)), f.let("wanted", page(values, offset))
         with f.loop("first", 0, cells, width) as first:
@@ -61,7 +65,7 @@ def span_function(table: Table, heads: Heads, queries: int) -> Function:
             sums = zeros(f, queries, len(columns), lanes)
             with f.loop("i", 0, size) as i:
                 at = f.let("at", i * cells + first)
-                f.prefetch(wanted + at)
+                f.prefetch(wanted + first * size + i * min(width, cells))
                 k = [widen(heads.format, (block + at + c).load(lanes)) for c in columns]
                 add_outer_product(f, sums, [q[i + query * size] for query in range(queries)], k)
             for query in range(queries):
@@ -77,7 +81,8 @@ def span_function(table: Table, heads: Heads, queries: int) -> Function:
         sums = zeros(f, queries, len(counts), lanes)
         with f.loop("offset", 0, length, cells) as offset:
             block = f.let("block", page(values, offset))
-            wanted = f.let("wanted", page(keys, minimum(offset + SPAN, longest - 1 - start)))
+            onward = minimum(offset + next_span, longest - 1 - start)
+            wanted = f.let("wanted", page(next_keys, onward))
             with f.loop("cell", 0, f.let("cells", minimum(cells, length - offset))) as cell:
                 at = f.let("at", cell * size)
                 for column in range(part, min(part + width, size), 64 // element.size):

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from lmcast.formats import Q8, Grouped, Plain
+from lmcast.formats import Grouped, Plain
 from lmcast.formats.activations import BLOCK, RECORD, SMALLEST, WEIGHT_ZERO
 from lmcast.formats.panels import PANEL, STEP, STEPS, Panels
 from lmcast.ir import ops
@@ -72,9 +72,9 @@ class Strip:
         return self.f.let(name, self.f.address(column)[self.row].to(I64))
 
     def _in_memory(self, tensor: Tensor) -> Expr:
-        row = self.row * tensor.width if tensor.rows else 0
+        row = self.f.row(tensor, self.row) if tensor.rows else self.f.address(tensor)
         name = "result" if tensor in self.f.region.outputs else "operand"
-        return self.f.let(name, self.f.address(tensor) + row + self.start)
+        return self.f.let(name, row + self.start)
 
     def _emit(self, tensor: Tensor) -> None:
         match tensor.op:
@@ -110,8 +110,7 @@ def _rms_norm(s: Strip, tensor: Tensor, eps: float) -> None:
 
 def _quantise(s: Strip, tensor: Tensor) -> None:
     f, x = s.f, s.read(tensor.inputs[0])
-    row = s.row * Q8.row_bytes(tensor.width)
-    records = f.let("records", f.address(tensor) + row + s.start // BLOCK * RECORD.itemsize)
+    records = f.let("records", f.row(tensor, s.row) + s.start // BLOCK * RECORD.itemsize)
     for i, count in pieces(f, s.width_of(tensor), BLOCK):
         starts = range(0, BLOCK, s.lanes)
         counts = [max(0, min(s.lanes, count - start)) for start in starts]
@@ -135,7 +134,7 @@ def _quantise(s: Strip, tensor: Tensor) -> None:
 
 def _select(s: Strip, tensor: Tensor) -> None:
     x, indices = tensor.inputs
-    source = s.f.let("source", s.f.address(x) + s.index("chosen", indices) * x.width)
+    source = s.f.let("source", s.f.row(x, s.index("chosen", indices)))
     copy(s.f, s.write(tensor), source, tensor.width, s.lanes)
 
 

@@ -1,0 +1,47 @@
+"""The inner loops of a matmul on float weights. An output is one chain of FMAs along the depth."""
+
+from functools import cache
+
+from lmcast.formats.panels import LINE, PANEL, Panels
+from lmcast.kernels.arithmetic import stored_type, widen
+from lmcast.kernels.cpu.layout import PREFETCH
+from lmcast.kernels.cpu.loops import add_outer_product, pieces, tile_sizes, tiles, zeros
+from lmcast.kernels.expression import F32, I64, U8
+from lmcast.kernels.function import Function
+from lmcast.kernels.tables import Table
+
+
+@cache
+def float_product(table: Table, layout: Panels, stride: int) -> Function:
+    """out[rows][stride] = x × the `columns` outputs whose panels start at `weights`."""
+    f, tile = Function(f"product_{layout.format.name}"), table.float_tile
+    x, rows = f.parameter("x", F32.pointer), f.parameter("rows", I64)
+    weights, columns = f.parameter("weights", U8.pointer), f.parameter("columns", I64)
+    out = f.parameter("out", F32.pointer)
+    with f.loop("column", 0, columns, tile.panels * PANEL) as column:
+        panel = f.let("panel", weights + column // PANEL * layout.panel_bytes)
+        for row, size in tiles(f, rows, tile_sizes(tile.rows)):
+            target = out + row * stride + column
+            f.call(_tile(table, layout, stride, size), x + row * layout.depth, panel, target)
+    return f
+
+
+def _tile(table: Table, layout: Panels, stride: int, rows: int) -> Function:
+    f, lanes, element = Function(f"tile_{rows}"), table.lanes, stored_type(layout.format)
+    x, panel = f.parameter("x", F32.pointer), f.parameter("panel", U8.pointer)
+    out = f.parameter("out", F32.pointer)
+    columns = range(0, table.float_tile.panels * PANEL, lanes)
+    sums = zeros(f, rows, len(columns), lanes)
+    for start, count in pieces(f, layout.depth, LINE // (PANEL * element.size)):
+        line = f.let("line", panel.pointing_to(element) + start * PANEL)
+        for index in range(table.float_tile.panels):
+            f.prefetch(line.pointing_to(U8) + (index * layout.panel_bytes + PREFETCH))
+        for k in range(count):
+            offsets = [(c // PANEL * layout.depth + k) * PANEL + c % PANEL for c in columns]
+            weights = [widen(layout.format, (line + at).load(lanes)) for at in offsets]
+            inputs = [x[start + (row * layout.depth + k)] for row in range(rows)]
+            add_outer_product(f, sums, inputs, weights)
+    for row in range(rows):
+        for total, column in zip(sums[row], columns, strict=True):
+            f.store(out + (row * stride + column), total)
+    return f

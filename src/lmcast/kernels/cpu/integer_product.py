@@ -1,0 +1,240 @@
+"""The inner loops of a matmul on integer weights.
+
+A few rows unpack the weights in registers, one panel at a time, so that memory is read as one
+stream. With more rows than a tile, the first tile also *stages* what it unpacks, and the other
+tiles read that. Each output is one chain of FMAs over the blocks, in order. Tiles and staging
+change only when a link is computed, so they never change a bit of the result.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from lmcast.formats import Q8, Grouped, panels
+from lmcast.formats.activations import RECORD
+from lmcast.formats.panels import LINE, PANEL, STEP, STEPS, Panels
+from lmcast.kernels.arithmetic import fma, from_f16, minimum, unpack
+from lmcast.kernels.cpu.layout import PREFETCH, block_address, group_offset, record_fields
+from lmcast.kernels.cpu.loops import tile_sizes, tiles
+from lmcast.kernels.expression import F32, I64, U8, U32, Expr, where
+from lmcast.kernels.function import Function
+from lmcast.kernels.tables import Table
+from lmcast.kernels.tables.dot import Block
+
+# A stage leaves almost half of a 32 KiB L1 cache to the activations and the sums.
+STAGE_BYTES = 18 * 1024
+
+# For each block that it reads, a staged tile asks for this many lines of the next stage's weights.
+LINES_AHEAD = 3
+
+
+@cache
+def integer_product(table: Table, layout: Panels, stride: int) -> Function:
+    """out[rows][stride] = x × the `columns` outputs whose panels start at `weights`."""
+    assert isinstance(layout.format, Grouped)
+    f, tile = Function(f"product_{layout.format.name}"), table.integer_tile
+    x, rows = f.parameter("x", U8.pointer), f.parameter("rows", I64)
+    weights, columns = f.parameter("weights", U8.pointer), f.parameter("columns", I64)
+    out = f.parameter("out", F32.pointer)
+    row_bytes, sizes = Q8.row_bytes(layout.depth), tile_sizes(tile.rows)
+    with f.loop("i", 0, rows * stride, table.lanes) as i:
+        f.store(out + i, F32.x(table.lanes)(0))
+
+    narrow = _Tiles(table, layout, layout.format, stride, panels=1)
+    with f.when(rows <= tile.rows), f.loop("column", 0, columns, PANEL) as column:
+        panel = f.let("panel", weights + column // PANEL * layout.panel_bytes)
+        for row, size in tiles(f, rows, sizes):
+            f.call(narrow.packed(size), x + row * row_bytes, out + row * stride + column, panel)
+
+    wide = _Tiles(table, layout, layout.format, stride, tile.panels)
+    stages = -(-layout.blocks // (STAGE_BYTES // wide.staged_bytes))
+    length = -(-layout.blocks // stages)
+    with (
+        f.otherwise(),
+        f.loop("column", 0, columns, tile.panels * PANEL) as column,
+        f.loop("first", 0, layout.blocks, length) as first,
+    ):
+        stage = f.array("stage", U8, length * wide.staged_bytes)
+        panel = f.let("panel", weights + column // PANEL * layout.panel_bytes)
+        count = f.let("count", minimum(length, layout.blocks - first))
+        records, target = f.let("records", x + first * RECORD.itemsize), out + column
+        f.call(wide.staging(tile.rows), records, target, panel, first, count, stage)
+
+        onward = group_offset(layout.format, first + count)
+        is_last = (first + count).equals(layout.blocks)
+        ahead = f.let("ahead", panel + where(is_last, tile.panels * layout.panel_bytes, onward))
+        for start, size in tiles(f, rows - tile.rows, sizes):
+            row = f.let("row", start + tile.rows)
+            # Tiles take turns, and the late ones ask again for lines that have arrived.
+            turn = minimum(start // tile.rows, wide.block_lines // LINES_AHEAD)
+            wanted = ahead + turn * count * (LINES_AHEAD * LINE)
+            f.call(
+                wide.staged(size),
+                records + row * row_bytes,
+                target + row * stride,
+                stage,
+                count,
+                wanted,
+            )
+    return f
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """One block of a tile's weights: their values, or their addresses in a stage."""
+
+    limb: Callable[[int, int, int], Expr]  # (step, limb, vector)
+    scale: Callable[[int], Expr]  # (vector)
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    """Functions that add to `out` the products of some rows and `panels` panels."""
+
+    table: Table
+    layout: Panels
+    format: Grouped
+    stride: int
+    panels: int
+
+    @property
+    def columns(self) -> range:
+        """Where each of a row's vectors starts."""
+        return range(0, self.panels * PANEL, self.table.lanes)
+
+    @property
+    def limbs(self) -> int:
+        return len(self.table.dot.limbs(U32(0), self.format.bits))
+
+    @property
+    def staged_bytes(self) -> int:
+        """A staged block is its limbs, step by step, and then its float32 scales."""
+        return (self.limbs * STEPS + 1) * self.panels * LINE
+
+    @property
+    def block_lines(self) -> int:
+        """The cache lines that a packed block and its scales can touch."""
+        return -(-(panels.SCALE_BYTES + panels.block_bytes(self.format)) // LINE)
+
+    def packed(self, rows: int) -> Function:
+        f, x, out = self._function("packed", rows)
+        panel = f.parameter("panel", U8.pointer)
+        self._multiply(f, rows, x, out, self.layout.blocks, lambda b: self._unpacked(f, panel, b))
+        return f
+
+    def staging(self, rows: int) -> Function:
+        f, x, out = self._function("staging", rows)
+        panel, first = f.parameter("panel", U8.pointer), f.parameter("first", I64)
+        count, stage = f.parameter("count", I64), f.parameter("stage", U8.pointer)
+
+        def keep(address: Expr, value: Expr) -> Expr:
+            value = f.let("unpacked", value)
+            f.store(address, value)
+            return value
+
+        def weights(block: Expr) -> _Weights:
+            values, places = self._unpacked(f, panel, first + block), self._places(f, stage, block)
+            return _Weights(
+                lambda *at: keep(places.limb(*at), values.limb(*at)),
+                lambda vector: keep(places.scale(vector), values.scale(vector)),
+            )
+
+        self._multiply(f, rows, x, out, count, weights)
+        return f
+
+    def staged(self, rows: int) -> Function:
+        f, x, out = self._function("staged", rows)
+        stage, count = f.parameter("stage", U8.pointer), f.parameter("count", I64)
+        wanted, lanes = f.parameter("wanted", U8.pointer), self.table.lanes
+
+        def weights(block: Expr) -> _Weights:
+            for index in range(self.panels):
+                for line in range(LINES_AHEAD):
+                    at = index * self.layout.panel_bytes + line * LINE
+                    f.prefetch(wanted + block * (LINES_AHEAD * LINE) + at)
+            places = self._places(f, stage, block)
+            return _Weights(
+                lambda *at: places.limb(*at).load(lanes), lambda v: places.scale(v).load(lanes)
+            )
+
+        self._multiply(f, rows, x, out, count, weights)
+        return f
+
+    def _function(self, kind: str, rows: int) -> tuple[Function, Expr, Expr]:
+        f = Function(f"{kind}_tile_{rows}_{self.format.name}")
+        return f, f.parameter("x", U8.pointer), f.parameter("out", F32.pointer)
+
+    def _unpacked(self, f: Function, panel: Expr, block: Expr) -> _Weights:
+        lanes, format, columns = self.table.lanes, self.format, self.columns
+        addresses = []
+        for index in range(self.panels):
+            addresses.append(
+                block_address(f, format, panel + index * self.layout.panel_bytes, block)
+            )
+            for line in range(self.block_lines):
+                f.prefetch(addresses[-1][1] + (PREFETCH + line * LINE))
+
+        def limb(step: int, limb: int, vector: int) -> Expr:
+            index, lane = divmod(columns[vector], PANEL)
+            first = addresses[index][1] + lane * STEP
+            codes = unpack(format, step, lambda at: (first + at).pointing_to(U32).load(lanes))
+            return self.table.dot.limbs(codes, format.bits)[limb]
+
+        def scale(vector: int) -> Expr:
+            index, lane = divmod(columns[vector], PANEL)
+            # The dot product scales codes up to a byte, and a power of two undoes that exactly.
+            return from_f16((addresses[index][0] + lane).load(lanes)) * 2.0 ** (format.bits - 8)
+
+        return _Weights(limb, scale)
+
+    def _places(self, f: Function, stage: Expr, block: Expr) -> _Weights:
+        words = f.let("words", (stage + block * self.staged_bytes).pointing_to(U32))
+        columns, width = self.columns, self.columns.stop
+        return _Weights(
+            lambda step, limb, vector: words + ((limb * STEPS + step) * width + columns[vector]),
+            lambda vector: words.pointing_to(F32) + (self.limbs * STEPS * width + columns[vector]),
+        )
+
+    def _multiply(
+        self,
+        f: Function,
+        rows: int,
+        x: Expr,
+        out: Expr,
+        blocks: Expr | int,
+        read: Callable[[Expr], _Weights],
+    ) -> None:
+        lanes, vectors = self.table.lanes, len(self.columns)
+        row_bytes = Q8.row_bytes(self.layout.depth)
+        places = {
+            (row, vector): out + (row * self.stride + column)
+            for row in range(rows)
+            for vector, column in enumerate(self.columns)
+        }
+        # Beside the integer sums, the weights and three spare, the float sums may not fit.
+        fit = 2 * len(places) + vectors + 3 <= self.table.registers
+        held = {at: f.let("acc", place.load(lanes)) for at, place in places.items() if fit}
+        with f.loop("block", 0, blocks) as block:
+            weights, record = read(block), f.let("record", x + block * RECORD.itemsize)
+            fields = [record_fields(record + row * row_bytes) for row in range(rows)]
+
+            def activations(step: int, row: int) -> Expr:
+                return U32.x(lanes)(fields[row][0].pointing_to(U32)[step])
+
+            sums = self.table.dot(
+                f, Block(self.format.bits, rows, vectors, weights.limb, activations)
+            )
+            scales = [f.let("w_scale", weights.scale(vector)) for vector in range(vectors)]
+            for row, (_, scale, offset) in enumerate(fields):
+                scale = f.let("x_scale", F32.x(lanes)(scale))
+                offset = f.let("x_offset", F32.x(lanes)(offset))
+                for vector in range(vectors):
+                    at = row, vector
+                    term = fma(sums[at].to(F32), scale, offset)
+                    if fit:
+                        f.set(held[at], fma(term, scales[vector], held[at]))
+                        f.pin(held[at])
+                    else:
+                        f.store(places[at], fma(term, scales[vector], places[at].load(lanes)))
+        for at, total in held.items():
+            f.store(places[at], total)
