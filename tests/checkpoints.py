@@ -41,16 +41,20 @@ def byte_tokenizer():
     return tokenizer
 
 
-def write_llama(folder, seed=0, dtype=torch.float32, shard_size="1GB", **config):
+def write_llama(folder, dtype=torch.float32, shard_size="1GB", **config):
+    config = transformers.LlamaConfig(**deepcopy(AWKWARD | config))
+    return write_checkpoint(folder, config, dtype, shard_size)
+
+
+def write_checkpoint(folder, config, dtype=torch.float32, shard_size="1GB"):
     """Every parameter is random, at a scale where attention is far from uniform."""
-    torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**deepcopy(AWKWARD | config)))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            is_matrix = parameter.ndim == 2
-            parameter.normal_(
-                0 if is_matrix else 0.8, 1.5 / parameter.shape[-1] ** 0.5 if is_matrix else 0.4
-            )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.state_dict().values():
+        if parameter.ndim > 1:
+            parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
+        else:
+            parameter.normal_(0.8, 0.4 if parameter.numel() > 1 else 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
@@ -61,7 +65,7 @@ def write_llama(folder, seed=0, dtype=torch.float32, shard_size="1GB", **config)
 def reference_logits(source, ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with torch.inference_mode():
-        return model(torch.tensor([ids])).logits[0].numpy()
+        return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
 
 
 def random_ids(count, seed=0):

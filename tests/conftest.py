@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import lmcast
 from tests.checkpoints import write_llama
+from tests.families import write_family
 
 settings.register_profile(
     "seeded",
@@ -35,6 +36,23 @@ def private_cache(tmp_path_factory):
 def tiny(tmp_path_factory):
     """A checkpoint with biases and an untied head. Tests must not change it."""
     return write_llama(tmp_path_factory.mktemp("tiny"), attention_bias=True, mlp_bias=True)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The checkpoint of each case in `FAMILIES`, written once. Tests must not change them."""
+    return cache(lambda case: write_family(tmp_path_factory.mktemp(case), case))
+
+
+@pytest.fixture(scope="session")
+def built(family, tmp_path_factory):
+    """As `compiled`, for a case in `FAMILIES`."""
+
+    @cache
+    def bundle(case, quant="int4", **options):
+        return lmcast.compile(family(case), tmp_path_factory.mktemp(case), quant=quant, **options)
+
+    return bundle
 
 
 @pytest.fixture

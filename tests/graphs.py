@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from lmcast.api import manifest_of
+from lmcast.compiler.lowering import lower
 from lmcast.compiler.options import read_options
-from lmcast.compiler.pipeline import lower
 from lmcast.formats import F32
 from lmcast.ir.interpreter import empty_state, interpret
-from lmcast.ir.leaves import Constant, Input
+from lmcast.ir.leaves import BlockTable, Constant, Input, Regimes
 from lmcast.ir.tensor import Rows, Type
 from lmcast.sources import open_source
+from lmcast.tools.plan import Report
 
 
 def constant(name, values, format=F32):
@@ -25,10 +27,18 @@ def lowered(folder, **options):
     return graph
 
 
+def planned(model, **options):
+    return Report(manifest_of(model, options), bandwidth=1e9)
+
+
 def interpreted_logits(graph, ids, chunk=None, wanted=None):
     """One sequence, in chunks. `wanted` picks rows of each chunk; by default all."""
     state, chunk, results = empty_state(graph), chunk or len(ids), []
-    tables = next(t for t in graph.tensors if getattr(t.op, "name", "") == "tables")
+    leaves = [tensor.op for tensor in graph.tensors]
+    state |= {
+        op.name: np.arange(op.blocks)[None, ::-1] for op in leaves if isinstance(op, BlockTable)
+    }
+    regime = any(isinstance(op, Regimes) and len(ids) > op.length for op in leaves)
     for start in range(0, len(ids), chunk):
         tokens = np.array(ids[start : start + chunk])
         inputs = {
@@ -36,7 +46,7 @@ def interpreted_logits(graph, ids, chunk=None, wanted=None):
             "positions": start + np.arange(len(tokens)),
             "slots": np.zeros(len(tokens), int),
             "wanted": np.arange(len(tokens)) if wanted is None else np.array(wanted),
-            "tables": np.arange(tables.width)[None, ::-1],
+            "regimes": np.full(len(tokens), int(regime)),
         }
         results.append(interpret(graph, state | inputs)["logits"])
     return np.concatenate(results)

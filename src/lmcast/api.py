@@ -4,10 +4,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.read import DamagedBundle, looks_like_bundle, open_bundle
 from lmcast.errors import UsageError
 from lmcast.runtime.model import Model
 from lmcast.runtime.runner import Runner
+from lmcast.units import in_units, read_size
 
 
 def compile(
@@ -19,7 +21,8 @@ def compile(
 ) -> Path:
     """Compile a Hugging Face id or a checkpoint folder into the bundle folder `output`.
 
-    The options are `quant`, `group`, `kv`, `context`, `batch`, `chunk`, `target` and `jobs`.
+    The options are `quant`, `group`, `kv`, `context`, `batch`, `chunk`, `kv_tokens`, `memory`,
+    `target` and `jobs`.
     """
     from lmcast.bundle.write import check_destination
     from lmcast.compiler.options import read_options
@@ -67,6 +70,21 @@ def open_runner(
         return Runner(cached_bundle(_name(model), chosen, progress, rebuild=True), threads)
 
 
+def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) -> Manifest:
+    """A bundle's manifest, or the one that compiling a source or its config would give."""
+    if looks_like_bundle(folder := Path(model).expanduser()):
+        _check_options(folder, options)
+        return open_bundle(folder).manifest
+
+    from lmcast.compiler.budget import plan_within_memory
+    from lmcast.compiler.describe import describe
+    from lmcast.compiler.options import read_options
+    from lmcast.sources import open_outline
+
+    chosen, checkpoint = read_options(options), open_outline(_name(model))
+    return describe(checkpoint, plan_within_memory(checkpoint, chosen))
+
+
 def _name(source: str | os.PathLike[str]) -> str | Path:
     """Only a string can be a Hugging Face id."""
     return source if isinstance(source, str) else Path(source)
@@ -79,6 +97,8 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
     }:
         manifest = open_bundle(folder).manifest
         fixed = manifest.settings.model_dump() | {"target": manifest.libraries[0].target}
+        if "memory" in given:
+            _check_budget(folder, sum(manifest.buffers.values()), given.pop("memory"))
         for name, value in given.items():
             if name not in fixed:
                 raise UsageError(f"bad compile option: {name} is not known")
@@ -87,3 +107,15 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
                     f"{folder} was compiled with {name} {fixed[name]}; for {value}, "
                     "compile it again"
                 )
+
+
+def _check_budget(folder: Path, total: int, budget: object) -> None:
+    try:
+        fits = total <= read_size(budget)
+    except ValueError as cause:
+        raise UsageError(f"bad compile option: memory is {budget!r} ({cause})") from cause
+    if not fits:
+        raise UsageError(
+            f"{folder} needs {in_units(total)}, which is more than {budget}; "
+            "compile it again with --memory"
+        )

@@ -37,12 +37,15 @@ def compiler_runs(monkeypatch):
 
 
 def test_the_defaults_follow_the_model():
-    small, large = Options().settle(10**8, 8192), Options().settle(10**9, 2048)
+    def settle(parameters, trained_context, **given):
+        return Options(**given).settle(Options(**given).limits(trained_context), parameters)
+
+    small, large = settle(10**8, 8192), settle(10**9, 2048)
     assert (small.quant, small.kv, small.context, small.batch) == ("int8", "f16", 4096, 8)
     assert (large.quant, large.context) == ("int4", 2048)
-    assert Options(quant="f32").settle(1, 1).kv == "f32"
+    assert settle(1, 1, quant="f32").kv == "f32"
     with pytest.warns(UserWarning, match="past the model's own 2048"):
-        assert Options(context=4096).settle(1, 2048).context == 4096
+        assert settle(1, 2048, context=4096).context == 4096
 
 
 def test_there_is_a_program_for_each_power_of_two_the_batch_and_the_chunk(compiled):

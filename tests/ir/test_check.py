@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lmcast.formats import F16, I32, Grouped
-from lmcast.ir import ops
+from lmcast.formats import F16, I32, Grouped, Paged
+from lmcast.ir import ops, paged
 from lmcast.ir.check import check_graph, check_regions
 from lmcast.ir.graph import Graph, Region
 from lmcast.ir.leaves import Input, State
-from lmcast.ir.tensor import GraphError, Rows, Type
+from lmcast.ir.tensor import Columns, GraphError, Rows, Type
 from tests.graphs import constant, rows
 
 
@@ -18,7 +18,12 @@ from tests.graphs import constant, rows
         (lambda: ops.Add()(rows("a", 4), rows("b", 5)), "operands match"),
         (lambda: ops.Matmul()(rows("a", 4), constant("w", np.ones((3, 5)))), "depths"),
         (lambda: ops.Matmul()(rows("a", 4), constant("w", np.ones((3, 4)), Grouped(4, 32))), "q8"),
-        (lambda: ops.Rope()(rows("a", 2, 3), rows("angles", 3)), "even"),
+        (lambda: ops.Rope()(rows("a", 2, 4), rows("angles", 6)), "fit a head"),
+        (lambda: Columns(3, 4)(rows("a", 6)), "must exist"),
+        (
+            lambda: ops.Matmul()(Columns(1, 4)(rows("a", 6)), constant("w", np.ones((3, 4)))),
+            "adjacent",
+        ),
         (lambda: rows("a", 6).reshape(4, 2), "size"),
         (lambda: ops.RmsNorm(1e-5)(rows("a", 4)), "rms_norm"),
     ],
@@ -40,15 +45,15 @@ def test_the_checker_finds_two_leaves_with_one_name():
 
 
 def test_the_checker_finds_a_read_of_state_that_is_overwritten():
-    cache, q = State("cache", Type((2, 1, 4, 4), F16))(), rows("q", 1, 4)
+    cache, q = State("cache", Type((2, 1, 4, 4), Paged(F16)))(), rows("q", 1, 4)
     where = (
         rows("positions", format=I32),
         rows("slots", format=I32),
         Input("t", Type((1, 2), I32))(),
     )
-    written = ops.CacheWrite(transposed=True)(cache, q, *where)
+    written = paged.CacheWrite()(cache, q, *where)
     with pytest.raises(GraphError, match="written in place"):
-        check_graph(Graph({"y": ops.Attention(1.0)(q, written, cache, *where)}))
+        check_graph(Graph({"y": paged.Attention(1.0)(q, written, cache, *where)}))
 
 
 def test_the_checker_finds_regions_that_are_out_of_order_incomplete_or_unstored():

@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from lmcast.devices.cpu.check import KernelError
 from lmcast.devices.cpu.memory import allocate
 from lmcast.devices.cpu.plan import generate
-from lmcast.formats import BF16, F16, F32, I32, Q8, Grouped
+from lmcast.formats import BF16, F16, F32, I8, I32, Q8, Grouped, Paged
 from lmcast.formats.panels import Panels
 from lmcast.ir import ops
 from lmcast.ir.leaves import Constant, Input, State
-from lmcast.ir.tensor import Type
+from lmcast.ir.paged import Attention, CacheWrite, Convolve
+from lmcast.ir.tensor import Columns, Type
 from lmcast.kernels.cpu.kernel import arguments
 from lmcast.kernels.tables import TABLES
 from lmcast.passes.fuse import fuse
@@ -32,6 +33,8 @@ FORMATS = st.sampled_from(
     [F32, F16, BF16, *(Grouped(bits, group) for bits in (4, 6, 8) for group in (32, 64, 128))]
 )
 ROW_COUNTS = st.lists(st.integers(1, 40), min_size=1, max_size=3).map(lambda n: (1, 7, 23, *n))
+CACHES = st.sampled_from([F16, F32, I8])
+WINDOWS = st.none() | st.integers(1, 400)
 THREADS = st.sampled_from([1, 2, 3, 64])
 
 
@@ -49,8 +52,8 @@ def paging(blocks=20):
 
 
 def caches(heads, size, format, blocks=160):
-    shapes = {"keys": (blocks, heads, size, 32), "values": (blocks, heads, 32, size)}
-    return [State(name, Type(shape, format))() for name, shape in shapes.items()]
+    formats = {"keys": Paged(format, transposed=True), "values": Paged(format)}
+    return [State(name, Type((blocks, heads, 32, size), f))() for name, f in formats.items()]
 
 
 def run(table, outputs, row_counts, threads=2):
@@ -96,37 +99,61 @@ def test_gate_and_up(table, format, outputs, depth, row_counts):
 
 @every_table
 @few
-@given(st.integers(1, 3), st.integers(1, 50), st.sampled_from([F16, F32]), ROW_COUNTS)
+@given(st.integers(1, 3), st.integers(1, 50), CACHES, ROW_COUNTS)
 @example(5, 32, F16, (1, 30))
+@example(2, 37, I8, (1, 30))
 def test_qkv_with_rope_and_cache_writes(table, heads, half, kv, row_counts):
     x, size, where = activations(40, INT4), 2 * half, paging()
-    angles = rows("angles", size)
+    angles, partial = rows("angles", size), rows("partial", 2 * -(-half // 2))
 
     def project(name, count, format):
         return ops.Matmul()(x, weights(name, count * size, 40, format=format)).reshape(count, size)
 
     keys, values = caches(heads, size, kv)
     outputs = [
-        ops.Rope()(project("q", 2 * heads, INT4), angles),
-        ops.CacheWrite(True)(keys, ops.Rope()(project("k", heads, INT4), angles), *where),
-        ops.CacheWrite(False)(values, project("v", heads, INT8), *where),
+        ops.Rope()(
+            ops.RmsNorm(1e-6)(project("q", 2 * heads, INT4), weights("gain", size)), partial
+        ),
+        CacheWrite()(keys, ops.Rope()(project("k", heads, INT4), angles), *where),
+        CacheWrite()(values, project("v", heads, INT8), *where),
     ]
     run(table, outputs, row_counts)
 
 
 @every_table
 @few
-@given(
-    st.integers(1, 3), st.integers(1, 9), st.integers(1, 130), st.sampled_from([F16, F32]), THREADS
-)
-@example(2, 3, 64, F16, 2)
-@example(1, 8, 64, F16, 2)
-@example(3, 1, 96, F16, 2)
-@example(1, 14, 10, F32, 3)
-def test_attention(table, heads, group, size, kv, threads):
-    q = rows("q", heads * group, size)
-    y = ops.Attention(size**-0.5)(q, *caches(heads, size, kv), *paging()).reshape(q.width)
+@given(st.integers(1, 3), st.integers(1, 9), st.integers(1, 130), CACHES, THREADS, WINDOWS)
+@example(2, 3, 64, F16, 2, None)
+@example(1, 8, 64, I8, 2, 300)
+@example(3, 1, 96, F16, 2, 5)
+@example(1, 14, 10, F32, 3, None)
+def test_attention(table, heads, group, size, kv, threads, window):
+    q, where = rows("q", heads * group, size), paging(-(-(window + 36) // 32) if window else 20)
+    y = Attention(size**-0.5, window)(q, *caches(heads, size, kv), *where).reshape(q.width)
     run(table, [y, ops.Quantise()(y)], (1, 2, 8, 9, 37), threads)
+
+
+@every_table
+@few
+@given(st.integers(1, 4), st.sampled_from([1, 8, 32]), st.integers(1, 5))
+def test_convolution(table, pieces, size, count):
+    where, width = paging(blocks=count + 9), pieces * size
+    history = State("history", Type((400, pieces, 1, size), Paged(F32)))()
+    written = CacheWrite()(history, rows("x", pieces, size), *where)
+    y = Convolve()(written, *(weights(f"tap {i}", width) for i in range(count)), *where)
+    run(table, [ops.Mul()(y, Columns(3, width)(rows("gates", width + 7)))], (1, 2, 23))
+
+
+@every_table
+def test_pointwise_ops_hold_from_tiny_values_to_huge_ones(table):
+    x = rows("x", 203)
+    values = np.r_[0, np.geomspace(1e-6, 1e6, 101), -np.geomspace(1e-6, 1e6, 101)].astype(
+        np.float32
+    )
+    ys = [op(x) for op in (ops.Silu(), ops.GeluTanh(), ops.SoftCap(30.0), ops.Scale(0.3))]
+    for y, check in zip(ys, checks(table, *ys), strict=True):
+        found = check.launch({x: values[None]}, 1, 1)[y].view(np.float32)
+        assert np.allclose(found, y.op.evaluate([values.astype(np.float64)]), rtol=1e-5, atol=1e-12)
 
 
 @every_table
@@ -137,7 +164,10 @@ def test_row_kernels(table, format, vocabulary, width):
     x = ops.Embed()(weights("table", vocabulary, width, format=format), rows("tokens", format=I32))
     normed = ops.RmsNorm(1e-5)(ops.Add()(x, rows("residual", width)), weights("gain", width))
     selected = ops.Select()(normed, rows("wanted", format=I32))
-    angles = ops.Angles()(rows("positions", format=I32), weights("frequencies", width))
+    chosen = ops.Choose()(
+        rows("regimes", format=I32), weights("short", width), weights("long", width)
+    )
+    angles = ops.Angles(1.2)(rows("positions", format=I32), chosen)
     run(table, [ops.Quantise()(normed), selected, angles], (1, 5))
 
 
@@ -211,7 +241,7 @@ def test_weights_and_logits_past_4_gib_use_64_bit_offsets(table):
     assert min(buffers[matrix].nbytes, buffers[y].nbytes) > 1 << 32
     buffers[matrix][layout.size(outputs - 32) :] = layout.pack(last.read(slice(None)))
     matmul, embed = unpacked_checks(table, y, embedded)
-    call_tasks(matmul, buffers, count, slice(-1, None))
+    call_tasks(matmul, buffers, count, slice(-2, None))
     call_tasks(embed, buffers, 1)
     assert np.allclose(buffers[y][:, -32:], Q8.round(values) @ last.evaluate([]).T, atol=1e-3)
     assert np.array_equal(buffers[embedded], last.evaluate([])[-1])
@@ -222,8 +252,8 @@ def test_a_cache_past_4_gib_uses_64_bit_offsets(table):
     blocks, size = 1 << 22, 32  # 2³² values in each cache
     x, where = rows("x", 1, size), paging(blocks=1)
     keys, values = caches(1, size, F16, blocks + 1)
-    written = ops.CacheWrite(True)(keys, x, *where), ops.CacheWrite(False)(values, x, *where)
-    y = ops.Attention(1.0)(x, *written, *where)
+    written = CacheWrite()(keys, x, *where), CacheWrite()(values, x, *where)
+    y = Attention(1.0)(x, *written, *where)
     buffers = {cache: allocate((blocks + 1) * 32 * size * 2, "cache") for cache in (keys, values)}
     buffers |= dict(zip(where, np.array([[0], [0], [blocks]], np.int32), strict=True))
     buffers |= {x: np.arange(size, dtype=np.float32), y: np.empty(size, np.float32)}

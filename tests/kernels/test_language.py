@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from lmcast import formats
 from lmcast.kernels import arithmetic
 from lmcast.kernels.expression import F32, I32, I64, U16, where
 from lmcast.kernels.function import Function
@@ -42,7 +41,7 @@ def test_narrowing_rounds_to_even_saturates_and_keeps_nan(table):
     special = np.array([1e5, np.inf, np.nan, 1e-30] * 4, np.float32)
     values = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9), special])
     values = np.concatenate([values, -values])
-    found = apply(table, lambda x: arithmetic.saturate(formats.F16, x), values, np.uint16)
+    found = apply(table, arithmetic.saturated_f16, values, np.uint16)
     expected = np.clip(values, -65504, 65504).astype(np.float16)
     assert np.array_equal(found.view(np.float16), expected, equal_nan=True)
 

@@ -40,38 +40,77 @@ class Settings(Entry):
     context: int
     batch: int
     chunk: int
+    kv_tokens: int
 
 
-class Pages(Entry):
-    """The KV pool: `blocks` blocks of `cells` positions."""
+class StateEntry(Entry):
+    """The tensors that one block table addresses. A kind with a `reach` is a ring."""
 
+    kind: Literal["pages", "window", "convolution"]
+    table: str
     blocks: int
     cells: int
+    reach: int | None
+    tensors: list[str]
 
 
 class TensorEntry(Entry):
     buffer: str
     offset: int
+    size: int
     shape: list[int]
     format: str
+
+
+class ScratchEntry(TensorEntry):
+    """It is needed from launch `first` to launch `last`."""
+
+    first: int
+    last: int
+
+
+class LayerEntry(Entry):
+    """The embedding or a layer's result, and the launch that stores it."""
+
+    tensor: str
+    launch: int
 
 
 class ProgramEntry(Entry):
     name: str
     rows: int
+    ops: int
     scratch: int
+    devices: dict[str, int]
+    inputs: list[str]
+    outputs: list[str]
+    tensors: dict[str, ScratchEntry]
+
+
+class OpEntry(Entry):
+    op: str
+    inputs: list[str]
+    output: str
+    type: str
+    attributes: dict[str, Any]
 
 
 class LaunchEntry(Entry):
     """A launch, and its work: for each row, and for each position that a row attends to."""
 
     kernel: str
-    ops: str
     rows: str
+    arguments: list[str]
+    ops: list[OpEntry]
     weight_bytes: int
     row_macs: int
     position_bytes: int
     position_macs: int
+    window: int | None
+
+    @property
+    def label(self) -> str:
+        return "+".join(op.op for op in self.ops)
 
 
 class Library(Entry):
@@ -96,17 +135,19 @@ class Manifest(Entry):
     vocabulary: int
     end_tokens: list[int]
     special_tokens: dict[str, str]
-    pages: Pages
     buffers: dict[str, int]
     libraries: list[Library]
     files: dict[FileName, File]
+    state: list[StateEntry]
+    regime_length: int | None
+    layers: list[LayerEntry]
     programs: list[ProgramEntry]
     launches: list[LaunchEntry]
     tensors: dict[str, TensorEntry]
 
     def to_json(self) -> str:
         content = self.model_dump()
-        return json.dumps({**content, "xxh3": checksum(content)}, indent=1) + "\n"
+        return json.dumps({**content, "xxh3": checksum(content)}) + "\n"
 
 
 def checksum(content: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lmcast.cli import bench, compile, run, verify
+from lmcast.cli import bench, compile, plan, run, verify
 from lmcast.cli.shared import note
 from lmcast.errors import LmcastError
 from lmcast.version import __version__
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (compile.compile, run.run, verify.verify, bench.bench):
+for command in (compile.compile, run.run, plan.plan, verify.verify, bench.bench):
     app.command()(command)
 
 

@@ -35,7 +35,8 @@ _COMPILE_OPTIONS = {
         int | None, Option(help="Weights that share a scale: 32 (default), 64 or 128.")
     ],
     "kv": Annotated[
-        str | None, Option(help="KV cache: f16 or f32. Default: f32 with --quant f32, else f16.")
+        str | None,
+        Option(help="KV cache: f32, f16 or int8. Default: f32 with --quant f32, else f16."),
     ],
     "context": Annotated[
         int | None,
@@ -49,6 +50,14 @@ _COMPILE_OPTIONS = {
     "batch": Annotated[int | None, Option(help="Sequences at once. Default: 8.")],
     "chunk": Annotated[
         int | None, Option("-b", "--chunk", help="Prefill rows a step. Default: 128.")
+    ],
+    "kv_tokens": Annotated[
+        int | None,
+        Option(help="Positions in the KV pool, for all sequences. Default: batch × context."),
+    ],
+    "memory": Annotated[
+        str | None,
+        Option(metavar="BYTES", help="A budget such as 4GiB. The KV pool gets what is left."),
     ],
     "target": Annotated[
         list[str] | None, Option(help="native (default), portable, avx2, avx512 or avx512-vnni.")

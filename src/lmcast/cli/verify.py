@@ -1,6 +1,7 @@
 """`lmcast verify`."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -34,18 +35,29 @@ def verify(
     report = tool.verify(
         Runner(bundle, shared.unless_automatic(threads)), content, source, tolerance
     )
-    if as_json:
-        print(json.dumps({**asdict(report), "passed": report.passed}))
-    else:
-        print(f"tokens           {report.tokens}")
-        print(f"KL divergence    {report.kl:.3g} (tolerance {report.tolerance:g})")
-        print(f"top-1 agreement  {report.top1:.1%}")
-        print(
-            f"perplexity       {report.perplexity:.3f} (source: {report.reference_perplexity:.3f})"
-        )
+    print(json.dumps(asdict(report)) if as_json else "\n".join(_lines(report)))
     if not report.passed:
+        findings = []
+        if not report.kl <= report.tolerance:
+            findings.append(
+                f"the mean KL divergence, {report.kl:.3g}, "
+                f"is past the tolerance of {report.tolerance:g}"
+            )
+        if report.first_bad_layer:
+            findings.append(f"the bundle first leaves its source at {report.first_bad_layer}")
         raise LmcastError(
-            f"the mean KL divergence, {report.kl:.3g}, "
-            f"is past the tolerance of {report.tolerance:g}; "
+            f"{', and '.join(findings)}; "
             "check that the source has not changed, or try a finer --quant"
         )
+
+
+def _lines(report: tool.Report) -> Iterator[str]:
+    yield f"{'':<12}{'error':>10}{'own error':>11} (tolerance {report.layer_tolerance:g})"
+    for layer in report.layers:
+        flag = "  <- the first past it" if layer.name == report.first_bad_layer else ""
+        yield f"{layer.name:<12}{layer.error:10.2e}{layer.own_error:11.2e}{flag}"
+    yield ""
+    yield f"tokens           {report.tokens}"
+    yield f"KL divergence    {report.kl:.3g} (tolerance {report.tolerance:g})"
+    yield f"top-1 agreement  {report.top1:.1%}"
+    yield f"perplexity       {report.perplexity:.3f} (source: {report.reference_perplexity:.3f})"

@@ -2,14 +2,17 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from lmcast.bundle.manifest import Settings
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError, explain
+from lmcast.formats.paged import ELEMENTS
 from lmcast.kernels.tables import TABLES, Table
+from lmcast.models.state import CELLS, Limits
+from lmcast.units import read_size
 
 # Float32 holds every position up to here exactly, which RoPE's angles rely on.
 LONGEST_CONTEXT = 1 << 24
@@ -20,10 +23,12 @@ class Options(BaseModel):
 
     quant: Literal["f32", "f16", "bf16", "int8", "int4"] | None = None
     group: Literal[32, 64, 128] = 32
-    kv: Literal["f32", "f16"] | None = None
+    kv: Literal["f32", "f16", "int8"] | None = None
     context: int | None = Field(default=None, ge=1, le=LONGEST_CONTEXT)
     batch: int = Field(default=8, ge=1, le=1024)
     chunk: int = Field(default=128, ge=1, le=8192)
+    kv_tokens: int | None = Field(default=None, ge=1, lt=2**35)
+    memory: Annotated[int, BeforeValidator(read_size)] | None = None
     target: str = "native"
     jobs: int | None = Field(default=None, ge=1, le=1024)
 
@@ -44,9 +49,7 @@ class Options(BaseModel):
             return TABLES[self.target]
         return next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
 
-    def settle(self, parameters: int, trained_context: int) -> Settings:
-        """Fill in the defaults that depend on the model."""
-        quant = self.quant or ("int8" if parameters < 1e9 else "int4")
+    def limits(self, trained_context: int) -> Limits:
         context = self.context or min(4096, trained_context)
         if context > trained_context:
             warnings.warn(
@@ -54,14 +57,27 @@ class Options(BaseModel):
                 "answers may get worse beyond that",
                 stacklevel=1,
             )
-        kv = self.kv or ("f32" if quant == "f32" else "f16")
+        tokens = self.kv_tokens or self.batch * (context + -context % CELLS)
+        if tokens < context and self.context:
+            raise UsageError(
+                f"--kv-tokens {tokens} cannot hold one sequence of --context {context}; "
+                "raise the first, or lower the second"
+            )
+        if tokens < context:
+            warnings.warn(f"the context is cut to {tokens}, to fit --kv-tokens", stacklevel=1)
+        kv = ELEMENTS[self.kv or ("f32" if self.quant == "f32" else "f16")]
+        return Limits(kv, min(context, tokens), self.batch, max(self.batch, self.chunk), tokens)
+
+    def settle(self, limits: Limits, parameters: int) -> Settings:
+        """Fill in the defaults that depend on the model."""
         return Settings(
-            quant=quant,
+            quant=self.quant or ("int8" if parameters < 1e9 else "int4"),
             group=self.group,
-            kv=kv,
-            context=context,
+            kv=limits.kv.name,
+            context=limits.context,
             batch=self.batch,
             chunk=self.chunk,
+            kv_tokens=limits.kv_tokens,
         )
 
 

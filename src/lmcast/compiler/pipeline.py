@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import math
 import os
 import shutil
 import warnings
@@ -12,50 +11,29 @@ from pathlib import Path
 import numpy as np
 
 from lmcast.bundle import manifest as entries
-from lmcast.bundle.manifest import Manifest, Settings
+from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.write import describe as describe_file
 from lmcast.bundle.write import publishing
-from lmcast.compiler import describe
+from lmcast.compiler.budget import plan_within_memory
 from lmcast.compiler.cache import key_of
-from lmcast.compiler.options import Options, capacities
+from lmcast.compiler.describe import describe
+from lmcast.compiler.options import Options
 from lmcast.compiler.progress import Workers
 from lmcast.compiler.toolchain import find_toolchain
 from lmcast.devices.cpu import host, library
 from lmcast.devices.cpu.check import KernelCheck
-from lmcast.devices.cpu.plan import Launch, Plan, plan
+from lmcast.devices.cpu.plan import Launch, Plan
 from lmcast.devices.cpu.weights import Slab, all_slabs
 from lmcast.errors import LmcastError
-from lmcast.formats import FLOATS
-from lmcast.ir.check import check_graph
-from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant
-from lmcast.models import build_graph, read_config
-from lmcast.models.layers import Paging
-from lmcast.passes.narrow import narrow
-from lmcast.passes.quantise import choose_formats, quantise
+from lmcast.kernels.tables import Table
 from lmcast.sources import Checkpoint
-from lmcast.version import __version__
-
-
-def lower(checkpoint: Checkpoint, options: Options) -> tuple[Graph, Settings]:
-    """The graph that a device gets: plain ops, with every number format chosen."""
-    config = read_config(checkpoint.config)
-    parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
-    settings = options.settle(parameters, config.max_position_embeddings)
-    graph = build_graph(checkpoint, config, _paging(settings))
-    for transform in (
-        narrow,
-        lambda graph: quantise(graph, choose_formats(graph, settings.quant, settings.group)),
-    ):
-        graph = transform(graph)
-        check_graph(graph)
-    return graph, settings
 
 
 def compile_bundle(checkpoint: Checkpoint, destination: Path, options: Options, show: bool) -> None:
     workers = Workers(options.jobs or host.default_threads(), show)
-    graph, settings = lower(checkpoint, options)
-    planned = plan(graph, options.table, capacities(settings))
+    lowered = plan_within_memory(checkpoint, options)
+    planned = lowered.plan
     try:
         with publishing(destination) as folder:
             _require_room(folder, planned.sizes["weights"], destination)
@@ -64,17 +42,15 @@ def compile_bundle(checkpoint: Checkpoint, destination: Path, options: Options, 
             if not host.lacking(planned.table.machine, planned.table.features):
                 _check_kernels(planned, folder, library_file, workers)
             _write_tokenizer(checkpoint, folder)
-            manifest = _manifest(checkpoint, settings, planned, folder, library_file)
+            manifest = _completed(
+                describe(checkpoint, lowered), planned.table, folder, library_file
+            )
             (folder / entries.MANIFEST_FILE).write_text(manifest.to_json())
     except OSError as cause:
         where = cause.filename or destination
         if cause.errno in (errno.ENOSPC, errno.EDQUOT):
             raise LmcastError(f"the disk is full: no space left for {where}; free some") from cause
         raise LmcastError(f"cannot write {where}: {cause.strerror or cause}") from cause
-
-
-def _paging(settings: Settings) -> Paging:
-    return Paging(FLOATS[settings.kv], settings.context, settings.batch)
 
 
 def _require_room(folder: Path, size: int, destination: Path) -> None:
@@ -130,34 +106,13 @@ def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
         (folder / entries.TEMPLATE_FILE).write_bytes(tokenizer.template.source.encode())
 
 
-def _manifest(
-    checkpoint: Checkpoint, settings: Settings, planned: Plan, folder: Path, library_file: str
-) -> Manifest:
-    table, paging = planned.table, _paging(settings)
-    return Manifest(
-        producer=f"lmcast {__version__}",
-        source=entries.Source(
-            name=checkpoint.name,
-            revision=checkpoint.revision,
-            family=checkpoint.config["model_type"],
-        ),
-        settings=settings,
-        vocabulary=planned.graph.outputs["logits"].width,
-        end_tokens=list(checkpoint.end_tokens),
-        special_tokens=dict(checkpoint.tokenizer.special_tokens) if checkpoint.tokenizer else {},
-        pages=entries.Pages(blocks=paging.blocks, cells=paging.cells),
-        buffers={name: planned.sizes[name] for name in entries.BUFFERS},
-        libraries=[
-            entries.Library(
-                target=table.name,
-                machine=table.machine or host.machine(),
-                features=list(table.features),
-                packing="panels-16",
-                file=library_file,
-            )
-        ],
-        files={path.name: describe_file(path) for path in sorted(folder.iterdir())},
-        programs=describe.programs(planned),
-        launches=[describe.launch(launch) for launch in planned.launches],
-        tensors=describe.tensors(planned),
+def _completed(manifest: Manifest, table: Table, folder: Path, library_file: str) -> Manifest:
+    library = entries.Library(
+        target=table.name,
+        machine=table.machine or host.machine(),
+        features=list(table.features),
+        packing="panels-16",
+        file=library_file,
     )
+    files = {path.name: describe_file(path) for path in sorted(folder.iterdir())}
+    return manifest.model_copy(update={"libraries": [library], "files": files})

@@ -34,6 +34,7 @@ F32 = Plain("f32", np.dtype(np.float32))
 F16 = Plain("f16", np.dtype(np.float16))
 BF16 = Plain("bf16", np.dtype(ml_dtypes.bfloat16))
 I32 = Plain("i32", np.dtype(np.int32), np.int32)
+I8 = Plain("int8", np.dtype(np.int8))
 
 FLOATS = {format.name: format for format in (F32, F16, BF16)}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lmcast.ir.graph import Graph, Region, computed
 from lmcast.ir.leaves import Leaf, State
-from lmcast.ir.ops import CacheWrite
+from lmcast.ir.paged import CacheWrite
 from lmcast.ir.tensor import Tensor, require
 
 
@@ -31,8 +31,8 @@ def check_regions(graph: Graph, regions: Sequence[Region]) -> None:
     for region in regions:
         for index, tensor in enumerate(region.tensors):
             for x in tensor.inputs:
-                ready = x.origin in stored or x.origin in region.tensors[:index]
+                ready = x.origin in stored or x.base in region.tensors[:index]
                 require(ready, f"{region} reads {x!r} before it is stored")
         stored.update(region.outputs)
-    for name, tensor in graph.outputs.items():
+    for name, tensor in {**graph.outputs, **graph.marks}.items():
         require(tensor.origin in stored, f"the output {name} is never stored")

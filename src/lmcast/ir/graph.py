@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 
 from lmcast.ir.leaves import Leaf
-from lmcast.ir.tensor import Reshape, Tensor
+from lmcast.ir.tensor import Mark, Tensor, View
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Graph:
                 readers[x.origin].append(tensor)
         return readers
 
+    @cached_property
+    def marks(self) -> Mapping[str, Tensor]:
+        return {t.op.name: t.origin for t in self.tensors if isinstance(t.op, Mark)}
+
     def rewrite(self, rule: Callable[[Tensor, tuple[Tensor, ...]], Tensor | None]) -> "Graph":
         """A new graph. `rule(tensor, rewritten inputs)` gives a replacement, or None to keep it."""
         new: dict[Tensor, Tensor] = {}
@@ -61,7 +65,7 @@ class Graph:
 
 def computed(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The tensors that take work: neither leaves nor views."""
-    return [tensor for tensor in tensors if not isinstance(tensor.op, Leaf | Reshape)]
+    return [tensor for tensor in tensors if not isinstance(tensor.op, Leaf | View)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,17 +76,22 @@ class Region:
     outputs: tuple[Tensor, ...]
 
     @cached_property
-    def inputs(self) -> tuple[Tensor, ...]:
-        """What the region reads from outside, with views dissolved."""
-        read = dict.fromkeys(x.origin for tensor in self.tensors for x in tensor.inputs)
+    def operands(self) -> tuple[Tensor, ...]:
+        """What the region reads from outside: one tensor for each address."""
+        read = dict.fromkeys(x.base for tensor in self.tensors for x in tensor.inputs)
         return tuple(x for x in read if x not in self.tensors)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The operands, with every view dissolved."""
+        return tuple(dict.fromkeys(x.origin for x in self.operands))
 
     @cached_property
     def signature(self) -> tuple[object, ...]:
         """Equal for regions that differ only in which tensors they read, as layers do."""
-        number = {tensor: index for index, tensor in enumerate(self.inputs + self.tensors)}
+        number = {tensor: index for index, tensor in enumerate(self.operands + self.tensors)}
         return tuple(
-            (t.op, t in self.outputs, tuple((number[x.origin], x.type) for x in t.inputs))
+            (t.op, t in self.outputs, *((number[x.base], x.type, x.origin.type) for x in t.inputs))
             for t in self.tensors
         )
 

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from lmcast.formats import Array, Plain
+from lmcast.formats import Array
 from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant, Input, State
-from lmcast.ir.ops import CacheWrite
-from lmcast.ir.tensor import Reshape, Tensor
+from lmcast.ir.ops import Embed
+from lmcast.ir.paged import CacheWrite
+from lmcast.ir.tensor import Tensor, View
 
 
 def interpret(graph: Graph, leaves: Mapping[str, Array]) -> dict[str, Array]:
@@ -25,9 +26,14 @@ def evaluate(tensors: Iterable[Tensor], known: Mapping[Tensor, Array]) -> dict[T
     def value(tensor: Tensor) -> Array:
         if tensor in values:
             return values[tensor]
-        result = tensor.op.evaluate([value(x) for x in tensor.inputs])
-        is_stored = isinstance(tensor.op, Constant | Reshape | CacheWrite)
-        return result if is_stored else tensor.format.round(result)
+        if isinstance(tensor.op, Embed) and isinstance(table := tensor.inputs[0].op, Constant):
+            return table.pick(value(tensor.inputs[1]))
+        inputs = [value(x) for x in tensor.inputs]
+        if isinstance(tensor.op, CacheWrite):
+            inputs[1] = tensor.format.round(inputs[1])  # the rest of the cache is rounded already
+        result = tensor.op.evaluate(inputs)
+        is_rounded = isinstance(tensor.op, Constant | View | CacheWrite)
+        return result if is_rounded else tensor.format.round(result)
 
     for tensor in tensors:
         if not isinstance(tensor.op, Constant):
@@ -36,9 +42,9 @@ def evaluate(tensors: Iterable[Tensor], known: Mapping[Tensor, Array]) -> dict[T
 
 
 def empty_state(graph: Graph) -> dict[str, Array]:
-    """The state before the first step, in its own format."""
+    """The state before the first step. Like every value here, it is held as float32."""
     return {
-        t.op.name: np.zeros([t.dim(axis) for axis in range(len(t.shape))], t.format.dtype)
+        t.op.name: np.zeros([t.dim(axis) for axis in range(len(t.shape))], np.float32)
         for t in graph.tensors
-        if isinstance(t.op, State) and isinstance(t.format, Plain)
+        if isinstance(t.op, State)
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -17,6 +18,7 @@ _SLAB = 1 << 18
 class Leaf(Op):
     name: str
     type: Type
+    buffer: ClassVar[str]
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:
         require(not inputs, "a leaf takes no inputs")
@@ -27,10 +29,35 @@ class Leaf(Op):
 class Input(Leaf):
     """Written by the runtime before each step."""
 
+    buffer: ClassVar[str] = "inputs"
+
+
+@dataclass(frozen=True)
+class BlockTable(Input):
+    """For each slot, the blocks of one kind of state.
+
+    Pages are handed out as a sequence grows. In any other kind each slot owns a ring of blocks,
+    from which a row reads `reach` positions.
+    """
+
+    kind: Literal["pages", "window", "convolution"]
+    blocks: int
+    cells: int  # positions in a block
+    reach: int | None = None
+
+
+@dataclass(frozen=True)
+class Regimes(Input):
+    """For each row, whether its sequence is longer than `length`. A change voids the state."""
+
+    length: int
+
 
 @dataclass(frozen=True)
 class State(Leaf):
     """Kept from step to step."""
+
+    buffer: ClassVar[str] = "state"
 
 
 @dataclass(frozen=True)
@@ -38,6 +65,7 @@ class Constant(Leaf):
     """Fixed at compile time. `read` fetches a range of the first axis as float32, unrounded."""
 
     read: Callable[[slice], Array] = field(compare=False, repr=False)
+    buffer: ClassVar[str] = "weights"
 
     def evaluate(self, inputs: list[Array]) -> Array:
         tensor = self()
@@ -45,6 +73,10 @@ class Constant(Leaf):
         for rows in slabs(tensor):
             values[rows] = self.type.format.round(self.read(rows).reshape(-1, tensor.width))
         return values.reshape([tensor.dim(axis) for axis in range(len(tensor.shape))])
+
+    def pick(self, rows: Array) -> Array:
+        """Some rows of a matrix, without reading the others."""
+        return self.type.format.round(np.concatenate([self.read(slice(r, r + 1)) for r in rows]))
 
 
 def slabs(constant: Tensor) -> Iterator[slice]:

@@ -2,27 +2,32 @@
 
 import numpy as np
 
-from lmcast.formats import Array, Plain
+from lmcast.formats import Array, Paged
 from lmcast.ir.graph import Region
 from lmcast.ir.leaves import Constant
-from lmcast.ir.ops import Angles, Attention, CacheWrite, Embed, Gather
+from lmcast.ir.ops import Angles, Choose, Embed, Gather
+from lmcast.ir.paged import reach
 from lmcast.ir.tensor import Tensor
 
-# Sequences reach at most this far: several blocks and spans, and still quick to interpret.
+# Sequences run at most this far past a window: several blocks and spans, and still quick to
+# interpret. They never fill a window that is wider than `_WIDEST`.
 _LONGEST = 640
+_WIDEST = 2048
 
 
 def sample_inputs(region: Region, rows: int, random: np.random.Generator) -> dict[Tensor, Array]:
     """A value for each input that is not a constant."""
     values: dict[Tensor, Array] = {}
-    paged = [tensor for tensor in region.tensors if isinstance(tensor.op, Attention | CacheWrite)]
-    if paged:
+    if paged := [t for t in region.tensors if any(isinstance(x.format, Paged) for x in t.inputs)]:
         values |= _sequences(paged, rows, random)
     for tensor in region.tensors:
         if isinstance(tensor.op, Gather):
             count = tensor.inputs[0].dim(0) if isinstance(tensor.op, Embed) else rows
             values[tensor.inputs[1]] = random.integers(count, size=rows, dtype=np.int32)
             values[tensor.inputs[1]][-1] = count - 1
+        elif isinstance(tensor.op, Choose):
+            count = len(tensor.inputs) - 1
+            values[tensor.inputs[0]] = random.integers(count, size=rows, dtype=np.int32)
         elif isinstance(tensor.op, Angles) and tensor.inputs[0] not in values:
             values[tensor.inputs[0]] = random.integers(1 << 17, size=rows, dtype=np.int32)
     for x in region.inputs:
@@ -33,38 +38,39 @@ def sample_inputs(region: Region, rows: int, random: np.random.Generator) -> dic
 
 
 def _sequences(paged: list[Tensor], rows: int, random: np.random.Generator) -> dict[Tensor, Array]:
-    """Runs of rows from a few sequences, on shuffled blocks. Unused cache cells hold NaN."""
-    caches = {}  # whether each is transposed
-    for tensor in paged:
-        if isinstance(tensor.op, CacheWrite):
-            caches[tensor.inputs[0]] = tensor.op.transposed
-        else:
-            caches |= {tensor.inputs[1]: True, tensor.inputs[2]: False}
-    cells = next(cache.dim(3 if transposed else 2) for cache, transposed in caches.items())
+    """Runs of rows from a few sequences, on shuffled blocks. Cells that no row reads hold NaN."""
+    caches = dict.fromkeys(x for t in paged for x in t.inputs if isinstance(x.format, Paged))
     *_, positions, slots, tables = paged[0].inputs
-    blocks = min(tables.width, -(-_LONGEST // cells))
+    cells, back = next(iter(caches)).dim(2), reach(paged[0])
+    capacity = tables.width * cells
+    if back is None or back > _WIDEST:
+        back = longest = most_rows = min(capacity, _LONGEST)
+    else:
+        longest, most_rows = back + _LONGEST, capacity - back + 1
+    blocks = min(tables.width, -(-longest // cells))
 
     runs: list[range] = []
     while left := rows - sum(map(len, runs)):
-        count = min(left, blocks * cells, int(random.integers(1, rows + 1)))
-        start = int(random.integers(blocks * cells - count + 1))
+        count = min(left, most_rows, int(random.integers(1, rows + 1)))
+        # One run in four opens its sequence.
+        start = int(random.integers(longest - count + 1)) if random.integers(4) else 0
         runs.append(range(start, start + count))
     table = np.full((len(runs), tables.width), np.iinfo(np.int32).max, np.int32)
     shuffled = random.permutation(len(runs) * blocks).reshape(len(runs), blocks)
     used = np.zeros((shuffled.size, cells), bool)
     for slot, run in enumerate(runs):
-        count = -(-run.stop // cells)
+        count = min(blocks, -(-run.stop // cells))
         table[slot, :count] = shuffled[slot, :count]
-        used[shuffled[slot]] = (np.arange(blocks * cells) < run.stop).reshape(blocks, cells)
+        entry, cell = np.divmod(np.arange(max(0, run.start + 1 - back), run.stop), cells)
+        used[shuffled[slot, entry % blocks], cell] = True
 
     values = {
         positions: np.concatenate(runs, dtype=np.int32),
         slots: np.repeat(np.arange(len(runs), dtype=np.int32), [len(run) for run in runs]),
         tables: table,
     }
-    for cache, transposed in caches.items():
-        assert isinstance(cache.format, Plain)
-        drawn = random.standard_normal((len(used), *map(cache.dim, (1, 2, 3))), np.float32)
-        mask = used[:, None, None, :] if transposed else used[:, None, :, None]
-        values[cache] = cache.format.encode(np.where(mask, drawn, np.float32("nan")))
+    for cache in caches:
+        values[cache] = np.full((len(used), *map(cache.dim, (1, 2, 3))), np.nan, np.float32)
+        drawn = random.standard_normal((used.sum(), cache.dim(1), cache.dim(3)), np.float32)
+        values[cache].swapaxes(1, 2)[used] = cache.format.round(drawn)
     return values

@@ -69,8 +69,44 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
-    """The same rows with other inner axes. It is a view, and never runs."""
+class View(Op):
+    """Another way to see a tensor's memory. It never runs."""
+
+
+@dataclass(frozen=True)
+class Mark(View):
+    """The tensor itself, under a name that passes keep. It always reaches memory."""
+
+    name: str
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        (x,) = inputs
+        return x.type
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Columns(View):
+    """Some adjacent columns of each row."""
+
+    start: int
+    count: int
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        (x,) = inputs
+        require(x.rows and x.format == F32 and len(x.shape) == 2, "x is f32 [rows, width]")
+        require(0 <= self.start < self.start + self.count <= x.width, "the columns must exist")
+        return Type((x.shape[0], self.count))
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        return inputs[0][:, self.start : self.start + self.count]
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    """The same rows with other inner axes."""
 
     inner: tuple[int, ...]
 
@@ -120,7 +156,18 @@ class Tensor:
     @property
     def origin(self) -> Tensor:
         """The tensor of which this one is a view, or itself."""
-        return self.inputs[0].origin if isinstance(self.op, Reshape) else self
+        return self.inputs[0].origin if isinstance(self.op, View) else self
+
+    @property
+    def base(self) -> Tensor:
+        """The nearest tensor that starts at this one's address: a `Columns` view, or the origin."""
+        return self.inputs[0].base if isinstance(self.op, Mark | Reshape) else self
+
+    @property
+    def offset(self) -> int:
+        """The column of the origin's row at which this tensor starts."""
+        own = self.op.start if isinstance(self.op, Columns) else 0
+        return own + self.inputs[0].offset if isinstance(self.op, View) else 0
 
     def reshape(self, *inner: int) -> Tensor:
         return Reshape(inner)(self)

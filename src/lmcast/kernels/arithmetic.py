@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from lmcast import formats
-from lmcast.formats import Grouped, Plain, panels
-from lmcast.kernels.expression import F32, I32, U16, U32, Expr, Type, where
+from lmcast.formats import Grouped, panels
+from lmcast.kernels.expression import F32, I8, I32, U16, U32, Expr, Type, where
 from lmcast.kernels.function import Function, primitive
 
 LOG2_E = math.log2(math.e)
@@ -57,6 +57,21 @@ def silu(f: Function, x: Expr) -> Expr:
 
 
 @primitive
+def gelu_tanh(f: Function, x: Expr) -> Expr:
+    """(1 + tanh u) / 2 is the sigmoid of 2u."""
+    inner = x * (1.0 + 0.044715 * (x * x))
+    return x / (1.0 + exp2(inner * (-2 * math.sqrt(2 / math.pi) * LOG2_E)))
+
+
+@primitive
+def tanh(f: Function, x: Expr) -> Expr:
+    """Within 2e-7. Near zero, where that would be a large share, its series takes over."""
+    square = f.let("square", x * x)
+    series = x * fma(square, fma(square, 2 / 15, -1 / 3), 1.0)
+    return where(square < 0.01, series, 1.0 - 2.0 / (1.0 + exp2(x * (2 * LOG2_E))))
+
+
+@primitive
 def from_f16(f: Function, half: Expr) -> Expr:
     bits = f.let("bits", half.to(I32))
     body = f.let("body", (bits & 0x7FFF) << 13)
@@ -83,7 +98,7 @@ def from_bf16(f: Function, half: Expr) -> Expr:
 
 def stored_type(format: formats.Format) -> Type:
     """The element type of a pointer to values in a plain format."""
-    return {"f32": F32, "i32": I32, "f16": U16, "bf16": U16}[format.name]
+    return {"f32": F32, "i32": I32, "f16": U16, "bf16": U16, "int8": I8}[format.name]
 
 
 def widen(format: formats.Format, stored: Expr) -> Expr:
@@ -91,10 +106,7 @@ def widen(format: formats.Format, stored: Expr) -> Expr:
     return stored if format == formats.F32 else _WIDEN[format.name](stored)
 
 
-def saturate(format: Plain, x: Expr) -> Expr:
-    """Float32 as the floats of a cache."""
-    if format == formats.F32:
-        return x
+def saturated_f16(x: Expr) -> Expr:
     return to_f16(minimum(65504.0, maximum(-65504.0, x)))
 
 

@@ -7,7 +7,7 @@ or a scalar spreads over the lanes of the other operand. Expressions name no ins
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
@@ -32,16 +32,16 @@ class Type:
 
     @property
     def pointer(self) -> Type:
-        return replace(self, indirection=self.indirection + 1)
+        return Type(self.element, self.lanes, self.indirection + 1)
 
     @property
     def pointee(self) -> Type:
         if not self.indirection:
             raise TypeError(f"{self} is not a pointer")
-        return replace(self, indirection=self.indirection - 1)
+        return Type(self.element, self.lanes, self.indirection - 1)
 
     def x(self, lanes: int) -> Type:
-        return replace(self, lanes=lanes)
+        return Type(self.element, lanes, self.indirection)
 
     def __call__(self, value: Operand) -> Expr:
         """A number or a scalar as this type. Any other mismatch is a TypeError."""

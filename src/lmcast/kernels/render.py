@@ -107,7 +107,7 @@ class _Unit:
                 store = self.helper(f"store_{type}", "void", f"void *p, {type} v, int count", body)
                 return f"{store}({texts[0]}, {texts[1]}, {statement.count})"
             case "prefetch", _:
-                return f"__builtin_prefetch({texts[0]})"
+                return f"__builtin_prefetch({texts[0]}, 0, {4 - statement.count})"
             case "pin", _:
                 return f'__asm__ volatile("" : "+{self.table.vector_constraint}"({texts[0]}))'
             case "return", _:
@@ -117,6 +117,8 @@ class _Unit:
         raise AssertionError(statement.kind)
 
     def expr(self, e: Expr) -> str:
+        if e.kind == "name":
+            return str(e.detail)
         type = self.type(e.type)
         texts = [self.expr(operand) for operand in e.operands]
         atoms = [
@@ -125,8 +127,6 @@ class _Unit:
         ]
         is_vector = e.type.lanes > 1
         match e.kind, e.detail:
-            case "name", name:
-                return str(name)
             case "literal", int(value) | float(value):
                 return _literal(value, e.type)
             case "call", Function() as callee:

@@ -1,10 +1,16 @@
 """The config fields that decoder families share, under the names and defaults of `transformers`."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from lmcast.ir.ops import GeluTanh, Silu
+from lmcast.ir.tensor import Op
 from lmcast.models.rope import RopeConfig, gather_rope_fields
+
+# Kernels keep a few rows on the stack, and unroll their loops over a head.
+WIDEST_ROW = 1 << 16
+WIDEST_HEAD = 1024
 
 
 def _not_a_flag(value: object) -> object:
@@ -14,44 +20,104 @@ def _not_a_flag(value: object) -> object:
 
 
 Size = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, lt=2**31)]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, le=1024)]
+Width = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, le=WIDEST_ROW)]
+
+Activation: TypeAlias = Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"]
+ACTIVATIONS: dict[Activation, Op] = {
+    "silu": Silu(),
+    "swish": Silu(),
+    "gelu_pytorch_tanh": GeluTanh(),
+    "gelu_new": GeluTanh(),
+}
+
+AttentionType: TypeAlias = Literal["full_attention", "sliding_attention"]
 
 
-class Config(BaseModel):
+class Fields(BaseModel):
+    """Some fields of a config. A null stands for the default, unless the field can be None."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        own = cls.model_fields
+        nullable = {name for name in own if type(None) in get_args(own[name].annotation)}
+        return cls.respell({k: v for k, v in fields.items() if v is not None or k in nullable})
+
+    @classmethod
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Turn older spellings into the declared fields."""
+        return fields
+
+
+class Config(Fields):
+    """A family adds its own fields. One that it cannot honour is typed as the value it needs."""
 
     model_type: str
     vocab_size: Size
-    hidden_size: Size
+    hidden_size: Width
     intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
     max_position_embeddings: Size = 2048
     rms_norm_eps: float = Field(default=1e-6, ge=0)
     tie_word_embeddings: bool = False
     rope_parameters: RopeConfig
 
-    @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
+    # Whether `transformers` lets this family rotate only a part of each head.
+    partial_rope: ClassVar[bool] = False
+    default_theta: ClassVar[float] = 10_000.0
 
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+    def heads(self, layer: int) -> tuple[int, int, int]:
+        """A layer's query heads, its KV heads, and their size."""
+        count = self.num_attention_heads
+        return count, self.num_key_value_heads or count, self.head_dim or self.hidden_size // count
 
-    @model_validator(mode="before")
+    def window(self, layer: int) -> int | None:
+        """How many positions a layer sees, if not all."""
+        return None
+
+    def rope(self, layer: int) -> RopeConfig:
+        return self.rope_parameters
+
     @classmethod
-    def _normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        fields = {name: value for name, value in fields.items() if value is not None}
-        if "quantization_config" in fields:
-            raise ValueError("quantization_config is not supported; use the unquantised checkpoint")
-        return fields | {"rope_parameters": gather_rope_fields(fields)}
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        fields = {"max_position_embeddings": cls.default("max_position_embeddings"), **fields}
+        return fields | {"rope_parameters": gather_rope_fields(fields, cls.default_theta)}
+
+    @classmethod
+    def default(cls, name: str) -> Any:
+        return cls.model_fields[name].default
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if self.head_size % 2 or not self.head_size:
-            raise ValueError(f"the head size is {self.head_size}, and RoPE needs an even one")
+    def _check_layers(self) -> Self:
+        types = getattr(self, "layer_types", None)
+        if types is not None and len(types) != self.num_hidden_layers:
+            raise ValueError(
+                f"num_hidden_layers = {self.num_hidden_layers}, but layer_types lists {len(types)}"
+            )
+        for layer in range(self.num_hidden_layers):
+            count, kv_heads, size = self.heads(layer)
+            if count % kv_heads:
+                raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+            if size % 2 or not 0 < size <= WIDEST_HEAD or count * size > WIDEST_ROW:
+                raise ValueError(
+                    f"the heads are {count} of size {size}; lmcast needs an even size of at most "
+                    f"{WIDEST_HEAD}, and at most {WIDEST_ROW} values in all"
+                )
+            self.rope(layer).check(size, self.partial_rope)
+            self.window(layer)
         return self
+
+
+def sliding(kind: AttentionType, window: int | None) -> int | None:
+    """The window of a layer of this type."""
+    if kind == "sliding_attention" and window is None:
+        raise ValueError("layer_types has sliding layers, but there is no sliding_window")
+    return window if kind == "sliding_attention" else None

@@ -1,34 +1,83 @@
-"""The kinds of rotary position embedding, each as the frequencies that it gives a head."""
+"""The kinds of rotary position embedding, each as the rotation that it gives a head."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PositiveFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from lmcast.formats import Array
 
-# What `transformers` takes for configs from before the field existed, such as Llama 2's.
-_ORIGINAL_THETA = 10_000.0
+
+@dataclass(frozen=True)
+class Rotation:
+    """Radians a position for each pair, in float32 as `transformers` computes them."""
+
+    frequencies: Array
+    scale: float = 1.0  # of the cosines and sines
+    long_frequencies: Array | None = None  # for a sequence longer than the original context
 
 
 class RopeConfig(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     rope_type: str
-    rope_theta: PositiveFloat
-    partial_rotary_factor: Literal[1] = 1
+    rope_theta: Annotated[float, Field(gt=1)]
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1
+    max_position_embeddings: PositiveInt
+    original_max_position_embeddings: Annotated[int, Field(gt=1)]
     factor: PositiveFloat = 1
+    attention_factor: PositiveFloat | None = None
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 1
-    original_max_position_embeddings: PositiveFloat = 1
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    mscale: float = 0
+    mscale_all_dim: float = 0
+    truncate: bool = True
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
 
-    def frequencies(self, head_size: int) -> Array:
-        """Radians a position for each pair, in float32 as `transformers` computes them."""
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-        plain = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        return _KINDS[self.rope_type][0](self, plain)
+    @property
+    def stretch(self) -> float:
+        """How many times the original context the model was taught to handle."""
+        if "factor" in self.model_fields_set:
+            return self.factor
+        return self.max_position_embeddings / self.original_max_position_embeddings
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that the model was made for. Turning YaRN on extends it."""
+        extended = self.stretch * self.original_max_position_embeddings * (self.rope_type == "yarn")
+        return max(self.max_position_embeddings, int(extended))
+
+    def rotation(self, head_size: int) -> Rotation:
+        return _KINDS[self.rope_type][0](self, head_size)
+
+    def plain(self, size: int) -> Array:
+        exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+        return 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+
+    def rotated(self, head_size: int) -> int:
+        return int(head_size * self.partial_rotary_factor)
+
+    def check(self, head_size: int, may_be_partial: bool) -> None:
+        """Raises ValueError if the settings do not suit a head."""
+        if self.rope_type == "proportional":
+            return
+        size = self.rotated(head_size)
+        if size != head_size and not (may_be_partial and size and size % 2 == 0):
+            raise ValueError(
+                f"partial_rotary_factor is {self.partial_rotary_factor}, "
+                "which is not supported for these heads"
+            )
+        if self.rope_type == "longrope" and {len(self.short_factor), len(self.long_factor)} != {
+            size // 2
+        }:
+            raise ValueError(f"short_factor and long_factor must each have {size // 2} numbers")
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -45,7 +94,7 @@ class RopeConfig(BaseModel):
         return self
 
 
-def gather_rope_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+def gather_rope_fields(config: Mapping[str, Any], default_theta: float) -> dict[str, Any]:
     """The RoPE settings from wherever a config keeps them, ranked as `transformers` does."""
     inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(inner, dict) or any(isinstance(value, dict) for value in inner.values()):
@@ -55,34 +104,81 @@ def gather_rope_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     }
     fields |= {name: value for name, value in inner.items() if value is not None}
     fields.setdefault("rope_type", fields.get("type", "default"))
+    fields["max_position_embeddings"] = config["max_position_embeddings"]
     if original := config.get("original_max_position_embeddings"):
         fields["original_max_position_embeddings"] = original
-    elif "max_position_embeddings" in config:
-        fields.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    fields.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     match config.get("rope_parameters"):
         case {"rope_theta": theta} if theta is not None:
             fields.setdefault("rope_theta", theta)
     if "rope_theta" not in fields:
-        message = f"config.json has no rope_theta; taking {_ORIGINAL_THETA:g}, as transformers does"
+        message = f"config.json has no rope_theta; taking {default_theta:g}, as transformers does"
         warnings.warn(message, stacklevel=1)
-        fields["rope_theta"] = _ORIGINAL_THETA
+        fields["rope_theta"] = default_theta
     return fields
 
 
-def _llama3(rope: RopeConfig, frequencies: Array) -> Array:
+def _default(rope: RopeConfig, head_size: int) -> Rotation:
+    return Rotation(rope.plain(rope.rotated(head_size)))
+
+
+def _linear(rope: RopeConfig, head_size: int) -> Rotation:
+    return Rotation(rope.plain(rope.rotated(head_size)) / rope.factor)
+
+
+def _proportional(rope: RopeConfig, head_size: int) -> Rotation:
+    """The whole head's frequencies, of which the slow ones stand still."""
+    frequencies = rope.plain(head_size) / rope.factor
+    frequencies[rope.rotated(head_size) // 2 :] = 0
+    return Rotation(frequencies)
+
+
+def _llama3(rope: RopeConfig, head_size: int) -> Rotation:
     """Slows the waves that turn few times in the original context, and blends those in between."""
-    turns = rope.original_max_position_embeddings / (2 * np.pi / frequencies)
+    plain = rope.plain(rope.rotated(head_size))
+    turns = rope.original_max_position_embeddings / (2 * np.pi / plain)
     kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
     kept = np.clip(kept, 0, 1)
-    return np.asarray((1 - kept) * frequencies / rope.factor + kept * frequencies)
+    return Rotation((1 - kept) * plain / rope.factor + kept * plain)
 
 
-# Each kind's change to the plain frequencies, and the fields that it needs.
-_KINDS: Mapping[str, tuple[Callable[[RopeConfig, Array], Array], tuple[str, ...]]] = {
-    "default": (lambda rope, frequencies: frequencies, ()),
-    "linear": (lambda rope, frequencies: frequencies / rope.factor, ("factor",)),
-    "llama3": (
-        _llama3,
-        ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    ),
+def _yarn(rope: RopeConfig, head_size: int) -> Rotation:
+    """The same idea, blended by the pair's index, and with sharper attention."""
+    size, stretch = rope.rotated(head_size), rope.stretch
+
+    def pair_that_makes(turns: float) -> float:
+        wavelength = rope.original_max_position_embeddings / turns
+        return size / 2 * math.log(wavelength / (2 * math.pi), rope.rope_theta)
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(1, stretch))
+
+    low, high = pair_that_makes(rope.beta_fast), pair_that_makes(rope.beta_slow)
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    slowed = np.clip((np.arange(size // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+    scale = sharpening(1)
+    if rope.mscale and rope.mscale_all_dim:
+        scale = sharpening(rope.mscale) / sharpening(rope.mscale_all_dim)
+    plain = rope.plain(size)
+    return Rotation(slowed * plain / stretch + (1 - slowed) * plain, rope.attention_factor or scale)
+
+
+def _longrope(rope: RopeConfig, head_size: int) -> Rotation:
+    """Each pair has a factor of its own, from one list for short sequences and one for long."""
+    plain = rope.plain(rope.rotated(head_size))
+    short, long = (plain / np.array(f, np.float32) for f in (rope.short_factor, rope.long_factor))
+    scale = math.sqrt(1 + math.log(max(1, rope.stretch), rope.original_max_position_embeddings))
+    return Rotation(short, rope.attention_factor or scale, long)
+
+
+# Each kind's rotation, and the fields that it needs.
+_KINDS: Mapping[str, tuple[Callable[[RopeConfig, int], Rotation], tuple[str, ...]]] = {
+    "default": (_default, ()),
+    "linear": (_linear, ("factor",)),
+    "proportional": (_proportional, ()),
+    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "yarn": (_yarn, ()),
+    "longrope": (_longrope, ("short_factor", "long_factor")),
 }

@@ -14,7 +14,8 @@ row ops form regions that work on whole rows. For a Llama layer these rules give
 """
 
 from lmcast.ir.graph import Graph, Region, computed
-from lmcast.ir.ops import Attention, CacheWrite, Gather, Matmul, RowOp
+from lmcast.ir.ops import Matmul, RowOp
+from lmcast.ir.paged import Attention, CacheWrite
 from lmcast.ir.tensor import Tensor
 
 
@@ -29,7 +30,7 @@ def fuse(graph: Graph) -> list[Region]:
         groups[index].append(tensor)
         group_of[tensor] = index
 
-    results = {tensor.origin for tensor in graph.outputs.values()}
+    results = {tensor.origin for tensor in (*graph.outputs.values(), *graph.marks.values())}
 
     def leaves_group(tensor: Tensor) -> bool:
         read_elsewhere = any(group_of[r] != group_of[tensor] for r in graph.readers[tensor])
@@ -45,11 +46,13 @@ def _host(
     if isinstance(tensor.op, Matmul):
         siblings = (r for r in graph.readers[tensor.inputs[0].origin] if r.op == tensor.op)
         return next((group_of[sibling] for sibling in siblings if sibling in group_of), None)
-    if not isinstance(tensor.op, RowOp) or isinstance(tensor.op, Gather):
-        return None  # a gather reads other rows than its own, so those must be finished
+    if not isinstance(tensor.op, RowOp) or tensor.op.reads_other_rows:
+        return None  # other rows than its own must be finished first
     # Only the last group to produce an operand runs late enough.
     last = max((group_of.get(x.origin, -1) for x in tensor.inputs), default=-1)
-    return last if last >= 0 and _fits(groups[last][0], tensor.op.span(tensor)) else None
+    if last < 0 or any(x.base is not x.origin and x.origin in groups[last] for x in tensor.inputs):
+        return None  # a view of some columns is read from memory
+    return last if _fits(groups[last][0], tensor.op.span(tensor)) else None
 
 
 def _fits(first: Tensor, span: int | None) -> bool:

@@ -11,7 +11,8 @@ from functools import cache
 from lmcast.formats import FLOATS, Grouped, WeightFormat
 from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant
-from lmcast.ir.ops import Attention, CacheWrite, Embed, Matmul, Quantise
+from lmcast.ir.ops import Embed, Matmul, Quantise
+from lmcast.ir.paged import Attention, CacheWrite
 from lmcast.ir.tensor import Rows, Tensor, Type
 
 
@@ -25,9 +26,12 @@ def choose_formats(graph: Graph, quant: str, group: int) -> dict[Tensor, WeightF
     if quant == "int4":
         # Rounding hurts most in the value projections, which are small, and in all that follows
         # the last attention: no later layer can make up for it, and prefill skips it anyway.
-        for tensor in graph.tensors:
+        attended: set[Tensor] = set()
+        for tensor in reversed(graph.tensors):
             if isinstance(tensor.op, Attention):
                 bits[_projection(tensor.inputs[2])] = 6
+            if isinstance(tensor.op, Attention) or tensor in attended:
+                attended.update(tensor.inputs)
             elif isinstance(tensor.op, Matmul) and tensor.rows is Rows.WANTED:
                 bits[tensor.inputs[1]] = 6
     return {matrix: Grouped(count, group) for matrix, count in bits.items()}

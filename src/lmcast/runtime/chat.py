@@ -51,7 +51,7 @@ class Chat:
                     break
         generation = self._runner.generation(prompt, sampling, self._sequence)
         del self._turns[:dropped]
-        cached = self._sequence.reusable(prompt)
+        cached = self._runner.engine.retention.reusable(self._sequence, prompt)
         return Turn(self._answer(question, generation), len(prompt), cached, dropped)
 
     def _answer(self, question: Message, generation: Generation) -> Generator[Piece, None, None]:

@@ -2,13 +2,14 @@
 
 import threading
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import Protocol
 
 from lmcast.devices.cpu.session import Session
 from lmcast.errors import UsageError
-from lmcast.runtime.blocks import BlockManager
 from lmcast.runtime.profile import Profile
 from lmcast.runtime.scheduler import Scheduler, Sequence
+from lmcast.runtime.state import open_state
 
 
 class Request(Protocol):
@@ -28,11 +29,10 @@ class Engine:
         manifest = session.manifest
         self.session = session
         self.logits = session.view("logits")
+        self.run: Callable[[int, int, int], int] = session.run  # tools put their own in its place
         self.profile: Profile | None = None
-        self._blocks = BlockManager(
-            manifest.pages.blocks, manifest.pages.cells, manifest.settings.batch
-        )
-        self._scheduler = Scheduler(self._blocks, manifest.settings.chunk)
+        self._blocks, self.retention = open_state(session)
+        self._scheduler = Scheduler(self._blocks, manifest.settings.chunk, self.retention)
         self._capacities = [program.rows for program in manifest.programs]
         self._requests: dict[Sequence, Request] = {}
         self._lock = threading.RLock()
@@ -40,7 +40,7 @@ class Engine:
         self._columns = [
             session.view(name).data for name in ("tokens", "positions", "slots", "wanted")
         ]
-        self._tables = session.view("tables").data
+        self._regimes = session.view("regimes") if manifest.regime_length else None
 
     def add(self, request: Request, tokens: list[int]) -> None:
         with self._lock:
@@ -48,9 +48,8 @@ class Engine:
                 raise UsageError(
                     "the last answer is still being generated; finish or close it first"
                 )
-            request.sequence.restart(tokens)
             self._requests[request.sequence] = request
-            self._scheduler.add(request.sequence)
+            self._scheduler.add(request.sequence, tokens)
 
     def remove(self, request: Request) -> None:
         with self._lock:
@@ -72,8 +71,9 @@ class Engine:
             for sequence, stop in self._scheduler.next_step():
                 request, slot, first = self._requests[sequence], sequence.slot, logit_rows
                 assert slot is not None
-                for entry in self._blocks.grow(slot, stop):
-                    self._tables[slot, entry] = self._blocks.tables[slot][entry]
+                self._blocks.grow(slot, stop)
+                if self._regimes is not None:
+                    self._regimes[rows : rows + stop - sequence.computed] = sequence.regime
                 for position in range(sequence.computed, stop):
                     tokens[rows], positions[rows], slots[rows] = (
                         sequence.tokens[position],
@@ -86,10 +86,12 @@ class Engine:
                     rows += 1
                 takers.append((request, stop, first, logit_rows - first))
 
-            if self.session.run(bisect_left(self._capacities, rows), rows, logit_rows):
+            if self.run(bisect_left(self._capacities, rows), rows, logit_rows):
                 raise RuntimeError(f"no program takes {rows} rows")
             if self.profile:
-                self.profile.record(positions[:rows].tolist(), slots[:rows].tolist(), logit_rows)
+                self.profile.record(
+                    positions[:rows].tolist(), slots[:rows].tolist(), wanted[:logit_rows].tolist()
+                )
 
             for request, stop, first, count in takers:
                 if count:

@@ -19,6 +19,24 @@ class KernelTime:
     macs: int = 0
 
 
+@dataclass(frozen=True)
+class _Step:
+    positions: Sequence[int]
+    slots: Sequence[int]
+    wanted: Sequence[int]
+
+    def work(self, axis: str, window: int | None) -> tuple[int, int, int]:
+        """The rows on an axis, and the positions read: once a sequence, and once a row."""
+        rows = self.wanted if axis == "wanted" else range(len(self.slots))
+        ends = [self.positions[row] + 1 for row in rows]
+        seen = [min(end, window or end) for end in ends]
+        return (
+            len(rows),
+            sum({self.slots[row]: n for row, n in zip(rows, seen, strict=True)}.values()),
+            sum(seen),
+        )
+
+
 class Profile:
     """The library adds to `seconds`, and the engine calls `record` after each step."""
 
@@ -26,13 +44,11 @@ class Profile:
         self.seconds = np.zeros(len(launches))
         self._launches = launches
         self._times = {phase: np.zeros(len(launches)) for phase in ("prefill", "decode")}
-        self._steps: dict[str, list[tuple[int, int, int, int]]] = defaultdict(list)
+        self._steps: dict[str, list[_Step]] = defaultdict(list)
 
-    def record(self, positions: Sequence[int], slots: Sequence[int], wanted: int) -> None:
-        lengths = {slot: position + 1 for slot, position in zip(slots, positions, strict=True)}
-        phase = "decode" if len(lengths) == len(slots) == wanted else "prefill"
-        attended = sum(positions) + len(positions)
-        self._steps[phase].append((len(slots), wanted, sum(lengths.values()), attended))
+    def record(self, positions: Sequence[int], slots: Sequence[int], wanted: Sequence[int]) -> None:
+        phase = "decode" if len(set(slots)) == len(slots) == len(wanted) else "prefill"
+        self._steps[phase].append(_Step(positions, slots, wanted))
         self._times[phase] += self.seconds
         self.seconds[:] = 0
 
@@ -40,16 +56,14 @@ class Profile:
         """For prefill and for decode, the totals of each (kernel, ops)."""
         found: dict[str, dict[tuple[str, str], KernelTime]] = {}
         for phase, steps in self._steps.items():
-            rows, wanted, cached, attended = np.array(steps).T
+            kinds = {(launch.rows, launch.window) for launch in self._launches}
+            work = {kind: np.array([step.work(*kind) for step in steps]).T for kind in kinds}
             kernels = found[phase] = defaultdict(KernelTime)
             for launch, seconds in zip(self._launches, self._times[phase], strict=True):
-                counts = wanted if launch.rows == "wanted" else rows
-                runs, total = int(np.count_nonzero(counts)), kernels[launch.kernel, launch.ops]
+                rows, cached, attended = work[launch.rows, launch.window]
+                runs, total = int(np.count_nonzero(rows)), kernels[launch.kernel, launch.label]
                 total.launches += runs
                 total.seconds += seconds
-                total.bytes += (
-                    runs * launch.weight_bytes + int(cached.sum()) * launch.position_bytes
-                )
-                total.macs += int(counts.sum()) * launch.row_macs
-                total.macs += int(attended.sum()) * launch.position_macs
+                total.bytes += runs * launch.weight_bytes + cached.sum() * launch.position_bytes
+                total.macs += rows.sum() * launch.row_macs + attended.sum() * launch.position_macs
         return found

@@ -9,27 +9,51 @@ from lmcast.runtime.blocks import BlockManager
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int] = field(default_factory=list)
-    computed: int = 0  # how many of the tokens the cache holds
+    computed: int = 0  # how many of the tokens the state holds
+    written: int = 0  # how far the state has ever reached; a ring has lost what lies long before
+    regime: int = 0  # under which the state was computed
     slot: int | None = None
 
-    def reusable(self, tokens: list[int]) -> int:
-        """How many of these tokens the cache holds. The last must run again, for its logits."""
-        limit = min(self.computed, len(tokens) - 1)
-        return next((i for i in range(limit) if self.tokens[i] != tokens[i]), limit)
+    def forget(self) -> None:
+        self.computed = self.written = 0
 
-    def restart(self, tokens: list[int]) -> None:
-        self.tokens, self.computed = list(tokens), self.reusable(tokens)
+
+@dataclass(frozen=True)
+class Ring:
+    capacity: int  # positions
+    reach: int  # how many of them a row reads, its own included
+
+
+@dataclass(frozen=True)
+class Retention:
+    """When a sequence's state stops being of use."""
+
+    rings: tuple[Ring, ...] = ()
+    regime_length: int | None = None  # past this, LongRoPE turns every position another way
+
+    def regime(self, tokens: list[int]) -> int:
+        return int(self.regime_length is not None and len(tokens) > self.regime_length)
+
+    def reusable(self, sequence: Sequence, tokens: list[int]) -> int:
+        """How many of these tokens need not run again. The last must, for its logits."""
+        limit = min(sequence.computed, len(tokens) - 1)
+        same = next((i for i in range(limit) if sequence.tokens[i] != tokens[i]), limit)
+        is_held = all(
+            max(0, same + 1 - r.reach) >= sequence.written - r.capacity for r in self.rings
+        )
+        return same if is_held and self.regime(tokens) == sequence.regime else 0
 
 
 class Scheduler:
-    """Sequences start in order of arrival, as soon as a slot is free.
+    """Sequences start in order of arrival, as soon as there is a slot and room for their tokens.
 
-    A *parked* sequence is not running but keeps its slot and its cache, as a chat does between
-    turns, until another sequence needs the slot.
+    A *parked* sequence is not running but keeps its slot and its state, as a chat does between
+    turns, until another sequence needs them. If blocks still run out, the youngest running sequence
+    gives up its own, and waits to be computed again. The oldest always fits, so all finish.
     """
 
-    def __init__(self, blocks: BlockManager, chunk: int) -> None:
-        self.blocks = blocks
+    def __init__(self, blocks: BlockManager, chunk: int, retention: Retention) -> None:
+        self.blocks, self.retention = blocks, retention
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.parked: list[Sequence] = []
@@ -37,7 +61,12 @@ class Scheduler:
         self._chunk = chunk
         self._capacity = max(chunk, len(blocks.tables))
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Have a sequence run up to these tokens, from as much of its state as still serves."""
+        sequence.computed = self.retention.reusable(sequence, tokens)
+        sequence.tokens = list(tokens)
+        if not sequence.computed:
+            sequence.forget()
         if sequence.slot is None:
             self.waiting.append(sequence)
         else:
@@ -56,16 +85,45 @@ class Scheduler:
         else:
             self.blocks.shrink(sequence.slot, 0)
             self._free_slots.append(sequence.slot)
-            sequence.slot, sequence.computed = None, 0
+            sequence.slot = None
+            sequence.forget()
 
     def next_step(self) -> list[tuple[Sequence, int]]:
-        """Each sequence that runs, and up to which token. Decoding rows never wait for a prompt."""
-        while self.waiting and (self._free_slots or self.parked):
+        """Each sequence that runs, and up to which token. There are free blocks for all of it."""
+        while self.waiting and self._has_room(self.waiting[0]):
             if not self._free_slots:
                 self.remove(self.parked[0])
             self.running.append(self.waiting.popleft())
             self.running[-1].slot = self._free_slots.pop()
+        for sequence in self.running:
+            if (regime := self.retention.regime(sequence.tokens)) != sequence.regime:
+                sequence.regime = regime
+                sequence.forget()
 
+        while self._lacking(step := self._rows()) > self.blocks.free:
+            if self.parked:
+                self.remove(self.parked[0])
+            else:
+                self.remove(youngest := self.running[-1])
+                self.waiting.appendleft(youngest)
+        for sequence, stop in step:
+            sequence.written = max(sequence.written, stop)
+        return step
+
+    def _has_room(self, newcomer: Sequence) -> bool:
+        """Whether all could hold their tokens and a block more, so that none is put out at once."""
+        if not (self._free_slots or self.parked):
+            return False
+        cells = self.blocks.cells
+        needs = (self.blocks.count(len(s.tokens) + cells) for s in (*self.running, newcomer))
+        return sum(needs) <= self.blocks.total
+
+    def _lacking(self, step: list[tuple[Sequence, int]]) -> int:
+        tables, count = self.blocks.tables, self.blocks.count
+        return sum(max(0, count(stop) - len(tables[s.slot or 0])) for s, stop in step)
+
+    def _rows(self) -> list[tuple[Sequence, int]]:
+        """Decoding rows never wait for a prompt."""
         step = [(s, len(s.tokens)) for s in self.running if len(s.tokens) - s.computed == 1]
         room = min(self._chunk, self._capacity - len(step))
         for sequence in self.running:

@@ -23,9 +23,12 @@ class Checkpoint:
     config: Mapping[str, Any]
     tokenizer: Tokenizer | None
     end_tokens: tuple[int, ...]
-    open_tensors: Callable[[], Mapping[str, StoredTensor]]
+    open_tensors: Callable[[], Mapping[str, StoredTensor] | None]
 
     @cached_property
-    def tensors(self) -> Mapping[str, StoredTensor]:
-        """Fetched at first use, so that an unsupported config is refused before any download."""
+    def tensors(self) -> Mapping[str, StoredTensor] | None:
+        """Fetched at first use, so that an unsupported config is refused before any download.
+
+        None if the checkpoint is only to be planned, and its weights are not at hand.
+        """
         return self.open_tensors()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from lmcast.sources.tokenizer import TOKENIZER_FILES, read_tokenizer
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
-_SMALL_FILES = ("config.json", "generation_config.json", _INDEX, *TOKENIZER_FILES)
+_CONFIG_FILES = ("config.json", "generation_config.json")
+_SMALL_FILES = (*_CONFIG_FILES, _INDEX, *TOKENIZER_FILES)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def open_huggingface(source: str | Path) -> Checkpoint:
+def open_huggingface(source: str | Path, small_files: Sequence[str] = _SMALL_FILES) -> Checkpoint:
     path = Path(source).expanduser()
     if path.is_dir() and str(source):
         return _open_folder(path, str(path.resolve()), None, lambda names: None)
@@ -27,10 +29,24 @@ def open_huggingface(source: str | Path) -> Checkpoint:
         )
     if isinstance(source, Path) or not _HUB_ID.fullmatch(source):
         raise SourceError(f"there is no folder {str(source)!r}, and it is not a Hugging Face id")
-    folder = _download(source, None, _SMALL_FILES)
+    folder = _download(source, None, small_files)
     return _open_folder(
         folder, source, folder.name, lambda names: _download(source, folder.name, names)
     )
+
+
+def open_outline(source: str | Path) -> Checkpoint:
+    """A source or a config file, to be planned. Weights are used only if they are at hand."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        config = read_json(path, SourceError)
+        return Checkpoint(str(path.resolve()), None, "", config, None, (), lambda: None)
+    checkpoint = open_huggingface(source, _CONFIG_FILES)
+    try:
+        tensors = checkpoint.tensors if path.is_dir() else None
+    except SourceError:
+        tensors = None
+    return replace(checkpoint, open_tensors=lambda: tensors)
 
 
 def _open_folder(
@@ -41,9 +57,7 @@ def _open_folder(
     config = read_json(folder / "config.json", SourceError)
     tokenizer = read_tokenizer(folder)
 
-    end_tokens = _end_tokens(folder / "config.json") + _end_tokens(
-        folder / "generation_config.json"
-    )
+    end_tokens = [id for file in _CONFIG_FILES for id in _end_tokens(folder / file)]
     if tokenizer:
         texts = (tokenizer.special_tokens.get(role) for role in ("eos_token", "eot_token"))
         end_tokens += [
@@ -68,8 +82,10 @@ def _is_read(name: str) -> bool:
 
 
 def _end_tokens(path: Path) -> list[int]:
-    found: Any = read_json(path, SourceError).get("eos_token_id") if path.exists() else None
-    ids = [id for id in (found if isinstance(found, list) else [found]) if id is not None]
+    outer = read_json(path, SourceError) if path.exists() else {}
+    parts = (part for part in (outer, outer.get("text_config")) if isinstance(part, dict))
+    found = (part.get("eos_token_id") for part in parts)
+    ids = [id for x in found for id in (x if isinstance(x, list) else [x]) if id is not None]
     if not all(isinstance(id, int) for id in ids):
         raise SourceError(f"in {path}, eos_token_id must be a token id or a list of them")
     return ids
@@ -114,7 +130,7 @@ def _download(repository: str, revision: str | None, names: Sequence[str]) -> Pa
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **{**keywords, "disable": True})  # type: ignore[no-untyped-call]
 
-    bar = Silent if names is _SMALL_FILES else None
+    bar = None if revision else Silent  # only weights are fetched by revision
     try:
         return Path(
             snapshot_download(

@@ -49,7 +49,9 @@ def bench(runner: Runner, prompt: int, new: int, depth: int, repetitions: int) -
 
     def seconds(fed: int, drawn: int) -> float:
         tokens = prefix + random.integers(manifest.vocabulary, size=fed).tolist()
-        sequence.computed = min(sequence.computed, depth)
+        # Untimed: the depth is computed, or computed again if a ring has since lost part of it.
+        runner.finish([runner.generation([*prefix, 0], Sampling(max_tokens=1), sequence)])
+        sequence.computed = depth
         generation = runner.generation(
             tokens, Sampling(max_tokens=drawn, ignore_eos=True), sequence
         )
@@ -64,7 +66,7 @@ def bench(runner: Runner, prompt: int, new: int, depth: int, repetitions: int) -
         rates = [count / seconds(fed, drawn) for _ in range(repetitions)]
         return Speed(count, statistics.median(rates), min(rates), max(rates))
 
-    seconds(max(1, prompt), 1)  # fills the cache to the depth, and touches the memory
+    seconds(max(1, prompt), 1)  # touches the memory
     target, quant = runner.engine.session.target.target, manifest.settings.quant
     prefill, decode = speed(prompt, prompt, 1), speed(new, 1, new)
     return Report(host.name(), target, quant, runner.threads, depth, prefill, decode)

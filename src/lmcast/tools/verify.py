@@ -1,22 +1,43 @@
 """Compares a bundle's predictions with those of its source, run in float32 by `transformers`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from lmcast.errors import LmcastError, SourceError, UsageError
+from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array
+from lmcast.runtime.layers import layer_results
 from lmcast.runtime.runner import Runner
+from lmcast.tools.reference import Reference, Trace
 
 WINDOW = 512
 WINDOWS = 4
 
-# Mean KL, in nats. Each is a few times what SmolLM2-135M shows, and small models suffer most.
-TOLERANCES = {"f32": 1e-4, "f16": 1e-3, "bf16": 5e-3, "int8": 0.03, "int4": 0.5}
+
+@dataclass(frozen=True)
+class Tolerance:
+    kl: float  # the mean, in nats
+    layer: float  # of a layer's own error
+
+
+# Each is a few times what SmolLM2-135M shows, and small models suffer most.
+TOLERANCES = {
+    "f32": Tolerance(1e-4, 1e-3),
+    "f16": Tolerance(1e-3, 0.02),
+    "bf16": Tolerance(5e-3, 0.05),
+    "int8": Tolerance(0.03, 0.15),
+    "int4": Tolerance(0.5, 0.6),
+}
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """Errors as lengths, averaged over the tokens of the first window."""
+
+    name: str
+    error: float  # of the result, as a share of the source's; it builds up from layer to layer
+    own_error: float  # if the source's layer gets the bundle's input, as a share of what it adds
 
 
 @dataclass(frozen=True)
@@ -27,34 +48,65 @@ class Report:
     perplexity: float
     reference_perplexity: float
     tolerance: float
-
-    @property
-    def passed(self) -> bool:
-        return self.kl <= self.tolerance
+    layers: list[LayerError]
+    layer_tolerance: float
+    first_bad_layer: str | None
+    passed: bool
 
 
 def verify(runner: Runner, text: str | None, source: str | None, tolerance: float | None) -> Report:
-    manifest = runner.manifest
-    windows = _windows(runner, text)
-    reference = _reference(
+    """With a `tolerance` of the caller's, the KL alone decides whether the bundle passes."""
+    manifest, windows = runner.manifest, _windows(runner, text)
+    reference = Reference(
         source or manifest.source.name, None if source else manifest.source.revision
     )
-    measures = []
+    results = layer_results(runner, windows[0])
+    if reference.shape != (manifest.vocabulary, results[0].shape[1], len(results) - 1):
+        raise SourceError("the source has another vocabulary, width or depth than the bundle")
+
+    measures, layers = [], list[LayerError]()
     for window in windows:
-        ours, theirs = runner.logits(window), reference(window)
-        if ours.shape != theirs.shape:
-            raise SourceError("the source has another vocabulary than the bundle")
-        for p, q, following in zip(
-            map(_log_softmax, theirs), map(_log_softmax, ours), window[1:], strict=False
-        ):
-            measures.append(
-                (np.exp(p) @ (p - q), p.argmax() == q.argmax(), -q[following], -p[following])
-            )
+        logits, trace = runner.logits(window), reference.run(window)
+        if not layers:
+            names = [*(layer.tensor for layer in manifest.layers), "logits"]
+            layers = _compare(names, Trace(results, logits), trace, reference.run(window, results))
+        pairs = zip(map(_log_softmax, trace.logits), map(_log_softmax, logits), strict=True)
+        for (p, q), following in zip(pairs, window[1:], strict=False):
+            divergence = np.exp(p) @ (p - q)
+            measures.append((divergence, p.argmax() == q.argmax(), -q[following], -p[following]))
     kl, top1, loss, reference_loss = map(float, np.mean(measures, axis=0))
-    limit = TOLERANCES[manifest.settings.quant] if tolerance is None else tolerance
+
+    formats = (TOLERANCES[name] for name in (manifest.settings.quant, manifest.settings.kv))
+    allowed = max(formats, key=lambda each: each.kl)
+    bad = next((layer.name for layer in layers if not layer.own_error <= allowed.layer), None)
     return Report(
-        len(measures), kl, top1, float(np.exp(loss)), float(np.exp(reference_loss)), limit
+        tokens=len(measures),
+        kl=kl,
+        top1=top1,
+        perplexity=float(np.exp(loss)),
+        reference_perplexity=float(np.exp(reference_loss)),
+        tolerance=allowed.kl if tolerance is None else tolerance,
+        layers=layers,
+        layer_tolerance=allowed.layer,
+        first_bad_layer=bad,
+        passed=(kl <= allowed.kl and not bad) if tolerance is None else kl <= tolerance,
     )
+
+
+def _compare(names: list[str], ours: Trace, free: Trace, forced: Trace) -> list[LayerError]:
+    """`free` is the source by itself. In `forced`, each of its layers had our input."""
+    found, expected, alone = ([*trace.layers, trace.logits] for trace in (ours, free, forced))
+    before = [0, *ours.layers[:-1], 0]
+    return [
+        LayerError(name, _share(x - y, y), _share(x - z, z - start))
+        for name, x, y, z, start in zip(names, found, expected, alone, before, strict=True)
+    ]
+
+
+def _share(part: Array, whole: Array) -> float:
+    """Token by token, because the first token's values can be a thousand times the others'."""
+    lengths = np.maximum(np.linalg.norm(whole, axis=1), 1e-20)
+    return float(np.mean(np.linalg.norm(part, axis=1) / lengths))
 
 
 def _log_softmax(logits: Array) -> Array:
@@ -77,35 +129,3 @@ def _windows(runner: Runner, text: str | None) -> list[list[int]]:
     if not windows or size < 2:
         raise UsageError("the text is too short: verifying needs at least two tokens")
     return windows
-
-
-def _reference(name: str, revision: str | None) -> Callable[[list[int]], Array]:
-    try:
-        import torch
-        import transformers
-    except ImportError as cause:
-        raise LmcastError(
-            "verify needs PyTorch and transformers; install lmcast's `verify` extra, "
-            "or run `pip install torch transformers`"
-        ) from cause
-    if Path(name).is_absolute() and not Path(name).is_dir():
-        raise SourceError(f"the bundle's source, {name}, is gone; say where it is with --source")
-    try:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            revision=revision,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-    except Exception as cause:  # transformers passes on the errors of many libraries
-        reason = str(cause).strip().partition("\n")[0]
-        raise SourceError(f"transformers cannot load {name}: {reason}") from cause
-
-    def logits(ids: list[int]) -> Array:
-        if max(ids) >= model.config.vocab_size:
-            raise SourceError("the source has another vocabulary than the bundle")
-        with torch.inference_mode():
-            return np.asarray(model(torch.tensor([ids])).logits[0])
-
-    return logits

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmcast.devices.cpu.plan import Code, size_of
+from lmcast.devices.cpu.plan import Code, offset_of, size_of
 from lmcast.errors import LmcastError
-from lmcast.formats import F16, Q8, Array, Plain
+from lmcast.formats import F16, I8, Q8, Array, Grouped, Paged, Plain
 from lmcast.formats.activations import BLOCK, RECORD, offsets
 from lmcast.ir.graph import Region
 from lmcast.ir.interpreter import evaluate
-from lmcast.ir.leaves import Constant
-from lmcast.ir.ops import storage
+from lmcast.ir.ops import Matmul
+from lmcast.ir.paged import storage
 from lmcast.ir.samples import sample_inputs
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.cpu.kernel import arguments
@@ -22,7 +22,7 @@ from lmcast.kernels.cpu.kernel import arguments
 TOLERANCE = 1e-4
 
 # Between them these reach every tile size of every table, staged and not.
-ROWS = (1, 7, 8, 23)
+ROWS = (1, 2, 4, 6, 8, 23)
 
 
 class KernelError(LmcastError):
@@ -44,7 +44,8 @@ class KernelCheck:
 
     def run(self, row_counts: tuple[int, ...] = ROWS, threads: int = 2, seed: int = 0) -> None:
         """Raises KernelError on a wrong output."""
-        constants = {x: x.op.evaluate([]) for x in self.region.inputs if isinstance(x.op, Constant)}
+        matrices = (t.inputs[1] for t in self.region.tensors if isinstance(t.op, Matmul))
+        constants = {matrix: matrix.op.evaluate([]) for matrix in matrices}
         random = np.random.default_rng(seed)
         for rows in row_counts:
             inputs = sample_inputs(self.region, rows, random)
@@ -64,12 +65,15 @@ class KernelCheck:
     ) -> dict[Tensor, Array]:
         memory = dict(self.packed)
         for tensor, values in inputs.items():
+            assert not isinstance(tensor.format, Grouped)
             # Quantised values encode to the codes that they came from.
-            stored = Q8.encode(values) if tensor.format == Q8 else np.ascontiguousarray(values)
+            stored = np.ascontiguousarray(tensor.format.encode(values))
             memory[storage(tensor)] = self.allocate(stored.nbytes)
             memory[storage(tensor)][:] = stored.view(np.uint8).ravel()
         for tensor in arguments(self.region):
-            if tensor not in memory:
+            if tensor.origin is not tensor:
+                memory[tensor] = memory[tensor.origin][offset_of(tensor) :]
+            elif tensor not in memory:
                 memory[tensor] = self._poisoned(size_of(tensor, rows))
 
         kernel = self.code.kernel
@@ -98,8 +102,12 @@ def _agrees(tensor: Tensor, memory: Array, expected: Array) -> bool:
     allowed = TOLERANCE * np.abs(np.nan_to_num(expected)).max()
     if isinstance(tensor.format, Plain):
         found = memory.view(tensor.format.dtype).reshape(expected.shape).astype(np.float32)
-        if tensor.format == F16:
+    elif isinstance(tensor.format, Paged):
+        found = tensor.format.decode(memory, tensor.dim(2), tensor.dim(3)).reshape(expected.shape)
+        if tensor.format.element == F16:
             allowed = allowed + np.maximum(np.abs(expected) * 2.0**-10, 2.0**-24)
+        elif tensor.format.element == I8:  # one step of the code, and one of its scale
+            allowed = allowed + np.abs(expected).max(axis=-1, keepdims=True) * (1 / 127 + 2.0**-9)
     else:
         records = memory.view(RECORD).reshape(len(expected), -1)
         if not np.array_equal(records["offset"], offsets(records)):

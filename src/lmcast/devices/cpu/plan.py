@@ -6,12 +6,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from lmcast.formats import Grouped, Plain
+from lmcast.formats import F32, Grouped, Paged, Plain
 from lmcast.formats.panels import Panels
 from lmcast.ir.check import check_regions
 from lmcast.ir.graph import Graph, Region
-from lmcast.ir.leaves import Constant, Input, State
-from lmcast.ir.ops import storage
+from lmcast.ir.leaves import Constant, Leaf
+from lmcast.ir.paged import storage
 from lmcast.ir.tensor import Rows, Tensor
 from lmcast.kernels import cpu
 from lmcast.kernels.cpu.kernel import Kernel, arguments
@@ -19,8 +19,6 @@ from lmcast.kernels.render import render
 from lmcast.kernels.tables import Table
 from lmcast.passes.fuse import fuse
 from lmcast.passes.plan_memory import Lifetime, aligned, live_ranges, plan_memory
-
-_LEAF_BUFFERS = {Constant: "weights", Input: "inputs", State: "state"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +53,8 @@ class Program:
     rows: int
     scratch: int
     places: list[list[Place]]
+    lifetimes: Mapping[Hashable, Lifetime]  # of scratch tensors, and of launches' temporaries
+    offsets: Mapping[Hashable, int]
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,10 @@ def plan(graph: Graph, table: Table, capacities: Sequence[int]) -> Plan:
     # In order of use, so that a decode step reads the weights from first to last.
     results = {tensor.origin for tensor in graph.outputs.values()}
     places: dict[Tensor, Place] = {}
-    sizes = dict.fromkeys([*_LEAF_BUFFERS.values(), "outputs"], 0)
+    sizes = dict.fromkeys(("weights", "inputs", "outputs", "state"), 0)
     for tensor in dict.fromkeys(tensor for region in regions for tensor in arguments(region)):
-        if buffer := "outputs" if tensor in results else _LEAF_BUFFERS.get(type(tensor.op)):
+        if tensor in results or isinstance(tensor.op, Leaf):
+            buffer = tensor.op.buffer if isinstance(tensor.op, Leaf) else "outputs"
             places[tensor] = Place(buffer, sizes[buffer])
             sizes[buffer] += aligned(size_of(tensor, max(capacities)))
 
@@ -121,9 +122,17 @@ def shape_of(tensor: Tensor, rows: int) -> list[int]:
     return [rows if isinstance(length, Rows) else length for length in tensor.shape]
 
 
+def offset_of(tensor: Tensor) -> int:
+    """How many bytes into its origin a view starts."""
+    return F32.row_bytes(tensor.offset)
+
+
 def size_of(tensor: Tensor, rows: int) -> int:
     if panels := panels_of(tensor):
         return panels.size(tensor.dim(0))
+    if isinstance(tensor.format, Paged):
+        blocks, heads, cells, size = map(tensor.dim, range(4))
+        return blocks * heads * tensor.format.tile_bytes(cells, size)
     assert not isinstance(tensor.format, Grouped)
     first, *others = shape_of(tensor, rows)
     return first * tensor.format.row_bytes(math.prod(others))
@@ -141,7 +150,10 @@ def _program(launches: list[Launch], fixed: Mapping[Tensor, Place], rows: int) -
     offsets, scratch = plan_memory(lifetimes)
 
     def places(launch: Launch) -> list[Place]:
-        found = [fixed.get(t) or Place("scratch", offsets[t]) for t in arguments(launch.region)]
+        found = [
+            fixed.get(t) or Place("scratch", offsets[t.origin] + offset_of(t))
+            for t in arguments(launch.region)
+        ]
         return [*found, Place("scratch", offsets[launch])] if launch in offsets else found
 
-    return Program(rows, scratch, [places(launch) for launch in launches])
+    return Program(rows, scratch, [places(launch) for launch in launches], lifetimes, offsets)

@@ -1,7 +1,6 @@
 """A bundle loaded on the CPU: its buffers, its library and its threads. See `native/lmcast.h`."""
 
 import ctypes
-import math
 import weakref
 from ctypes import c_double, c_int32, c_void_p
 from functools import partial
@@ -17,13 +16,14 @@ _SIGNATURES = {
     "lmcast_open": (c_void_p, [c_void_p, c_int32]),
     "lmcast_close": (None, [c_void_p]),
     "lmcast_run": (c_int32, [c_void_p, c_int32, c_int32, c_int32]),
+    "lmcast_run_part": (c_int32, [c_void_p, *[c_int32] * 5]),
     "lmcast_time": (None, [c_void_p, c_void_p]),
     "lmcast_sample": (c_int32, [c_void_p, c_int32, c_double, c_int32, *[c_double] * 3]),
 }
 
 
 class Session:
-    """`run` and `sample` are the library's own functions. Neither may be called after `close`."""
+    """`run`, `run_part` and `sample` are the library's functions. None may follow `close`."""
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
         self.manifest = bundle.manifest
@@ -39,14 +39,15 @@ class Session:
         self.close = weakref.finalize(self, self._library.lmcast_close, self._handle)
         self.close.atexit = False  # a daemon thread may still be inside a step
         self.run = partial(self._library.lmcast_run, self._handle)
+        self.run_part = partial(self._library.lmcast_run_part, self._handle)
         self.sample = partial(self._library.lmcast_sample, self._handle)
 
-    def view(self, name: str) -> Array:
-        """An input or an output, in place."""
-        tensor = self.manifest.tensors[name]
+    def view(self, name: str, program: int = -1) -> Array:
+        """An input, an output, or one of a program's scratch tensors, in place."""
+        tensor = self.manifest.tensors.get(name) or self.manifest.programs[program].tensors[name]
         dtype = {F32.name: F32, I32.name: I32}[tensor.format].dtype
         start = self._buffers[tensor.buffer][tensor.offset :]
-        return start[: math.prod(tensor.shape) * dtype.itemsize].view(dtype).reshape(tensor.shape)
+        return start[: tensor.size].view(dtype).reshape(tensor.shape)
 
     def time_into(self, seconds: Array | None) -> None:
         """Add each launch's time to a float64 array, which the caller keeps alive, until None."""

@@ -1,7 +1,8 @@
 """The CPU's kernels: one for each kind of region that `passes.fuse` makes."""
 
 from lmcast.ir.graph import Region
-from lmcast.ir.ops import Attention, Matmul
+from lmcast.ir.ops import Matmul
+from lmcast.ir.paged import Attention
 from lmcast.kernels.cpu.attention import attention_kernel
 from lmcast.kernels.cpu.kernel import Kernel
 from lmcast.kernels.cpu.matmul import matmul_kernel

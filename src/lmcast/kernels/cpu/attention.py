@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lmcast.ir.graph import Region
-from lmcast.ir.ops import Attention
+from lmcast.ir.paged import Attention
 from lmcast.kernels.arithmetic import LOG2_E, exp2, fma, maximum, minimum
+from lmcast.kernels.cpu.cache import Cache
 from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, Temporary
 from lmcast.kernels.cpu.loops import pieces, tiles
 from lmcast.kernels.cpu.span import LOWEST, SPAN, Heads, span_function
@@ -23,6 +24,9 @@ from lmcast.kernels.tables import Table
 
 # Steps of up to this many rows are split by row and by span.
 FEW_ROWS = 8
+
+# A split step's partials take up to this many bytes, or those of one row at full depth.
+PARTIALS_BYTES = 4 << 20
 
 # Larger steps give a task about this many queries, which share its reading of the cache.
 QUERIES = 24
@@ -37,10 +41,17 @@ class _Attention:
         self.region, self.table = region, table
         self.result = region.tensors[0]
         self.q, self.keys, self.values, self.positions, self.slots, self.tables = self.result.inputs
-        _, self.kv_heads, cells, size = map(self.values.dim, range(4))
-        self.heads = Heads(self.values.format, size, cells, self.values.width)
+        assert isinstance(self.result.op, Attention)
+        self.scale, window = self.result.op.scale, self.result.op.window
+        keys, values = (Cache.of(cache, self.tables) for cache in (self.keys, self.values))
+        self.heads = Heads(keys, values, window)
+        self.kv_heads, self.size = keys.heads, keys.size
         self.group = self.q.dim(1) // self.kv_heads
-        self.spans = -(-self.tables.width * cells // SPAN)
+
+        # The most spans that a row can touch. A window may start in the middle of one.
+        self.spans = -(-(window or self.tables.width * keys.cells) // SPAN) + bool(window)
+        row_bytes = self.kv_heads * self.spans * self.group * self.heads.partial * F32.size
+        self.temporary = Temporary(row_bytes, max(1, min(FEW_ROWS, PARTIALS_BYTES // row_bytes)))
 
         # A tile's sums are two vectors wide, and take three quarters of the registers.
         self.tile = table.registers * 3 // 8
@@ -49,27 +60,28 @@ class _Attention:
 
     def kernel(self) -> Kernel:
         queries = self.band * self.group
-        floats = self.tile * SPAN + queries * (self.heads.size + 2 * self.heads.partial)
-        partials = self.kv_heads * self.spans * self.group * self.heads.partial
-        return Kernel(
-            "attention",
-            (self._partials_phase(), self._result_phase()),
-            workspace=floats * F32.size,
-            temporary=Temporary(partials * F32.size, FEW_ROWS),
-        )
+        floats = self.tile * SPAN + queries * (self.size + 2 * self.heads.partial)
+        phases = self._partials_phase(), self._result_phase()
+        return Kernel("attention", phases, floats * F32.size, self.temporary)
 
     def _split(self, f: Entry) -> Expr:
-        """Into how many spans the step is split; zero if it is not."""
-        longest = f.let("longest", I64(0))
+        """Into how many spans each row is split; zero if the step is not."""
+        most = f.let("most", I64(0))
         with f.when((f.rows <= FEW_ROWS) & (f.threads > 1)), f.loop("row", 0, f.rows) as row:
-            f.set(longest, maximum(longest, self._visible(f, row)))
-        return f.let("spans", where(longest > SPAN, ceil_div(longest, SPAN), 0))
+            end = self._end(f, row)
+            f.set(most, maximum(most, ceil_div(end, SPAN) - self._first_span(end)))
+        fits = most * f.rows <= self.spans * self.temporary.rows
+        return f.let("spans", where((most > 1) & fits, most, 0))
 
-    def _visible(self, f: Entry, row: Expr) -> Expr:
+    def _end(self, f: Entry, row: Expr) -> Expr:
+        """The position after the last that a row sees."""
         return f.address(self.positions)[row].to(I64) + 1
 
-    def _stored_partials(self, f: Entry, row: Expr, head: Expr, span: Expr) -> Expr:
-        index = (row * self.kv_heads + head) * self.spans + span
+    def _first_span(self, end: Expr) -> Expr:
+        return self.heads.first(end) // SPAN
+
+    def _stored_partials(self, f: Entry, row: Expr, head: Expr, span: Expr, spans: Expr) -> Expr:
+        index = (row * self.kv_heads + head) * spans + span - self._first_span(self._end(f, row))
         return f.temporary().pointing_to(F32) + index * (self.group * self.heads.partial)
 
     def _partials_phase(self) -> Phase:
@@ -78,12 +90,12 @@ class _Attention:
 
         f = Task("partials", self.region)
         spans = self._split(f)
-        span = f.let("span", f.index % spans)
         head = f.let("head", f.index // spans % self.kv_heads)
         row = f.let("row", f.index // spans // self.kv_heads)
-        with f.when(span * SPAN < self._visible(f, row)):
+        span = f.let("span", self._first_span(self._end(f, row)) + f.index % spans)
+        with f.when(span * SPAN < self._end(f, row)):
             queries = self._gather(f, head, row, I64(1))
-            self._attend(f, queries, span, self._stored_partials(f, row, head, span))
+            self._attend(f, queries, span, self._stored_partials(f, row, head, span, spans))
         return Phase(count, f)
 
     def _result_phase(self) -> Phase:
@@ -94,7 +106,7 @@ class _Attention:
         count.returns(ceil_div(count.rows, band(count)) * self.kv_heads)
 
         f = Task("task", self.region)
-        rows, is_split = band(f), f.let("is_split", self._split(f) > 0)
+        rows, spans = band(f), self._split(f)
         bands = f.let("bands", ceil_div(f.rows, rows))
         # A thread's next task is the next head of a lone row, which the span functions prefetch,
         # or the same head for the next band, whose keys and values are then in its cache.
@@ -108,13 +120,13 @@ class _Attention:
                 (row + run < end) & slots[minimum(row + run, end - 1)].equals(slots[row])
             ):
                 f.set(run, run + 1)
-            self._run_of_rows(f, head, row, run, is_split)
+            self._run_of_rows(f, head, row, run, spans)
             f.set(row, row + run)
         return Phase(count, f)
 
-    def _run_of_rows(self, f: Task, head: Expr, first: Expr, rows: Expr, is_split: Expr) -> None:
+    def _run_of_rows(self, f: Task, head: Expr, first: Expr, rows: Expr, spans: Expr) -> None:
         """Finish some adjacent rows of one sequence."""
-        size, stride, lanes = self.heads.size, self.heads.partial, self.table.lanes
+        size, stride, lanes = self.size, self.heads.partial, self.table.lanes
         queries = self._gather(f, head, first, rows)
         fresh = f.let("fresh", queries.values + self.band * self.group * size)
         merged = f.let("merged", fresh + self.band * self.group * stride)
@@ -123,17 +135,17 @@ class _Attention:
         with f.loop("query", 0, queries.count) as query:
             f.set(merged[query * stride + size], LOWEST)
 
-        with f.loop("span", 0, ceil_div(queries.longest, SPAN)) as span:
+        first_span = self._first_span(queries.shortest)
+        with f.loop("span", first_span, ceil_div(queries.longest, SPAN)) as span:
             partials = f.let("partials", fresh)
-            with f.when(is_split):
-                f.set(partials, self._stored_partials(f, first, head, span))
+            with f.when(spans > 0):
+                f.set(partials, self._stored_partials(f, first, head, span, spans))
             with f.otherwise():
                 self._attend(f, queries, span, fresh)
-            with (
-                f.loop("query", 0, queries.count) as query,
-                f.when(span * SPAN < queries.visible[query]),
-            ):
-                f.call(self._merge, merged + query * stride, partials + query * stride)
+            with f.loop("query", 0, queries.count) as query:
+                end = queries.ends[query]
+                with f.when((span >= self._first_span(end)) & (span * SPAN < end)):
+                    f.call(self._merge, merged + query * stride, partials + query * stride)
 
         width = self.group * size
         with f.loop("row", 0, rows) as row:
@@ -150,30 +162,34 @@ class _Attention:
 
     def _gather(self, f: Task, head: Expr, first: Expr, rows: Expr) -> "_Queries":
         """Copy a KV head's queries side by side, scaled so that the softmax can use 2^x."""
-        assert isinstance(self.result.op, Attention)
-        width, lanes = self.group * self.heads.size, self.table.lanes
+        width, lanes = self.group * self.size, self.table.lanes
         values = f.let("queries", f.workspace.pointing_to(F32) + self.tile * SPAN)
-        visible, longest = f.array("visible", I64, self.band * self.group), f.let("longest", I64(0))
+        ends = f.array("ends", I64, self.band * self.group)
+        shortest, longest = (f.let(name, self._end(f, first)) for name in ("shortest", "longest"))
         with f.loop("row", 0, rows) as row:
             source = f.let(
                 "source", f.address(self.q) + (first + row) * self.q.width + head * width
             )
             for i, count in pieces(f, width, lanes):
-                scaled = (source + i).load(lanes, count) * (self.result.op.scale * LOG2_E)
+                scaled = (source + i).load(lanes, count) * (self.scale * LOG2_E)
                 f.store(values + row * width + i, scaled, count)
+            end = f.let("end", self._end(f, first + row))
             with f.loop("query", 0, self.group) as query:
-                f.set(visible[row * self.group + query], self._visible(f, first + row))
-            f.set(longest, maximum(longest, self._visible(f, first + row)))
+                f.set(ends[row * self.group + query], end)
+            f.set(shortest, minimum(shortest, end))
+            f.set(longest, maximum(longest, end))
         blocks = f.address(self.tables) + f.address(self.slots)[first].to(I64) * self.tables.width
-        return _Queries(head, values, rows * self.group, visible, longest, f.let("blocks", blocks))
+        return _Queries(
+            head, values, rows * self.group, ends, shortest, longest, f.let("blocks", blocks)
+        )
 
     def _attend(self, f: Task, queries: "_Queries", span: Expr, partials: Expr) -> None:
-        head = queries.head * (self.heads.cells * self.heads.size)
+        head = queries.head * self.heads.keys.tile_bytes
         for start, size in tiles(f, queries.count, self._span_functions):
             f.call(
                 self._span_functions[size],
-                queries.values + start * self.heads.size,
-                queries.visible + start,
+                queries.values + start * self.size,
+                queries.ends + start,
                 f.address(self.keys) + head,
                 f.address(self.values) + head,
                 queries.blocks,
@@ -193,7 +209,7 @@ class _Attention:
 
     @cached_property
     def _merge(self) -> Function:
-        f, size, lanes = Function("merge"), self.heads.size, self.table.lanes
+        f, size, lanes = Function("merge"), self.size, self.table.lanes
         total, part = f.parameter("total", F32.pointer), f.parameter("part", F32.pointer)
         peak = f.let("peak", maximum(total[size], part[size]))
         old, new = (f.let("weight", exp2(partial[size] - peak)) for partial in (total, part))
@@ -212,6 +228,7 @@ class _Queries:
     head: Expr
     values: Expr
     count: Expr
-    visible: Expr  # how many positions each sees
+    ends: Expr  # for each, the position after the last that it sees
+    shortest: Expr
     longest: Expr
     blocks: Expr  # the sequence's block table

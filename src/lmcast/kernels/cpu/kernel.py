@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from lmcast.formats import Q8, Plain
 from lmcast.ir.graph import Region
-from lmcast.ir.ops import storage
-from lmcast.ir.tensor import Tensor
+from lmcast.ir.paged import storage
+from lmcast.ir.tensor import Columns, Tensor
 from lmcast.kernels.arithmetic import stored_type
 from lmcast.kernels.expression import I64, U8, Expr
 from lmcast.kernels.function import Function
@@ -18,7 +18,11 @@ from lmcast.kernels.function import Function
 
 def arguments(region: Region) -> list[Tensor]:
     """The tensors whose addresses a region's kernel gets. Its `Temporary` comes after them."""
-    return list(dict.fromkeys(map(storage, region.inputs + region.outputs)))
+    return list(dict.fromkeys(map(_argument, region.operands + region.outputs)))
+
+
+def _argument(tensor: Tensor) -> Tensor:
+    return tensor.base if isinstance(tensor.base.op, Columns) else storage(tensor)
 
 
 class Entry(Function):
@@ -33,13 +37,13 @@ class Entry(Function):
 
     def address(self, tensor: Tensor) -> Expr:
         """A pointer to a tensor's elements, or to its bytes if its format is packed."""
-        address = self.addresses[arguments(self.region).index(storage(tensor))]
+        address = self.addresses[arguments(self.region).index(_argument(tensor))]
         is_plain = isinstance(tensor.format, Plain)
         return address.pointing_to(stored_type(tensor.format)) if is_plain else address
 
     def row(self, tensor: Tensor, row: Expr) -> Expr:
         """A pointer to one row of an activation."""
-        length = Q8.row_bytes(tensor.width) if tensor.format == Q8 else tensor.width
+        length = Q8.row_bytes(tensor.width) if tensor.format == Q8 else tensor.origin.width
         return self.address(tensor) + row * length
 
     def temporary(self) -> Expr:

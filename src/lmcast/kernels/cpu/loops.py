@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from lmcast.kernels.arithmetic import fma
+from lmcast.kernels.arithmetic import across, fma, magnitude, maximum
 from lmcast.kernels.expression import F32, I64, Expr
 from lmcast.kernels.function import Function
 
@@ -67,3 +67,7 @@ def fold(values: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
     return (
         combine(fold(values[:half], combine), fold(values[half:], combine)) if half else values[0]
     )
+
+
+def largest_magnitude(f: Function, vectors: Sequence[Expr]) -> Expr:
+    return across(f, "largest", fold([magnitude(v) for v in vectors], maximum), maximum)

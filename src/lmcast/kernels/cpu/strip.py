@@ -12,20 +12,16 @@ from dataclasses import dataclass, field
 from lmcast.formats import Grouped, Plain
 from lmcast.formats.activations import BLOCK, RECORD, SMALLEST, WEIGHT_ZERO
 from lmcast.formats.panels import PANEL, STEP, STEPS, Panels
-from lmcast.ir import ops
+from lmcast.ir import ops, paged
 from lmcast.ir.tensor import Op, Tensor
 from lmcast.kernels import arithmetic
-from lmcast.kernels.arithmetic import ROUNDER, across, fma, magnitude, maximum, widen
+from lmcast.kernels.arithmetic import ROUNDER, across, fma, widen
+from lmcast.kernels.cpu.cache import Cache
 from lmcast.kernels.cpu.kernel import Task
 from lmcast.kernels.cpu.layout import block_address, record_fields
-from lmcast.kernels.cpu.loops import copy, fold, pieces
+from lmcast.kernels.cpu.loops import copy, fold, largest_magnitude, pieces
 from lmcast.kernels.expression import F32, I8, I32, I64, U8, U32, Expr, math_call, where
-
-_POINTWISE: Mapping[type[Op], Callable[..., Expr]] = {
-    ops.Add: operator.add,
-    ops.Mul: operator.mul,
-    ops.Silu: arithmetic.silu,
-}
+from lmcast.kernels.pointwise import pointwise
 
 
 @dataclass(frozen=True)
@@ -56,8 +52,12 @@ class Strip:
 
     def read(self, tensor: Tensor) -> Expr:
         """The strip's columns of an operand."""
-        known = self.values.get(tensor.origin)
+        known = self.values.get(tensor.base)
         return self._in_memory(tensor) if known is None else known
+
+    def whole(self, tensor: Tensor) -> Expr:
+        """All of an operand that serves each head alike."""
+        return Strip(self.f, self.lanes, self.row, values=self.values).read(tensor)
 
     def write(self, tensor: Tensor) -> Expr:
         """Where to put the strip's columns of a result."""
@@ -82,8 +82,8 @@ class Strip:
                 _pointwise(self, tensor)
             case ops.RmsNorm(eps):
                 _rms_norm(self, tensor, eps)
-            case ops.CacheWrite(transposed):
-                _cache_write(self, tensor, transposed)
+            case ops.Angles(scale):
+                _angles(self, tensor, scale)
             case op:
                 _EMITTERS[type(op)](self, tensor)
 
@@ -92,20 +92,22 @@ def _pointwise(s: Strip, tensor: Tensor) -> None:
     operands, result = [s.read(x) for x in tensor.inputs], s.write(tensor)
     for i, count in s.vectors(s.width_of(tensor)):
         values = [(operand + i).load(s.lanes, count) for operand in operands]
-        s.f.store(result + i, _POINTWISE[type(tensor.op)](*values), count)
+        s.f.store(result + i, pointwise(tensor.op, *values), count)
 
 
 def _rms_norm(s: Strip, tensor: Tensor, eps: float) -> None:
-    f, (x, weight), result = s.f, map(s.read, tensor.inputs), s.write(tensor)
-    squares = f.let("squares", F32.x(s.lanes)(0))
-    for i, count in s.vectors(tensor.width):
-        value = f.let("value", (x + i).load(s.lanes, count))
-        f.set(squares, fma(value, value, squares))
-    mean = across(f, "total", squares, operator.add) / float(tensor.width)
-    scale = f.let("scale", 1.0 / math_call("sqrt", mean + eps))
-    for i, count in s.vectors(tensor.width):
-        value = (x + i).load(s.lanes, count) * scale
-        f.store(result + i, value * (weight + i).load(s.lanes, count), count)
+    f, size, weight = s.f, tensor.dim(-1), s.whole(tensor.inputs[1])
+    operand, result = s.read(tensor.inputs[0]), s.write(tensor)
+    for head, _ in pieces(f, s.width_of(tensor), size):
+        x, squares = f.let("x", operand + head), f.let("squares", F32.x(s.lanes)(0))
+        for i, count in s.vectors(size):
+            value = f.let("value", (x + i).load(s.lanes, count))
+            f.set(squares, fma(value, value, squares))
+        mean = across(f, "total", squares, operator.add) / float(size)
+        scale = f.let("scale", 1.0 / math_call("sqrt", mean + eps))
+        for i, count in s.vectors(size):
+            value = (x + i).load(s.lanes, count) * scale
+            f.store(result + head + i, value * (weight + i).load(s.lanes, count), count)
 
 
 def _quantise(s: Strip, tensor: Tensor) -> None:
@@ -118,7 +120,7 @@ def _quantise(s: Strip, tensor: Tensor) -> None:
             f.let("value", (x + i + start).load(s.lanes, n) if n else F32.x(s.lanes)(0))
             for start, n in zip(starts, counts, strict=True)
         ]
-        largest = across(f, "largest", fold([magnitude(v) for v in values], maximum), maximum)
+        largest = largest_magnitude(f, values)
         inverse = f.let("inverse", where(largest > SMALLEST, 127.0 / largest, 0.0))
         shifted = [f.let("shifted", value * inverse + ROUNDER) for value in values]
         codes, scale, offset = record_fields(
@@ -162,20 +164,29 @@ def _embed(s: Strip, tensor: Tensor) -> None:
                 f.set(result[start + (step * STEP + byte)], code.to(F32) * scale)
 
 
-def _angles(s: Strip, tensor: Tensor) -> None:
+def _choose(s: Strip, tensor: Tensor) -> None:
+    indices, *vectors = tensor.inputs
+    index, result = s.index("choice", indices), s.write(tensor)
+    for choice, vector in enumerate(vectors):
+        with s.f.when(index.equals(choice)):
+            copy(s.f, result, s.read(vector), tensor.width, s.lanes)
+
+
+def _angles(s: Strip, tensor: Tensor, scale: float) -> None:
     f, (positions, frequencies), half = s.f, tensor.inputs, tensor.width // 2
     position, rates, result = s.index("position", positions), s.read(frequencies), s.write(tensor)
     with f.loop("i", 0, half) as i:
         angle = f.let("angle", position.to(F32) * rates[i])
-        f.set(result[i], math_call("cos", angle))
-        f.set(result[i + half], math_call("sin", angle))
+        f.set(result[i], math_call("cos", angle) * scale)
+        f.set(result[i + half], math_call("sin", angle) * scale)
 
 
 def _rope(s: Strip, tensor: Tensor) -> None:
     f, size = s.f, tensor.dim(2)
-    x, result, half = s.read(tensor.inputs[0]), s.write(tensor), size // 2
-    angles = Strip(f, s.lanes, s.row, values=s.values).read(tensor.inputs[1])
+    x, result, half = s.read(tensor.inputs[0]), s.write(tensor), tensor.inputs[1].width // 2
+    angles = s.whole(tensor.inputs[1])
     with f.loop("head", 0, s.width_of(tensor), size) as head:
+        copy(f, result + head + 2 * half, x + head + 2 * half, size - 2 * half, s.lanes)
         for i, count in s.vectors(half):
             first, second = (
                 f.let("x", (x + head + i + at).load(s.lanes, count)) for at in (0, half)
@@ -186,29 +197,42 @@ def _rope(s: Strip, tensor: Tensor) -> None:
             f.store(result + head + i + half, second * cos + first * sin, count)
 
 
-def _cache_write(s: Strip, tensor: Tensor, transposed: bool) -> None:
-    f, (cache, x, positions, slots, tables) = s.f, tensor.inputs
-    assert isinstance(cache.format, Plain)
-    size, cells = x.dim(2), cache.dim(3 if transposed else 2)
-    source, position = s.read(x), s.index("position", positions)
-    entry = s.index("slot", slots) * tables.width + position // cells
-    page = f.address(cache) + f.address(tables)[entry].to(I64) * cache.width
-    first = f.let("first", page + s.start * cells + position % cells * (1 if transposed else size))
-    with f.loop("head", 0, s.width_of(x), size) as head:
-        for i, count in s.vectors(size):
-            value = (source + head + i).load(s.lanes, count)
-            stored = f.let("stored", arithmetic.saturate(cache.format, value))
-            if transposed:
-                for lane in range(count):
-                    f.set(first[(head + i + lane) * cells], stored.lane(lane))
-            else:
-                f.store(first + head * cells + i, stored, count)
+def _cache_write(s: Strip, tensor: Tensor) -> None:
+    f, (state, x, positions, _, tables) = s.f, tensor.inputs
+    cache, source, position = Cache.of(state, tables), s.read(x), s.index("position", positions)
+    block = f.let("block", cache.tile(f.address(state), _table(s, tensor), position))
+    cell = f.let("cell", position % cache.cells)
+    with f.loop("head", 0, s.width_of(x), cache.size) as head:
+        tile = f.let("tile", block + (head + s.start) // cache.size * cache.tile_bytes)
+        cache.write(f, tile, cell, source + head, s.lanes)
+
+
+def _convolve(s: Strip, tensor: Tensor) -> None:
+    f, (state, *taps, positions, _, tables) = s.f, tensor.inputs
+    history, table, result = Cache.of(state, tables), _table(s, tensor), s.write(tensor)
+    position = s.index("position", positions)
+    for i, count in s.vectors(tensor.width):
+        f.store(result + i, F32.x(s.lanes)(0), count)
+    for back, tap in enumerate(reversed(taps)):
+        with f.when(position >= back):
+            row = history.tile(f.address(state), table, position - back).pointing_to(F32)
+            operands = f.let("earlier", row), s.read(tap), result
+            for i, count in s.vectors(tensor.width):
+                f.store(result + i, fma(*((x + i).load(s.lanes, count) for x in operands)), count)
+
+
+def _table(s: Strip, tensor: Tensor) -> Expr:
+    """The block table of this row's sequence, for an op on state."""
+    *_, slots, tables = tensor.inputs
+    return s.f.let("table", s.f.address(tables) + s.index("slot", slots) * tables.width)
 
 
 _EMITTERS: Mapping[type[Op], Callable[[Strip, Tensor], None]] = {
     ops.Quantise: _quantise,
     ops.Select: _select,
     ops.Embed: _embed,
-    ops.Angles: _angles,
+    ops.Choose: _choose,
     ops.Rope: _rope,
+    paged.CacheWrite: _cache_write,
+    paged.Convolve: _convolve,
 }

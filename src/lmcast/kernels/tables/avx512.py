@@ -38,6 +38,8 @@ AVX512_VNNI = replace(
     AVX512,
     name="avx512-vnni",
     dot=QuadDot(),
+    # 16 integer sums, with the float sums in memory. A batch of eight is one tile.
+    integer_tile=Tile(rows=8, panels=2),
     features=(*AVX512.features, "avx512vnni"),
     instructions={
         **_FLOATS,

@@ -36,10 +36,17 @@ static uint8_t *address(const lmcast_session *session, Place place) {
 }
 
 int32_t lmcast_run(lmcast_session *session, int32_t program, int32_t rows, int32_t wanted) {
+    return lmcast_run_part(session, program, rows, wanted, 0, (int32_t)model.launch_count);
+}
+
+int32_t lmcast_run_part(lmcast_session *session, int32_t program, int32_t rows, int32_t wanted,
+                        int32_t first, int32_t end) {
+    if (first < 0 || first > end || end > model.launch_count) return -1;
     if (program < 0 || program >= model.program_count) return -1;
     if (wanted < 0 || wanted > rows || rows > model.programs[program].rows) return -1;
     const Place *place = model.programs[program].places;
-    for (int64_t index = 0; index < model.launch_count; index++) {
+    for (int32_t index = 0; index < first; index++) place += model.launches[index].tensor_count;
+    for (int32_t index = first; index < end; index++) {
         const Launch *launch = &model.launches[index];
         uint8_t *tensors[MAX_TENSORS];
         for (int32_t i = 0; i < launch->tensor_count; i++) tensors[i] = address(session, *place++);

@@ -1,0 +1,36 @@
+"""`lmcast plan`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lmcast import api
+from lmcast.cli import shared
+from lmcast.errors import UsageError
+from lmcast.tools.plan import Report
+from lmcast.tools.plan_page import plan_page
+
+
+@shared.with_compile_options
+def plan(
+    options: dict[str, object],
+    model: Annotated[str, Argument(metavar="MODEL", help="A bundle, a source or a config.json.")],
+    bandwidth: Annotated[
+        float, Option(metavar="GB/S", help="How fast the machine reads memory, for the ceiling.")
+    ] = 30,
+    as_json: shared.Json = False,
+    full: Annotated[bool, Option("--full", help="With --json, the whole manifest.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page.")] = None,
+) -> None:
+    """Show a model's programs and memory, without fetching its weights."""
+    if full and not as_json:
+        raise UsageError("--full goes with --json")
+    if not 0 < bandwidth * 1e9 < math.inf:
+        raise UsageError("--bandwidth must be a positive number of GB/s")
+    report = Report(api.manifest_of(model, options), bandwidth * 1e9)
+    if html:
+        html.expanduser().write_text(plan_page(report), encoding="utf-8")
+    print(json.dumps(report.as_json(full), indent=1) if as_json else "\n".join(report.lines()))

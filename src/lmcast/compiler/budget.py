@@ -1,0 +1,102 @@
+"""Fits a model into `--memory` by sizing its pool of pages, or says which options would fit."""
+
+import warnings
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from functools import cache
+
+from lmcast.compiler.lowering import Planned, plan_model
+from lmcast.compiler.options import Options
+from lmcast.devices.cpu.plan import size_of
+from lmcast.errors import UsageError
+from lmcast.ir.leaves import BlockTable
+from lmcast.ir.paged import CacheWrite
+from lmcast.models.state import CELLS
+from lmcast.passes.plan_memory import aligned
+from lmcast.sources import Checkpoint
+from lmcast.units import in_units
+
+# No shorter context is suggested: too little would fit into it.
+_SHORTEST_CONTEXT = 256
+
+Changes = tuple[tuple[str, object], ...]
+
+
+def plan_within_memory(checkpoint: Checkpoint, options: Options) -> Planned:
+    """With `memory` and no `kv_tokens`, the pool gets what is left, up to its full size."""
+    planned = plan_model(checkpoint, options)
+    if options.memory is None or planned.total <= options.memory:
+        return planned
+    settings, block = planned.settings, _block_bytes(planned)
+    if options.kv_tokens is None and block:
+        excess = -(-(planned.total - options.memory) // block) * CELLS
+        while (tokens := settings.kv_tokens - excess) >= settings.context:
+            fitted = plan_model(checkpoint, options.model_copy(update={"kv_tokens": tokens}))
+            if fitted.total <= options.memory:
+                return fitted
+            excess += CELLS  # alignment took a little back
+    with warnings.catch_warnings(action="ignore"):
+        raise UsageError(_refusal(checkpoint, options, planned, options.memory))
+
+
+def _block_bytes(planned: Planned) -> int:
+    """The most that one block of the pool takes, over all layers."""
+    writes = (t for t in planned.plan.graph.tensors if isinstance(t.op, CacheWrite))
+    tables = ((write, write.inputs[-1].op) for write in writes)
+    pages = (w for w, table in tables if isinstance(table, BlockTable) and table.kind == "pages")
+    return sum(aligned(size_of(write, 0) // write.dim(0)) for write in pages)
+
+
+def _refusal(checkpoint: Checkpoint, options: Options, planned: Planned, memory: int) -> str:
+    context = planned.settings.context
+
+    @cache
+    def least(changes: Changes) -> Planned:
+        """With some options changed, and a pool for just one sequence."""
+        changed = options.model_copy(update={"context": context, **dict(changes)})
+        return plan_model(checkpoint, changed.model_copy(update={"kv_tokens": changed.context}))
+
+    def shortened(changes: Changes) -> Iterator[Changes]:
+        length = 1 << (context - 1).bit_length()
+        while (length := length // 2) >= _SHORTEST_CONTEXT:
+            yield (*changes, ("context", length))
+
+    def first_fit(ways: list[Changes]) -> list[Changes]:
+        """The ways must need less and less, so that a search by halves finds the first."""
+        return ways[bisect_left(ways, True, key=lambda way: least(way).total <= memory) :][:1]
+
+    savings = tuple(_savings(planned).items())
+    together = [savings[:count] for count in range(len(savings) + 1)] + list(shortened(savings))
+    ways: list[Changes] = [(saving,) for saving in savings if least((saving,)).total <= memory]
+    ways = (first_fit([(), *shortened(())]) + ways) or first_fit(together)
+
+    needed = planned if options.kv_tokens else least(())
+    sizes = needed.plan.sizes
+    reason = (
+        f"the model does not fit --memory {in_units(memory)}: it needs {in_units(needed.total)}, "
+        f"with {in_units(sizes['weights'])} of weights and {in_units(sizes['state'])} of KV cache"
+    )
+    if not ways:
+        smallest = in_units(least(together[-1]).total)
+        return f"{reason}. No options fit: even with {_flags(together[-1])} it needs {smallest}"
+    prefix = "no --kv-tokens, and " if options.kv_tokens else ""
+    if () in ways:
+        return f"{reason}. It would fit without --kv-tokens"
+    return f"{reason}. It would fit with {prefix}" + "; or with ".join(map(_flags, ways))
+
+
+def _savings(planned: Planned) -> Mapping[str, object]:
+    """Options that take less memory than the present ones, the most harmless first."""
+    settings = planned.settings
+    smallest = {
+        "batch": 1,
+        "chunk": min(settings.chunk, 32),
+        "kv": "int8",
+        "quant": "int4",
+        "group": 128,
+    }
+    return {name: value for name, value in smallest.items() if getattr(settings, name) != value}
+
+
+def _flags(changes: Changes) -> str:
+    return " ".join(f"--{name} {value}" for name, value in changes) or "these options"

@@ -1,0 +1,78 @@
+"""The formats of state that is kept in blocks, such as the KV cache."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmcast.formats.plain import F16, F32, I8, Array, Plain, join_rows, split_rows
+
+# In int8, the values of one position that share a scale. Keys have a few very large channels, and
+# one scale for a whole head would leave the others almost no bits.
+GROUP = 32
+
+ELEMENTS = {"f32": F32, "f16": F16, "int8": I8}
+
+
+@dataclass(frozen=True)
+class Paged:
+    """[blocks, heads, cells, size], stored as one *tile* for each block and head.
+
+    A tile is [cells][size], or [size][cells] if it is `transposed`. An int8 tile ends with its
+    float16 scales, as [size ÷ GROUP][cells]. A value that is too large saturates.
+    """
+
+    element: Plain
+    transposed: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.element.name + ("-transposed" if self.transposed else "")
+
+    def groups(self, size: int) -> int:
+        """The scales of one position."""
+        return -(-size // GROUP) if self.element == I8 else 0
+
+    def tile_bytes(self, cells: int, size: int) -> int:
+        return cells * (self.element.row_bytes(size) + F16.row_bytes(self.groups(size)))
+
+    def round(self, values: Array) -> Array:
+        return self._values(*self._codes(values))
+
+    def encode(self, values: Array) -> Array:
+        """The bytes of [..., cells, size]."""
+        codes, scales = self._codes(values)
+        parts = (codes.swapaxes(-1, -2) if self.transposed else codes, scales.swapaxes(-1, -2))
+        flat = (np.ascontiguousarray(part).reshape(*values.shape[:-2], -1) for part in parts)
+        return np.concatenate([part.view(np.uint8) for part in flat if part.size], axis=-1)
+
+    def decode(self, data: Array, cells: int, size: int) -> Array:
+        """Tiles as [tiles, cells, size]."""
+        tiles = data.reshape(-1, self.tile_bytes(cells, size))
+        codes, scales = np.split(tiles, [cells * self.element.row_bytes(size)], axis=1)
+        codes = codes.copy().view(self.element.dtype)
+        if self.transposed:
+            codes = codes.reshape(-1, size, cells).swapaxes(1, 2)
+        scales = scales.copy().view(F16.dtype).reshape(len(tiles), self.groups(size), cells)
+        return self._values(codes.reshape(-1, cells, size), scales.swapaxes(1, 2))
+
+    def _codes(self, values: Array) -> tuple[Array, Array]:
+        *outer, size = values.shape
+        if self.element != I8:
+            return _saturated(self.element, values), np.empty((*outer, 0), F16.dtype)
+        groups = split_rows(values.reshape(-1, size), GROUP)
+        scales = _saturated(F16, np.abs(groups).max(axis=2) * np.float32(1 / 127))
+        steps = scales.astype(np.float32)[..., None]
+        inverse = np.divide(1, steps, out=np.zeros_like(steps), where=steps > 0)
+        codes = np.rint(np.clip(np.nan_to_num(groups * inverse), -127, 127)).astype(np.int8)
+        return join_rows(codes, size).reshape(values.shape), scales.reshape(*outer, -1)
+
+    def _values(self, codes: Array, scales: Array) -> Array:
+        values = codes.astype(np.float32)
+        if self.element == I8:
+            values *= np.repeat(scales.astype(np.float32), GROUP, axis=-1)[..., : codes.shape[-1]]
+        return values
+
+
+def _saturated(format: Plain, values: Array) -> Array:
+    limit = np.finfo(format.dtype).max
+    return format.encode(np.clip(values, -limit, limit))

@@ -1,0 +1,132 @@
+"""The ops on state, through which rows meet.
+
+State is [blocks, heads, cells, size]. Position p of the sequence in a slot lies in cell p mod cells
+of block `tables[slot][p ÷ cells mod the table's length]`. So a table that is shorter than the
+context is a ring. Every op here takes (positions, slots, tables) as its last three inputs.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from lmcast.formats import I32, Array, Paged
+from lmcast.ir.leaves import State
+from lmcast.ir.ops import RowOp, require_activations, require_indices
+from lmcast.ir.tensor import Op, Tensor, Type, require
+
+
+@dataclass(frozen=True)
+class CacheWrite(RowOp):
+    """Stores each row at its position. The result is the cache, in place."""
+
+    def span(self, result: Tensor) -> int | None:
+        return result.dim(3)
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        cache, x, *where = inputs
+        require_activations(x)
+        _require_addresses(x, *where)
+        require(isinstance(cache.op, State), "only state is written")
+        require(x.shape[1:] == _heads(cache), "the heads must match the cache")
+        return cache.type
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        cache, x, positions, slots, tables = inputs
+        block, cell = _locate(cache, positions, slots, tables)
+        cache[block, :, cell] = x
+        return cache
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """Each row attends to its own sequence, up to and including its position.
+
+    With a `window` it sees only that many positions. Adjacent query heads share a KV head.
+    """
+
+    scale: float
+    window: int | None = None
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        q, keys, values, *where = inputs
+        require_activations(q)
+        _require_addresses(q, *where)
+        heads, size = _heads(keys)
+        require(values.shape == keys.shape, "the caches must match")
+        require(q.shape[2:] == (size,) and q.dim(1) % heads == 0, "the heads must match")
+        require(q.base is q.origin, "the queries' rows must be adjacent")
+        return q.type
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        q, keys, values, positions, slots, tables = inputs
+        _, heads, _, size = values.shape
+        result = np.empty_like(q)
+        for row, (position, slot) in enumerate(zip(positions, slots, strict=True)):
+            first = max(0, position + 1 - self.window) if self.window else 0
+            block, cell = _locate(values, np.arange(first, position + 1), slot, tables)
+            k, v = keys[block, :, cell], values[block, :, cell]
+            scores = q[row].reshape(heads, -1, size) @ k.transpose(1, 2, 0) * self.scale
+            weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+            weights /= weights.sum(axis=2, keepdims=True)
+            result[row] = (weights @ v.transpose(1, 0, 2)).reshape(-1, size)
+        return result
+
+
+@dataclass(frozen=True)
+class Convolve(RowOp):
+    """A causal convolution of each column by itself: Σ tap × an earlier row of the history.
+
+    The inputs are the history, one vector for each tap, and the addresses. The last tap meets the
+    row's own position, and positions before the sequence count as zeros.
+    """
+
+    reads_other_rows: ClassVar[bool] = True
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        history, *taps, positions, slots, tables = inputs
+        _require_addresses(positions, positions, slots, tables)
+        heads, size = _heads(history)
+        require(history.dim(2) == 1, "a history has one position in a block")
+        require(taps and all(tap.type == Type((heads * size,)) for tap in taps), "taps are vectors")
+        return Type((positions.shape[0], heads * size))
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        history, *taps, positions, slots, tables = inputs
+        result = np.zeros((len(positions), len(taps[0])), np.float32)
+        for back, tap in enumerate(reversed(taps)):
+            rows = positions >= back
+            block, _ = _locate(history, positions[rows] - back, slots[rows], tables)
+            result[rows] += history[block].reshape(-1, len(tap)) * tap
+        return result
+
+
+def reach(tensor: Tensor) -> int | None:
+    """How many positions an op on state touches for a row, its own included; None for all."""
+    match tensor.op:
+        case Attention(window=window):
+            return window
+        case Convolve():
+            return len(tensor.inputs) - 4
+    return 1
+
+
+def storage(tensor: Tensor) -> Tensor:
+    """The tensor that owns the memory: views and cache writes own none."""
+    origin = tensor.origin
+    return origin.inputs[0] if isinstance(origin.op, CacheWrite) else origin
+
+
+def _locate(cache: Array, positions: Array, slots: Array, tables: Array) -> tuple[Array, Array]:
+    entry, cell = np.divmod(positions, cache.shape[2])
+    return tables[slots, entry % tables.shape[1]], cell
+
+
+def _heads(cache: Tensor) -> tuple[int, int]:
+    require(isinstance(cache.format, Paged) and len(cache.shape) == 4, "a cache is paged and 4-D")
+    return cache.dim(1), cache.dim(3)
+
+
+def _require_addresses(x: Tensor, positions: Tensor, slots: Tensor, tables: Tensor) -> None:
+    require_indices(x, positions, slots)
+    require(tables.format == I32 and len(tables.shape) == 2, "tables are i32 [slots, blocks]")

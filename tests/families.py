@@ -1,0 +1,117 @@
+"""A tiny config for each family, with every feature that it has turned on."""
+
+from copy import deepcopy
+
+import numpy as np
+import transformers
+
+from tests.checkpoints import AWKWARD, write_checkpoint
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+WINDOW = 37
+SWITCH = 70  # LongRoPE's original length
+
+_SHAPE = {name: value for name, value in AWKWARD.items() if name != "rope_theta"} | {
+    "pad_token_id": None
+}
+
+
+def longrope(pairs, **more):
+    random = np.random.default_rng(pairs)
+    short, long = ((1 + scale * random.random(pairs)).tolist() for scale in (1, 9))
+    rope = {
+        "rope_type": "longrope",
+        "rope_theta": 500.0,
+        "short_factor": short,
+        "long_factor": long,
+    }
+    return {"rope_parameters": rope | more, "original_max_position_embeddings": SWITCH}
+
+
+def yarn(**more):
+    rope = {"rope_type": "yarn", "rope_theta": 500.0, "original_max_position_embeddings": 160}
+    return {"rope_parameters": rope | {"factor": 4.0} | more}
+
+
+_GEMMA4 = {
+    "sliding_window": WINDOW,
+    "global_head_dim": 40,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": 301,
+}
+
+# Each case's model type and config.
+FAMILIES = {
+    "mistral": ("mistral", {"sliding_window": WINDOW}),
+    "qwen2": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1, **yarn()},
+    ),
+    "qwen3": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
+    "phi3": (
+        "phi3",
+        {
+            "hidden_size": 96,
+            "head_dim": 16,
+            "sliding_window": 90,
+            **longrope(6, partial_rotary_factor=0.75),
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": [SLIDING, FULL, SLIDING],
+            "sliding_window": WINDOW,
+            "query_pre_attn_scalar": 11,
+            "final_logit_softcapping": 3.0,
+            "rope_parameters": {
+                FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+                SLIDING: {"rope_type": "default", "rope_theta": 50.0},
+            },
+        },
+    ),
+    "gemma4-31b": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "layer_types": [SLIDING, FULL],
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "gemma4-small": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 5,
+            "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 14,
+        },
+    ),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", FULL, "conv"],
+            "head_dim": 12,
+            "conv_bias": True,
+            "conv_L_cache": 4,
+            "block_multiple_of": 7,
+            "block_ffn_dim_multiplier": 1.3,
+            "norm_eps": 0.01,
+        },
+    ),
+}
+
+
+def family_config(case, **changes):
+    model_type, config = FAMILIES[case]
+    return transformers.AutoConfig.for_model(model_type, **deepcopy(_SHAPE | config | changes))
+
+
+def write_family(folder, case, **changes):
+    return write_checkpoint(folder, family_config(case, **changes))

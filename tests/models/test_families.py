@@ -1,0 +1,171 @@
+"""Each family's graph, in the interpreter, against `transformers`."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+from lmcast import SourceError
+from lmcast.ir.ops import Matmul, Rope
+from lmcast.ir.paged import Attention
+from lmcast.ir.tensor import Rows
+from tests.checkpoints import (
+    editing_json,
+    editing_tensors,
+    random_ids,
+    reference_logits,
+    relative_error,
+    write_checkpoint,
+)
+from tests.families import (
+    FAMILIES,
+    FULL,
+    SLIDING,
+    SWITCH,
+    family_config,
+    longrope,
+    write_family,
+    yarn,
+)
+from tests.graphs import interpreted_logits, lowered
+
+IDS = random_ids(130)
+
+
+def assert_matches_transformers(folder, ids=IDS):
+    found = interpreted_logits(lowered(folder, chunk=19), ids, chunk=19)
+    assert relative_error(found, reference_logits(folder, ids)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        *((case, {}) for case in FAMILIES),
+        ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 1}),
+        ("mistral", {"layer_types": [FULL, SLIDING]}),
+        ("qwen2", {"use_sliding_window": False}),
+        ("qwen3", yarn(attention_factor=0.7, beta_fast=8, beta_slow=2, truncate=False)),
+        ("qwen3", yarn(mscale=2.0, mscale_all_dim=0.5)),
+        ("qwen3", yarn(factor=None)),
+        ("phi3", longrope(8, factor=3.0)),
+        ("phi3", longrope(8, attention_factor=0.8)),
+        ("phi3", {"rope_parameters": {"rope_theta": 99.0, "partial_rotary_factor": 0.5}}),
+        ("gemma3", {"attention_bias": True, "tie_word_embeddings": False}),
+        ("gemma4-31b", {"attention_k_eq_v": False, "attention_bias": True}),
+        ("gemma4-small", {"attention_k_eq_v": True, "num_kv_shared_layers": 3}),
+        ("lfm2", {"conv_bias": False, "conv_L_cache": 1, "block_auto_adjust_ff_dim": False}),
+        ("lfm2", {"layer_types": ["conv"] * 3}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ",".join(value),
+)
+def test_the_interpreter_matches_transformers(tmp_path, case, changes):
+    assert_matches_transformers(write_family(tmp_path, case, **changes))
+
+
+@pytest.mark.parametrize("length", [SWITCH, SWITCH + 1])
+def test_longrope_switches_just_past_its_original_length(family, length):
+    assert_matches_transformers(family("phi3"), IDS[:length])
+
+
+def test_three_quarters_of_a_head_of_128_are_96_values(tmp_path):
+    rope = {"rope_theta": 500.0, "partial_rotary_factor": 0.75}
+    heads = {"hidden_size": 256, "num_attention_heads": 2, "head_dim": 128}
+    folder = write_family(tmp_path, "phi3", rope_parameters=rope, **heads)
+    ropes = [tensor for tensor in lowered(folder).tensors if tensor.op == Rope()]
+    assert {(rope.dim(2), rope.inputs[1].width) for rope in ropes} == {(128, 96)}
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize(
+    ("case", "removed", "added"),
+    [
+        ("mistral", ["sliding_window"], {}),
+        ("qwen2", ["layer_types"], {}),
+        (
+            "gemma3",
+            ["layer_types", "rope_parameters"],
+            {
+                "sliding_window_pattern": 2,
+                "rope_theta": 700.0,
+                "rope_local_base_freq": 30.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+            },
+        ),
+        ("gemma3", ["layer_types", "rope_parameters", "query_pre_attn_scalar"], {}),
+        (
+            "gemma4-31b",
+            ["per_layer_config", "rope_parameters"],
+            {"global_head_dim": 40, "num_global_key_value_heads": 1},
+        ),
+        (
+            "lfm2",
+            ["layer_types", "tie_word_embeddings", "rope_parameters"],
+            {"full_attn_idxs": [1], "block_ff_dim": 107, "intermediate_size": 5, "rope_theta": 80},
+        ),
+    ],
+)
+def test_published_configs_spell_things_in_older_ways(tmp_path, case, removed, added):
+    with editing_json(write_family(tmp_path, case) / "config.json") as config:
+        for name in removed:
+            del config[name]
+        config |= added
+    assert_matches_transformers(tmp_path)
+
+
+def test_longrope_reads_under_its_first_name(tmp_path):
+    expected = reference_logits(write_family(tmp_path, "phi3"), IDS)
+    with editing_json(tmp_path / "config.json") as config:
+        rope = config.pop("rope_parameters")
+        config |= {name: rope[name] for name in ("rope_theta", "partial_rotary_factor")}
+        config["rope_scaling"] = {"type": "su"} | {k: v for k, v in rope.items() if "t_fa" in k}
+        config["rope_scaling"]["long_factor"] = rope["long_factor"]
+    assert relative_error(interpreted_logits(lowered(tmp_path, chunk=130), IDS), expected) < 1e-4
+
+
+@pytest.mark.parametrize(("case", "outer"), [("gemma3", "gemma3"), ("gemma4-small", "gemma4")])
+def test_the_text_model_is_taken_out_of_a_multimodal_checkpoint(tmp_path, case, outer):
+    text = family_config(case, final_logit_softcapping=None, pad_token_id=0).to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 7}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+    config = transformers.AutoConfig.for_model(outer, text_config=text, vision_config=vision)
+    with pytest.warns(UserWarning, match="only the text model"):
+        assert_matches_transformers(write_checkpoint(tmp_path, config))
+
+
+def test_layers_that_borrow_a_cache_run_only_for_wanted_rows_and_may_have_unused_weights(tmp_path):
+    with editing_tensors(write_family(tmp_path, "gemma4-small")) as tensors:
+        tensors["model.layers.4.self_attn.k_proj.weight"] = np.ones((80, 72), np.float32)
+    graph = lowered(tmp_path, quant="int4")
+    attentions = [tensor for tensor in graph.tensors if isinstance(tensor.op, Attention)]
+    assert [tensor.rows for tensor in attentions[-2:]] == [Rows.WANTED] * 2
+    formats = {t.inputs[1].op.name: t.inputs[1].format for t in graph.tensors if t.op == Matmul()}
+    assert [formats[f"model.layers.{i}.mlp.up_proj.weight"].bits for i in (3, 4)] == [4, 6]
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "cause"),
+    [
+        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 128}, "mixture-of-experts"),
+        ("mistral", {"model_type": "mixtral", "num_local_experts": 8}, "num_local_experts is 8"),
+        ("gemma4-31b", {"enable_moe_block": True}, "mixture-of-experts"),
+        ("gemma4-31b", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4-31b", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "rms_norm_eps is not"),
+        ("gemma4-small", {"num_kv_shared_layers": 4}, "no earlier cache"),
+        ("gemma4-small", {"vocab_size_per_layer_input": 300}, "smaller than vocab_size"),
+        ("gemma3", {"layer_types": [FULL]}, "layer_types lists 1"),
+        ("gemma3", {"sliding_window": None}, "no sliding_window"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "for each layer type"),
+        ("qwen2", {"layer_types": [FULL, "linear_attention"]}, "linear_attention"),
+        ("qwen3", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ("phi3", longrope(3), "must each have 8 numbers"),
+        ("lfm2", {"conv_L_cache": 3}, r"conv.weight has the shape \[72, 1, 4\]"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(family, tmp_path, case, change, cause):
+    config = json.loads((family(case) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    (tmp_path / "model.safetensors").symlink_to(family(case) / "model.safetensors")
+    with pytest.raises(SourceError, match=cause):
+        lowered(tmp_path)
