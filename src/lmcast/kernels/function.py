@@ -81,12 +81,9 @@ class Function:
             self.result = value.type
             self._add("return", value)
 
-    def prefetch(self, pointer: Expr, level: Literal[1, 2]) -> None:
-        """Start to load a line into a level of the cache. Any address is allowed.
-
-        A core can wait for more lines at once at level 2, which counts where they are scattered.
-        """
-        self._add("prefetch", pointer, count=level)
+    def prefetch(self, pointer: Expr) -> None:
+        """Ask for any address's line in L2, which can wait for more lines at once than L1."""
+        self._add("prefetch", pointer)
 
     def pin(self, variable: Expr) -> None:
         """Have a vector complete and in a register here, so that the compiler keeps our order."""

@@ -107,7 +107,7 @@ class _Unit:
                 store = self.helper(f"store_{type}", "void", f"void *p, {type} v, int count", body)
                 return f"{store}({texts[0]}, {texts[1]}, {statement.count})"
             case "prefetch", _:
-                return f"__builtin_prefetch({texts[0]}, 0, {4 - statement.count})"
+                return f"__builtin_prefetch({texts[0]}, 0, 2)"
             case "pin", _:
                 return f'__asm__ volatile("" : "+{self.table.vector_constraint}"({texts[0]}))'
             case "return", _:

@@ -35,7 +35,7 @@ def _tile(table: Table, layout: Panels, stride: int, rows: int) -> Function:
     for start, count in pieces(f, layout.depth, LINE // (PANEL * element.size)):
         line = f.let("line", panel.pointing_to(element) + start * PANEL)
         for index in range(table.float_tile.panels):
-            f.prefetch(line.pointing_to(U8) + (index * layout.panel_bytes + PREFETCH), level=1)
+            f.prefetch(line.pointing_to(U8) + (index * layout.panel_bytes + PREFETCH))
         for k in range(count):
             offsets = [(c // PANEL * layout.depth + k) * PANEL + c % PANEL for c in columns]
             weights = [widen(layout.format, (line + at).load(lanes)) for at in offsets]

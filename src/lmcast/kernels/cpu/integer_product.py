@@ -151,7 +151,7 @@ class _Tiles:
             for index in range(self.panels):
                 for line in range(LINES_AHEAD):
                     at = index * self.layout.panel_bytes + line * LINE
-                    f.prefetch(wanted + block * (LINES_AHEAD * LINE) + at, level=2)
+                    f.prefetch(wanted + block * (LINES_AHEAD * LINE) + at)
             places = self._places(f, stage, block)
             return _Weights(
                 lambda *at: places.limb(*at).load(lanes), lambda v: places.scale(v).load(lanes)
@@ -172,7 +172,7 @@ class _Tiles:
                 block_address(f, format, panel + index * self.layout.panel_bytes, block)
             )
             for line in range(self.block_lines):
-                f.prefetch(addresses[-1][1] + (PREFETCH + line * LINE), level=1)
+                f.prefetch(addresses[-1][1] + (PREFETCH + line * LINE))
 
         def limb(step: int, limb: int, vector: int) -> Expr:
             index, lane = divmod(columns[vector], PANEL)

@@ -5,8 +5,9 @@ from lmcast.formats.activations import BLOCK
 from lmcast.kernels.expression import F32, U16, Expr
 from lmcast.kernels.function import Function
 
-# How far ahead, in bytes, a loop asks for weights: what one core reads in one trip to memory.
-PREFETCH = 1024
+# How far ahead, in bytes, a loop asks for weights: past the page at whose end the CPU's own
+# prefetcher stops.
+PREFETCH = 6144
 
 
 def record_fields(record: Expr) -> tuple[Expr, Expr, Expr]:

@@ -74,7 +74,7 @@ def span_function(table: Table, heads: Heads, queries: int) -> Function:
             sums = zeros(f, queries, len(columns), lanes)
             with f.loop("i", 0, size) as i:
                 for line in range(0, columns.stop * element, LINE):
-                    f.prefetch(wanted + (first * size + i * columns.stop) * element + line, level=2)
+                    f.prefetch(wanted + (first * size + i * columns.stop) * element + line)
                 k = [heads.keys.read(tile, scales, first + c, i, lanes, lanes) for c in columns]
                 add_outer_product(f, sums, [q[i + query * size] for query in range(queries)], k)
             for query in range(queries):
@@ -100,7 +100,7 @@ def span_function(table: Table, heads: Heads, queries: int) -> Function:
             stop = f.let("stop", minimum(cells, end - offset))
             with f.loop("cell", maximum(0, begin - offset), stop) as cell:
                 for line in range(part * element, min(part + width, size) * element, LINE):
-                    f.prefetch(wanted + cell * (size * element) + line, level=2)
+                    f.prefetch(wanted + cell * (size * element) + line)
                 v = [heads.values.read(tile, scales, cell, c, lanes, n) for c, n in counts.items()]
                 p = [scores[offset + cell + query * SPAN] for query in range(queries)]
                 add_outer_product(f, sums, p, v)
