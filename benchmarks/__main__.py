@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from benchmarks.contenders import CONTENDERS, LMCAST, Settings
+from benchmarks.image import IMAGE_CONTENDERS, compare_image
 from benchmarks.sharing import compare_sharing
 from benchmarks.speed import QUICK_ROWS, ROWS, compare_speed
 
@@ -121,6 +122,26 @@ def depth(
 
     settings = Settings(_pick(only, CONTENDERS), threads, target.value, repetitions)
     compare_depths(sorted(set(at or [0, 512, 1024, 2048, 4096])), settings, plot)
+
+
+@app.command()
+def image(
+    photo: Annotated[Path, Option("--image", exists=True, dir_okay=False, help="A JPEG or PNG.")],
+    only: Annotated[
+        str, Option(help=f"Names or patterns, with commas: {', '.join(IMAGE_CONTENDERS)}.")
+    ] = "*",
+    threads: Threads = 2,
+    target: TargetOption = Target.NATIVE,
+    repetitions: Repetitions = 3,
+) -> None:
+    """Time whole processes that describe a photo with SmolVLM-256M.
+
+    Each one starts, loads the model, encodes every tile of the photo and picks 20 tokens greedily.
+    lmcast runs a bundle compiled beforehand with its defaults. llama.cpp runs Q8_0 and the f16
+    projector, with and without flash attention in both. The ratio is to the faster of the two.
+    """
+    settings = Settings(_pick(only, IMAGE_CONTENDERS), threads, target.value, repetitions)
+    compare_image(photo.absolute(), settings)
 
 
 @app.command()

@@ -16,7 +16,7 @@ from benchmarks.cache import cached
 
 @dataclass(frozen=True)
 class Model:
-    """A Llama: from the hub, or with seeded random weights if it has no `repository`."""
+    """A model from the hub, or a Llama with seeded random weights if it has no `repository`."""
 
     name: str
     repository: str | None
@@ -24,6 +24,7 @@ class Model:
 
 SMOL_135M = Model("135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SMOL_360M = Model("360M", "HuggingFaceTB/SmolLM2-360M-Instruct")
+SMOL_VLM = Model("VLM-256M", "HuggingFaceTB/SmolVLM-256M-Instruct")
 RANDOM_1B = Model("1.1B", None)
 
 # TinyLlama 1.1B's shape. Speed does not depend on the weights' values.
@@ -52,7 +53,7 @@ def checkpoint(model: Model) -> Path:
     """The model's folder, downloaded or generated on first use."""
     if model.repository is None:
         return cached(f"models/{model.name}/checkpoint", _write_random)
-    patterns = ["*config.json", "tokenizer.json", "model.safetensors"]
+    patterns = ["*config.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
     return Path(huggingface_hub.snapshot_download(model.repository, allow_patterns=patterns))
 
 

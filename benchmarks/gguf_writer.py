@@ -1,6 +1,7 @@
 """Write a Llama checkpoint with SmolLM2's tokenizer as an f16 GGUF, for llama.cpp to quantise.
 
-It shares no code with lmcast, so that a fault there cannot reach the peer's weights.
+Of SmolVLM, this writes the Llama inside. It shares no code with lmcast, so that a fault there
+cannot reach the peer's weights.
 """
 
 from pathlib import Path
@@ -14,10 +15,13 @@ from safetensors.numpy import load_file
 
 from benchmarks.checkpoints import read_json
 
+VISION_PREFIXES = ("model.vision_model.", "model.connector.")
+
 
 def write_gguf(checkpoint: Path, path: Path) -> None:
     """Convert the checkpoint folder into the file `path`."""
     config = read_json(checkpoint / "config.json")
+    config = config.get("text_config", config)
     head_size = config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
@@ -36,11 +40,18 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
+        if name.startswith(VISION_PREFIXES):
+            continue
         values = tensor.astype(np.float16 if tensor.ndim == 2 else np.float32)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = _pair_rotary_rows(values, head_size)
-        writer.add_tensor(f"{names[name.removesuffix('.weight')]}.weight", values)
+        module = name.replace(".text_model.", ".").removesuffix(".weight")
+        writer.add_tensor(f"{names[module]}.weight", values)
+    finish(writer)
 
+
+def finish(writer: gguf.GGUFWriter) -> None:
+    """Write out all that was added, and close the file."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -48,13 +59,14 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any]) -> None:
-    vocabulary = tokenizer["model"]["vocab"]
+    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary = tokenizer["model"]["vocab"] | special
     tokens = sorted(vocabulary, key=vocabulary.get)
-    special = {token["content"] for token in tokenizer["added_tokens"]}
+    merges = tokenizer["model"]["merges"]  # Each is "a b", or ["a", "b"] in newer files.
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in merges])
     writer.add_token_types(
         [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
     )

@@ -9,6 +9,7 @@ from benchmarks.cache import cached
 from benchmarks.checkpoints import Model, checkpoint
 from benchmarks.gguf_writer import write_gguf
 from benchmarks.machine import cpu_flags, cpu_key
+from benchmarks.mmproj_writer import write_mmproj
 
 LLAMA_CPP = "0.3.38"
 ORT_GENAI = "0.18.0"
@@ -59,6 +60,12 @@ def gguf_file(model: Model, weights: str, target: str) -> Path:
             _run(llama_python(target), "-m", "benchmarks.workers.quantize", source, path, weights)
 
     return cached(f"models/{model.name}/{weights}.gguf", build)
+
+
+def mmproj_file(model: Model) -> Path:
+    """The model's vision tower and connector, as llama.cpp's f16 projector."""
+    name = f"models/{model.name}/mmproj-F16.gguf"
+    return cached(name, lambda path: write_mmproj(checkpoint(model), path))
 
 
 def ort_folder(model: Model) -> Path:
