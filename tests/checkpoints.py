@@ -46,13 +46,29 @@ def write_llama(folder, dtype=torch.float32, shard_size="1GB", **config):
     return write_checkpoint(folder, config, dtype, shard_size)
 
 
+def model_class(config):
+    has_tower = hasattr(config, "vision_config")
+    return (
+        transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    )
+
+
 def write_checkpoint(folder, config, dtype=torch.float32, shard_size="1GB"):
     """Every parameter is random, at a scale where attention is far from uniform."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.state_dict().values():
-        if parameter.ndim > 1:
-            parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
+    model = model_class(config).from_config(config)
+    for name, parameter in model.state_dict().items():
+        if name.endswith(("put_min", "put_max")):  # where a linear layer clips
+            parameter.uniform_(1.5, 3).mul_(1 if name.endswith("max") else -1)
+        elif (
+            "vision" in name
+            and "embedding" in name
+            and "patch_embedding" not in name
+            and "projection" not in name
+        ):
+            parameter.normal_(0, 0.7)
+        elif parameter.ndim > 1:
+            parameter.normal_(0, 1.5 / parameter[0].numel() ** 0.5)
         else:
             parameter.normal_(0.8, 0.4 if parameter.numel() > 1 else 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -62,10 +78,11 @@ def write_checkpoint(folder, config, dtype=torch.float32, shard_size="1GB"):
     return folder
 
 
-def reference_logits(source, ids):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+def reference_logits(source, ids, **inputs):
+    kind = model_class(transformers.AutoConfig.from_pretrained(source))
+    model = kind.from_pretrained(source, dtype=torch.float32)
     with torch.inference_mode():
-        return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+        return model(torch.tensor([ids]), use_cache=False, **inputs).logits[0].numpy()
 
 
 def random_ids(count, seed=0):

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import lmcast
 from tests.checkpoints import write_llama
 from tests.families import write_family
+from tests.vision import VISION, write_vision
 
 settings.register_profile(
     "seeded",
@@ -40,8 +41,12 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """The checkpoint of each case in `FAMILIES`, written once. Tests must not change them."""
-    return cache(lambda case: write_family(tmp_path_factory.mktemp(case), case))
+    """The checkpoint of each case in `FAMILIES` and `VISION`. Tests must not change them."""
+    return cache(
+        lambda case: (write_vision if case in VISION else write_family)(
+            tmp_path_factory.mktemp(case), case
+        )
+    )
 
 
 @pytest.fixture(scope="session")

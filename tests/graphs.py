@@ -23,8 +23,8 @@ def rows(name, *inner, format=F32):
 
 
 def lowered(folder, **options):
-    graph, _ = lower(open_source(folder), read_options({"quant": "f32", "batch": 1, **options}))
-    return graph
+    options = read_options({"quant": "f32", "batch": 1, **options})
+    return lower(open_source(folder), options).graphs["step"]
 
 
 def planned(model, **options):
@@ -46,6 +46,10 @@ def interpreted_logits(graph, ids, chunk=None, wanted=None):
             "positions": start + np.arange(len(tokens)),
             "slots": np.zeros(len(tokens), int),
             "wanted": np.arange(len(tokens)) if wanted is None else np.array(wanted),
+            "given": np.zeros(len(tokens), int),
+            "embeddings": np.full(
+                (len(tokens), graph.marks["embedding"].width), np.nan, np.float32
+            ),
             "regimes": np.full(len(tokens), int(regime)),
         }
         results.append(interpret(graph, state | inputs)["logits"])

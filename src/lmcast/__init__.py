@@ -5,12 +5,14 @@ The names below are the public API. Every module inside the package is private.
 
 from lmcast.api import compile, load
 from lmcast.errors import BundleError, LmcastError, SourceError, UsageError
+from lmcast.runtime.embeddings import EncodedImage
 from lmcast.runtime.model import Model
 from lmcast.runtime.requests import Piece, Result
 from lmcast.version import __version__
 
 __all__ = [
     "BundleError",
+    "EncodedImage",
     "LmcastError",
     "Model",
     "Piece",

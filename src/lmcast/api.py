@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from lmcast.bundle.manifest import Manifest
@@ -21,8 +22,8 @@ def compile(
 ) -> Path:
     """Compile a Hugging Face id or a checkpoint folder into the bundle folder `output`.
 
-    The options are `quant`, `group`, `kv`, `context`, `batch`, `chunk`, `kv_tokens`, `memory`,
-    `target` and `jobs`.
+    The options are `quant`, `group`, `kv`, `context`, `batch`, `chunk`, `images`, `kv_tokens`,
+    `memory`, `target` and `jobs`.
     """
     from lmcast.bundle.write import check_destination
     from lmcast.compiler.options import read_options
@@ -43,11 +44,15 @@ def load(
     model: str | os.PathLike[str],
     *,
     threads: int | None = None,
+    image_max_tokens: int | None = None,
     progress: bool = False,
     **options: object,
 ) -> Model:
-    """Load a bundle. A source is compiled with `options` into the user's cache on first use."""
-    return Model(open_runner(model, threads, progress, options))
+    """Load a bundle. A source is compiled with `options` into the user's cache on first use.
+
+    With `image_max_tokens`, pictures are tiled more coarsely until they take at most that many.
+    """
+    return Model(open_runner(model, threads, progress, options, image_max_tokens))
 
 
 def open_runner(
@@ -55,19 +60,21 @@ def open_runner(
     threads: int | None,
     progress: bool,
     options: Mapping[str, object],
+    image_max_tokens: int | None = None,
 ) -> Runner:
+    start = partial(Runner, threads=threads, image_max_tokens=image_max_tokens)
     if looks_like_bundle(folder := Path(model).expanduser()):
         _check_options(folder, options)
-        return Runner(folder, threads)
+        return start(folder)
 
     from lmcast.compiler.implicit import cached_bundle
     from lmcast.compiler.options import read_options
 
     chosen = read_options(options)
     try:
-        return Runner(cached_bundle(_name(model), chosen, progress), threads)
+        return start(cached_bundle(_name(model), chosen, progress))
     except DamagedBundle:
-        return Runner(cached_bundle(_name(model), chosen, progress, rebuild=True), threads)
+        return start(cached_bundle(_name(model), chosen, progress, rebuild=True))
 
 
 def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) -> Manifest:
@@ -102,7 +109,8 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
         for name, value in given.items():
             if name not in fixed:
                 raise UsageError(f"bad compile option: {name} is not known")
-            if value not in (fixed[name], [fixed[name]]):
+            value = value[0] if isinstance(value, list) and len(value) == 1 else value
+            if value != fixed[name] and (name, value) != ("target", "native"):
                 raise UsageError(
                     f"{folder} was compiled with {name} {fixed[name]}; for {value}, "
                     "compile it again"

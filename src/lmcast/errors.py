@@ -32,8 +32,12 @@ def explain(error: "ValidationError") -> str:
             findings.append(f"{field} is missing")
         elif finding["type"] == "extra_forbidden":
             findings.append(f"{field} is not known")
+        elif field and isinstance(finding["input"], dict):
+            findings.append(f"in {field}, {message[0].lower()}{message[1:]}")
         elif field:
-            findings.append(f"{field} is {finding['input']!r} ({message[0].lower()}{message[1:]})")
+            findings.append(
+                f"{field} is {finding['input']!r:.80} ({message[0].lower()}{message[1:]})"
+            )
         else:
             findings.append(message)
     return "; ".join(findings)

@@ -1,8 +1,10 @@
 """Reading text as editors save it, and finding the user's cache."""
 
 import codecs
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,16 @@ def refuse_lfs_pointer(path: Path, head: bytes, error: type[LmcastError]) -> Non
     """Raise if `head`, the start of a file, is the stub that Git leaves without LFS."""
     if head.startswith(b"version https://git-lfs."):
         raise error(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Gives a path to errors that have none, such as a write to a full disk."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or path
+        raise
 
 
 def cache_folder() -> Path:

@@ -54,3 +54,7 @@ def test_a_pool_that_cannot_be_had_is_refused(family, tmp_path, options, cause):
 def test_a_small_pool_shortens_the_default_context_and_says_so(family):
     with pytest.warns(UserWarning, match="cut to 100"):
         assert planned(family("qwen2"), kv_tokens=100).manifest.settings.context == 100
+
+
+def test_a_model_with_only_rings_has_no_pool_to_limit_it(family):
+    assert planned(family("mistral"), kv_tokens=100).manifest.settings.context == 640

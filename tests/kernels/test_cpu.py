@@ -111,7 +111,7 @@ def test_qkv_with_rope_and_cache_writes(table, heads, half, kv, row_counts):
 
     keys, values = caches(heads, size, kv)
     outputs = [
-        ops.Rope()(
+        ops.Rope(start=half // 2)(
             ops.RmsNorm(1e-6)(project("q", 2 * heads, INT4), weights("gain", size)), partial
         ),
         CacheWrite()(keys, ops.Rope()(project("k", heads, INT4), angles), *where),
@@ -129,7 +129,8 @@ def test_qkv_with_rope_and_cache_writes(table, heads, half, kv, row_counts):
 @example(1, 14, 10, F32, 3, None)
 def test_attention(table, heads, group, size, kv, threads, window):
     q, where = rows("q", heads * group, size), paging(-(-(window + 36) // 32) if window else 20)
-    y = Attention(size**-0.5, window)(q, *caches(heads, size, kv), *where).reshape(q.width)
+    firsts = [rows("firsts", format=I32)] * (threads != 2)
+    y = Attention(size**-0.5, window)(q, *caches(heads, size, kv), *firsts, *where).reshape(q.width)
     run(table, [y, ops.Quantise()(y)], (1, 2, 8, 9, 37), threads)
 
 
@@ -150,10 +151,17 @@ def test_pointwise_ops_hold_from_tiny_values_to_huge_ones(table):
     values = np.r_[0, np.geomspace(1e-6, 1e6, 101), -np.geomspace(1e-6, 1e6, 101)].astype(
         np.float32
     )
-    ys = [op(x) for op in (ops.Silu(), ops.GeluTanh(), ops.SoftCap(30.0), ops.Scale(0.3))]
+    ys = [
+        op(x) for op in (ops.Silu(), ops.Gelu(), ops.GeluTanh(), ops.SoftCap(30.0), ops.Scale(0.3))
+    ]
     for y, check in zip(ys, checks(table, *ys), strict=True):
         found = check.launch({x: values[None]}, 1, 1)[y].view(np.float32)
-        assert np.allclose(found, y.op.evaluate([values.astype(np.float64)]), rtol=1e-5, atol=1e-12)
+        assert np.allclose(
+            found,
+            y.op.evaluate([values.astype(np.float64)]),
+            rtol=1e-5,
+            atol=5e-7 * (y.op == ops.Gelu()) + 1e-12,
+        )
 
 
 @every_table
@@ -168,7 +176,9 @@ def test_row_kernels(table, format, vocabulary, width):
         rows("regimes", format=I32), weights("short", width), weights("long", width)
     )
     angles = ops.Angles(1.2)(rows("positions", format=I32), chosen)
-    run(table, [ops.Quantise()(normed), selected, angles], (1, 5))
+    pooled = ops.Mean()(ops.Select()(ops.Centre()(x), rows("squares", 4, format=I32)))
+    clamped = ops.Clamp()(pooled, weights("low", width), weights("high", width))
+    run(table, [ops.Quantise()(normed), selected, angles, clamped], (1, 5))
 
 
 @pytest.mark.parametrize("name", TABLES)

@@ -130,8 +130,8 @@ def test_the_text_model_is_taken_out_of_a_multimodal_checkpoint(tmp_path, case, 
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 7}
     vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
     config = transformers.AutoConfig.for_model(outer, text_config=text, vision_config=vision)
-    with pytest.warns(UserWarning, match="only the text model"):
-        assert_matches_transformers(write_checkpoint(tmp_path, config))
+    graph = lowered(write_checkpoint(tmp_path, config), chunk=130, images=0)
+    assert relative_error(interpreted_logits(graph, IDS), reference_logits(tmp_path, IDS)) < 1e-4
 
 
 def test_layers_that_borrow_a_cache_run_only_for_wanted_rows_and_may_have_unused_weights(tmp_path):

@@ -142,3 +142,14 @@ def test_saved_rope_frequencies_are_ignored(checkpoint):
     with editing_tensors(checkpoint) as tensors:
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(10, np.float32)
     assert_matches_transformers(checkpoint)
+
+
+def test_scaling_that_is_added_to_a_newer_config_keeps_its_theta(checkpoint):
+    scaling = {"rope_type": "linear", "factor": 3.0}
+    with editing_json(checkpoint / "config.json") as config:
+        config["rope_parameters"] |= scaling
+    expected = reference_logits(checkpoint, IDS)
+    with editing_json(checkpoint / "config.json") as config:
+        config |= {"rope_parameters": {"rope_theta": 500.0}, "rope_scaling": scaling}
+    with pytest.warns(UserWarning, match="transformers drops it"):
+        assert relative_error(interpreted_logits(lowered(checkpoint), IDS), expected) < 1e-5

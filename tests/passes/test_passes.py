@@ -7,7 +7,7 @@ from lmcast.formats import F32
 from lmcast.ir.leaves import Constant
 from lmcast.ir.ops import Matmul
 from lmcast.ir.tensor import GraphError, Rows
-from lmcast.models import build_graph, read_config
+from lmcast.models import build_graphs, read_config
 from lmcast.models.state import Limits
 from lmcast.passes.fuse import fuse
 from lmcast.passes.narrow import narrow
@@ -21,7 +21,9 @@ IDS = random_ids(20)
 
 def test_narrowing_keeps_the_logits_and_spares_the_last_layer_its_unwanted_rows(tiny):
     checkpoint = open_source(tiny)
-    graph = build_graph(checkpoint, read_config(checkpoint.config), Limits(F32, 64, 1, 64, 64))
+    graph = build_graphs(
+        checkpoint, read_config(checkpoint.config), None, Limits(F32, 64, 1, 64, 64)
+    )["step"]
     narrowed = narrow(graph)
     before, after = (interpreted_logits(g, IDS, wanted=[3, 19]) for g in (graph, narrowed))
     assert relative_error(after, before) < 1e-6

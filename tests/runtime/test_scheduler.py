@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmcast.runtime.blocks import BlockManager
-from lmcast.runtime.scheduler import Retention, Ring, Scheduler, Sequence
+from lmcast.runtime.scheduler import Retention, Ring, Scheduler, Sequence, Span
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 3), st.integers(0, 40)), max_size=60))
@@ -44,7 +44,7 @@ def test_each_block_is_free_or_in_one_table_and_the_lowest_go_first(operations):
 )
 def test_every_sequence_finishes_and_steps_fit_a_program_and_the_pool(batch, chunk, pool, requests):
     blocks = BlockManager(pool, 4, np.zeros((batch, 7), np.int32).data)
-    scheduler = Scheduler(blocks, chunk, Retention())
+    scheduler = Scheduler(blocks, chunk, max(batch, chunk), Retention())
     plans = {Sequence(): (prompt + new, parks) for prompt, new, parks in requests}
     for sequence, (prompt, _, _) in zip(plans, requests, strict=True):
         scheduler.add(sequence, [0] * prompt)
@@ -82,7 +82,10 @@ def test_every_sequence_finishes_and_steps_fit_a_program_and_the_pool(batch, chu
 def test_a_row_never_reads_a_cell_that_its_ring_has_lost(reach, chunk, turns):
     ring = [None] * (reach - 1 + chunk)
     blocks = BlockManager(1, 100, np.zeros((1, 1), np.int32).data)
-    scheduler, sequence = Scheduler(blocks, chunk, Retention((Ring(len(ring), reach),))), Sequence()
+    scheduler, sequence = (
+        Scheduler(blocks, chunk, chunk, Retention((Ring(len(ring), reach),))),
+        Sequence(),
+    )
     for turn, (keep, new) in enumerate(turns):
         scheduler.add(sequence, sequence.tokens[:keep] + [turn] * new)
         while sequence.computed < len(sequence.tokens):
@@ -93,3 +96,32 @@ def test_a_row_never_reads_a_cell_that_its_ring_has_lost(reach, chunk, turns):
                 assert ring[position % len(ring)] == sequence.tokens[: position + 1]
             sequence.computed = stop
         scheduler.remove(sequence, park=True)
+
+
+@given(
+    st.integers(1, 3),
+    st.integers(1, 9),
+    st.lists(
+        st.lists(st.tuples(st.integers(0, 9), st.integers(1, 12)), max_size=3),
+        min_size=1,
+        max_size=5,
+    ),
+)
+def test_rows_that_see_each_other_share_a_step(batch, chunk, prompts):
+    capacity = max(chunk, 12 + batch - 1)
+    blocks = BlockManager(batch, 100, np.zeros((batch, 1), np.int32).data)
+    scheduler = Scheduler(blocks, chunk, capacity, Retention())
+    for parts in prompts:
+        end, spans = 0, []
+        for text, image in parts:
+            spans.append(Span(end + text, end := end + text + image, 0, is_whole=True))
+        scheduler.add(Sequence(), [0] * (end + 1), tuple(spans))
+    while step := scheduler.next_step():
+        assert sum(stop - sequence.computed for sequence, stop in step) <= capacity
+        for sequence, stop in step:
+            assert sequence.computed < stop
+            assert not any(span.start < stop < span.stop for span in sequence.spans)
+            sequence.computed = stop
+            if stop == len(sequence.tokens):
+                scheduler.remove(sequence)
+    assert not scheduler.running and not scheduler.waiting

@@ -77,7 +77,7 @@ def test_a_kept_prefix_gives_the_answer_of_a_cold_run_after_the_ring_has_wrapped
         (60, 5),
     ]:
         prompt = kept.tokens[:keep] + random_ids(new, seed=keep)
-        reused.append(runner.engine.retention.reusable(kept, prompt))
+        reused.append(runner.engine.reusable(kept, runner.encode(prompt)))
         warm = runner.generation(prompt, Sampling(max_tokens=3, ignore_eos=True), kept)
         runner.finish([warm])
         logits = runner.engine.logits[0].copy()

@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, processors
 
-from lmcast.runtime.prompts import encode
+from lmcast.runtime.prompts import Prompts
 from lmcast.text.streaming import Detokenizer, StopFilter
 from lmcast.text.template import ChatTemplate
 from lmcast.text.tokenizer import Tokenizer
@@ -66,7 +68,11 @@ def test_an_id_beyond_the_tokenizer_gives_no_text():
 
 @pytest.mark.parametrize("prompt", ["a b a b", "<s>a b", [{"role": "user", "content": "a"}]])
 def test_a_prompt_has_exactly_one_bos_and_is_never_truncated(prompt):
-    ids = encode(prompt, PIECES, 1000, None)
+    ids = (
+        Prompts(SimpleNamespace(vocabulary=1000, images=None), PIECES, None)
+        .encode(prompt, None)
+        .tokens
+    )
     assert ids[0] == 0 and ids.count(0) == 1
     assert len(ids) > 3
 

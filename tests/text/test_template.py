@@ -49,9 +49,13 @@ def test_a_template_that_fails_gives_its_reason(source, cause):
         ChatTemplate(source, SPECIAL).render(MESSAGES)
 
 
-def test_text_parts_join_and_other_parts_are_refused():
+def test_text_parts_join():
     template = ChatTemplate("{{ messages[0].content }}", SPECIAL)
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     assert template.render([{"role": "user", "content": parts}]) == "ab"
-    with pytest.raises(UsageError, match="only text"):
-        template.render([{"role": "user", "content": [{"type": "image", "image": "x.png"}]}])
+
+
+def test_a_template_that_reads_only_parts_gets_a_string_as_one():
+    source = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    messages = [{"role": "user", "content": "ab"}]
+    assert ChatTemplate(source, SPECIAL).render(messages, takes_parts=True) == "ab"

@@ -40,13 +40,23 @@ class Settings(Entry):
     context: int
     batch: int
     chunk: int
+    images: int
     kv_tokens: int
+
+
+class Images(Entry):
+    """How a prompt takes pictures."""
+
+    placeholder: int  # the token that stands for a part of one
+    filler: int  # the token of a row whose embedding is given
+    attention: Literal["causal", "both ways", "cross"]
+    tiler: dict[str, Any]
 
 
 class StateEntry(Entry):
     """The tensors that one block table addresses. A kind with a `reach` is a ring."""
 
-    kind: Literal["pages", "window", "convolution"]
+    kind: Literal["pages", "window", "convolution", "images"]
     table: str
     blocks: int
     cells: int
@@ -78,13 +88,20 @@ class LayerEntry(Entry):
 
 class ProgramEntry(Entry):
     name: str
+    graph: str
     rows: int
+    wanted: int
+    first_launch: int
     ops: int
     scratch: int
     devices: dict[str, int]
     inputs: list[str]
     outputs: list[str]
     tensors: dict[str, ScratchEntry]
+
+    @property
+    def launches(self) -> slice:
+        return slice(self.first_launch, self.first_launch + self.ops)
 
 
 class OpEntry(Entry):
@@ -139,11 +156,16 @@ class Manifest(Entry):
     libraries: list[Library]
     files: dict[FileName, File]
     state: list[StateEntry]
+    images: Images | None
+    needs_tokens: bool  # whether a row's token is looked up even if its embedding is given
     regime_length: int | None
     layers: list[LayerEntry]
     programs: list[ProgramEntry]
     launches: list[LaunchEntry]
     tensors: dict[str, TensorEntry]
+
+    def programs_of(self, graph: str) -> list[ProgramEntry]:
+        return [program for program in self.programs if program.graph == graph]
 
     def to_json(self) -> str:
         content = self.model_dump()

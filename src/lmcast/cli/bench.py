@@ -24,13 +24,17 @@ def bench(
         int, Option("-d", "--n-depth", min=0, help="Tokens already in the cache.")
     ] = 0,
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1)] = 3,
+    pictures: shared.Pictures = None,
+    image_max_tokens: shared.ImageMaxTokens = None,
     threads: shared.Threads = None,
     as_json: shared.Json = False,
 ) -> None:
     """Measure prefill and decode speed."""
     name = shared.one_model(model, model_option)
-    runner = api.open_runner(name, shared.unless_automatic(threads), True, options)
-    report = tool.bench(runner, prompt, new, depth, repetitions)
+    runner = api.open_runner(
+        name, shared.unless_automatic(threads), True, options, image_max_tokens
+    )
+    report = tool.bench(runner, prompt, new, depth, repetitions, pictures or ())
     if as_json:
         print(json.dumps(asdict(report)))
         return
@@ -40,3 +44,8 @@ def bench(
             rate = f"{speed.tokens_per_second:9.1f} tokens/s"
             spread = f"{speed.slowest:.1f} to {speed.fastest:.1f}"
             print(f"{phase:<8}{speed.tokens:>6} tokens {rate} ({spread})")
+    for image in report.images:
+        spread = f"{image.fastest:.2f} to {image.slowest:.2f}"
+        print(
+            f"{'image':<8}{image.tokens:>6} tokens {image.seconds:9.2f} s ({spread}), {image.file}"
+        )

@@ -10,8 +10,7 @@ from typer import Argument, Option
 from lmcast import api
 from lmcast.cli import shared
 from lmcast.errors import UsageError
-from lmcast.tools.plan import Report
-from lmcast.tools.plan_page import plan_page
+from lmcast.files import naming
 
 
 @shared.with_compile_options
@@ -21,16 +20,24 @@ def plan(
     bandwidth: Annotated[
         float, Option(metavar="GB/S", help="How fast the machine reads memory, for the ceiling.")
     ] = 30,
+    pictures: shared.Pictures = None,
+    image_max_tokens: shared.ImageMaxTokens = None,
     as_json: shared.Json = False,
     full: Annotated[bool, Option("--full", help="With --json, the whole manifest.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page.")] = None,
 ) -> None:
     """Show a model's programs and memory, without fetching its weights."""
+    # Imported here, so that other commands start without Pillow.
+    from lmcast.tools.plan import Report, lay_out
+    from lmcast.tools.plan_page import plan_page
+
     if full and not as_json:
         raise UsageError("--full goes with --json")
     if not 0 < bandwidth * 1e9 < math.inf:
         raise UsageError("--bandwidth must be a positive number of GB/s")
-    report = Report(api.manifest_of(model, options), bandwidth * 1e9)
+    manifest = api.manifest_of(model, options)
+    report = Report(manifest, bandwidth * 1e9, lay_out(manifest, pictures or (), image_max_tokens))
     if html:
-        html.expanduser().write_text(plan_page(report), encoding="utf-8")
+        with naming(html):
+            html.expanduser().write_text(plan_page(report), encoding="utf-8")
     print(json.dumps(report.as_json(full), indent=1) if as_json else "\n".join(report.lines()))

@@ -25,6 +25,8 @@ def run(
     file: Annotated[
         Path | None, Option("-f", "--file", help="Read the prompt from a file.")
     ] = None,
+    pictures: shared.Pictures = None,
+    image_max_tokens: shared.ImageMaxTokens = None,
     system: Annotated[
         str | None, Option("--system", "--system-prompt", help="The system message.")
     ] = None,
@@ -42,7 +44,9 @@ def run(
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
     threads: shared.Threads = None,
-    verbose: Annotated[bool, Option("-v", "--verbose", help="Show the bundle's settings.")] = False,
+    verbose: Annotated[
+        bool, Option("-v", "--verbose", help="Show the settings, and each tiling.")
+    ] = False,
     profile: Annotated[bool, Option("--profile", help="Time each kernel.")] = False,
 ) -> None:
     """Answer a prompt, or chat."""
@@ -71,15 +75,22 @@ def run(
 
     start = time.perf_counter()
     runner = api.open_runner(
-        shared.one_model(model, model_option), unless_automatic(threads), True, options
+        shared.one_model(model, model_option),
+        unless_automatic(threads),
+        True,
+        options,
+        image_max_tokens,
     )
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:
         terminal.describe(runner)
+    session = terminal.Terminal(runner, system, sampling, verbose)
+    for image in pictures or ():
+        session.attach(image)
     with runner.profiling() if profile else contextlib.nullcontext() as times:
         if prompt is None:
-            terminal.chat(runner, system, sampling)
+            session.chat()
         else:
-            terminal.answer(runner, prompt, system, raw, sampling)
+            session.answer(prompt, raw)
     if times:
         note("\n".join(profile_lines(times)))

@@ -21,6 +21,12 @@ Threads = Annotated[
     int | None,
     Option("-t", "--threads", min=-1, help="Default: the cores that this process may use."),
 ]
+Pictures = Annotated[
+    list[str] | None, Option("--image", metavar="FILE", help="A picture. May be repeated.")
+]
+ImageMaxTokens = Annotated[
+    int | None, Option(min=1, metavar="N", help="Give up detail until a picture takes at most N.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 _COMPILE_OPTIONS = {
@@ -50,6 +56,10 @@ _COMPILE_OPTIONS = {
     "batch": Annotated[int | None, Option(help="Sequences at once. Default: 8.")],
     "chunk": Annotated[
         int | None, Option("-b", "--chunk", help="Prefill rows a step. Default: 128.")
+    ],
+    "images": Annotated[
+        int | None,
+        Option(help="Pictures in a sequence that needs state for them; 0 is no tower. Default: 4."),
     ],
     "kv_tokens": Annotated[
         int | None,

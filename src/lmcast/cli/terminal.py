@@ -1,9 +1,14 @@
 """How `lmcast run` shows answers, and reads the turns of a chat."""
 
+from __future__ import annotations
+
 import contextlib
+import os
+import shlex
 import sys
 import time
 from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING
 
 from lmcast.cli.shared import note
 from lmcast.errors import UsageError
@@ -11,6 +16,10 @@ from lmcast.runtime.chat import Chat
 from lmcast.runtime.requests import Piece
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
+from lmcast.text.parts import with_images
+
+if TYPE_CHECKING:
+    from lmcast.runtime.pictures import Picture
 
 
 def describe(runner: Runner) -> None:
@@ -24,33 +33,78 @@ def describe(runner: Runner) -> None:
     )
 
 
-def answer(runner: Runner, text: str, system: str | None, raw: bool, sampling: Sampling) -> None:
-    if not raw and system is None and runner.tokenizer and not runner.tokenizer.template:
-        note("warning: this model has no chat template, so the prompt is continued as raw text")
-        raw = True
-    if raw:
-        generation = runner.generation(text, sampling)
-        _show(runner.pieces(generation), len(generation.prompt), 0, sampling)
-    else:
-        _take_turn(Chat(runner, system), text, sampling)
+class Terminal:
+    """Pictures are attached one by one, and go with the next question."""
+
+    def __init__(
+        self, runner: Runner, system: str | None, sampling: Sampling, verbose: bool
+    ) -> None:
+        self._runner, self._system, self._sampling = runner, system, sampling
+        self._conversation, self._verbose = Chat(runner, system), verbose
+        self._attached: list[Picture] = []
+
+    def attach(self, path: str) -> None:
+        self._attached.append(picture := self._runner.prompts.open_picture(path))
+        if self._verbose:
+            note("{}: {} × {} as {}".format(path[:200], *picture.size, picture.layout))
+
+    def answer(self, text: str, raw: bool) -> None:
+        tokenizer = self._runner.tokenizer
+        if not raw and self._system is None and tokenizer and not tokenizer.template:
+            note("warning: this model has no chat template, so the prompt is continued as raw text")
+            raw = True
+        if raw:
+            generation = self._runner.generation(with_images(text, self._attached), self._sampling)
+            self._report_pictures()
+            _show(self._runner.pieces(generation), len(generation.prompt.tokens), 0, self._sampling)
+        else:
+            self._take_turn(text)
+
+    def chat(self) -> None:
+        if not (self._runner.tokenizer and self._runner.tokenizer.template):
+            raise UsageError(
+                "this model has no chat template, so it cannot chat; use --raw with -p"
+            )
+        for line in _lines():
+            if line in ("/exit", "/quit"):
+                return
+            try:
+                if line == "/clear":
+                    self._conversation.clear()
+                    self._attached.clear()
+                elif line.partition(" ")[0] == "/image":
+                    self.attach(_path_in(line.removeprefix("/image").strip()))
+                    note("The picture goes with your next message.")
+                elif line:
+                    self._take_turn(line)
+            except UsageError as error:
+                note(f"error: {error}")
+            except KeyboardInterrupt:
+                print(flush=True)
+
+    def _take_turn(self, text: str) -> None:
+        turn = self._conversation.ask(text, self._sampling, self._attached)
+        self._report_pictures()
+        if turn.dropped_turns:
+            turns = "turn" if turn.dropped_turns == 1 else f"{turn.dropped_turns} turns"
+            note(f"The context is full: dropped the oldest {turns}.")
+        fed = turn.prompt_tokens - turn.cached_tokens
+        _show(turn.pieces, fed, turn.cached_tokens, self._sampling)
+
+    def _report_pictures(self) -> None:
+        for picture in self._attached:
+            note(f"image: {picture.layout.tokens} tokens in {picture.seconds:.2f} s")
+        self._attached = []
 
 
-def chat(runner: Runner, system: str | None, sampling: Sampling) -> None:
-    if not (runner.tokenizer and runner.tokenizer.template):
-        raise UsageError("this model has no chat template, so it cannot chat; use --raw with -p")
-    conversation = Chat(runner, system)
-    for line in _lines():
-        if line in ("/exit", "/quit"):
-            return
-        try:
-            if line == "/clear":
-                conversation.clear()
-            elif line:
-                _take_turn(conversation, line, sampling)
-        except UsageError as error:
-            note(f"error: {error}")
-        except KeyboardInterrupt:
-            print(flush=True)
+def _path_in(text: str) -> str:
+    """As it was typed, or as a terminal quotes a file that is dropped on it."""
+    if not text:
+        raise UsageError("/image takes the path of a picture")
+    with contextlib.suppress(ValueError):
+        if not os.path.exists(text) and len(words := shlex.split(text)) == 1:  # noqa: PTH110
+            return words[0]
+    return text
 
 
 def _lines() -> Iterator[str]:
@@ -59,21 +113,15 @@ def _lines() -> Iterator[str]:
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` editing and history)
-    note("/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
+    note(
+        "/image FILE adds a picture, /clear forgets all, Ctrl-C stops an answer, and Ctrl-D leaves."
+    )
     with contextlib.suppress(EOFError):
         while True:
             if not sys.stdout.isatty():
                 print("> ", end="", file=sys.stderr, flush=True)
             yield input("> " if sys.stdout.isatty() else "").strip()
     note("")
-
-
-def _take_turn(conversation: Chat, text: str, sampling: Sampling) -> None:
-    turn = conversation.ask(text, sampling)
-    if turn.dropped_turns:
-        turns = "turn" if turn.dropped_turns == 1 else f"{turn.dropped_turns} turns"
-        note(f"The context is full: dropped the oldest {turns}.")
-    _show(turn.pieces, turn.prompt_tokens - turn.cached_tokens, turn.cached_tokens, sampling)
 
 
 def _show(pieces: Generator[Piece, None, None], fed: int, cached: int, sampling: Sampling) -> None:

@@ -19,8 +19,10 @@ from lmcast.tools import verify as tool
 def verify(
     bundle: Annotated[Path, Argument(metavar="BUNDLE")],
     text: Annotated[
-        Path | None, Option(help="Measure on this file. Default: a built-in page.")
+        Path | None, Option(help="The text to measure on, or the question about --image.")
     ] = None,
+    pictures: shared.Pictures = None,
+    image_max_tokens: shared.ImageMaxTokens = None,
     source: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
     tolerance: Annotated[
         float | None, Option(min=0, help="Most mean KL. Default: by format.")
@@ -33,7 +35,11 @@ def verify(
         raise BundleError(f"{bundle} is not a bundle; make one with `lmcast compile`")
     content = read_text(text, UsageError) if text else None
     report = tool.verify(
-        Runner(bundle, shared.unless_automatic(threads)), content, source, tolerance
+        Runner(bundle, shared.unless_automatic(threads), image_max_tokens),
+        content,
+        source,
+        tolerance,
+        pictures or (),
     )
     print(json.dumps(asdict(report)) if as_json else "\n".join(_lines(report)))
     if not report.passed:

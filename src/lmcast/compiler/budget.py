@@ -9,6 +9,7 @@ from lmcast.compiler.lowering import Planned, plan_model
 from lmcast.compiler.options import Options
 from lmcast.devices.cpu.plan import size_of
 from lmcast.errors import UsageError
+from lmcast.ir.graph import STEP
 from lmcast.ir.leaves import BlockTable
 from lmcast.ir.paged import CacheWrite
 from lmcast.models.state import CELLS
@@ -41,7 +42,7 @@ def plan_within_memory(checkpoint: Checkpoint, options: Options) -> Planned:
 
 def _block_bytes(planned: Planned) -> int:
     """The most that one block of the pool takes, over all layers."""
-    writes = (t for t in planned.plan.graph.tensors if isinstance(t.op, CacheWrite))
+    writes = (t for t in planned.plan.graphs[STEP].tensors if isinstance(t.op, CacheWrite))
     tables = ((write, write.inputs[-1].op) for write in writes)
     pages = (w for w, table in tables if isinstance(table, BlockTable) and table.kind == "pages")
     return sum(aligned(size_of(write, 0) // write.dim(0)) for write in pages)
@@ -95,6 +96,8 @@ def _savings(planned: Planned) -> Mapping[str, object]:
         "quant": "int4",
         "group": 128,
     }
+    if planned.images:
+        smallest["images"] = int(planned.images.attention == "cross")
     return {name: value for name, value in smallest.items() if getattr(settings, name) != value}
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lmcast.files import naming
+
 _DIGEST = hashlib.sha256().digest_size
 
 
@@ -31,7 +33,10 @@ class BuildCache:
             return entry[_DIGEST:]
         content = build()
         self.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as drafts:
+        with (
+            naming(self.folder),
+            tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as drafts,
+        ):
             draft = Path(drafts, key)
             draft.write_bytes(hashlib.sha256(content).digest() + content)
             draft.replace(path)

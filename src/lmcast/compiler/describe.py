@@ -2,15 +2,16 @@
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import cast
 
 from lmcast.bundle import manifest as entries
 from lmcast.bundle.manifest import Manifest
 from lmcast.compiler.lowering import Planned
 from lmcast.devices.cpu.plan import Launch, Place, Plan, Program, shape_of, size_of
-from lmcast.ir.graph import computed
+from lmcast.ir.graph import STEP, computed
 from lmcast.ir.leaves import BlockTable, Input, Leaf, Regimes
-from lmcast.ir.ops import Matmul
-from lmcast.ir.paged import Attention, CacheWrite, reach, storage
+from lmcast.ir.ops import Embed, Matmul
+from lmcast.ir.paged import Attention, CacheWrite, storage
 from lmcast.ir.tensor import Columns, Tensor
 from lmcast.kernels.cpu.kernel import arguments
 from lmcast.sources import Checkpoint
@@ -21,24 +22,26 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
     """All but the libraries and the files, which only a compile makes."""
     plan, entry = planned.plan, _Entries(planned.plan)
     family = checkpoint.config["model_type"]
-    regimes = (tensor.op for tensor in plan.graph.tensors if isinstance(tensor.op, Regimes))
+    regimes = (tensor.op for tensor in plan.places if isinstance(tensor.op, Regimes))
     return Manifest(
         producer=f"lmcast {__version__}",
         source=entries.Source(name=checkpoint.name, revision=checkpoint.revision, family=family),
         settings=planned.settings,
-        vocabulary=plan.graph.outputs["logits"].width,
+        vocabulary=plan.logits.width,
         end_tokens=list(checkpoint.end_tokens),
         special_tokens=dict(checkpoint.tokenizer.special_tokens) if checkpoint.tokenizer else {},
         buffers={name: plan.sizes[name] for name in entries.BUFFERS},
         libraries=[],
         files={},
         state=entry.state(),
+        images=planned.images,
+        needs_tokens=sum(t.op == Embed() for t in plan.graphs[STEP].tensors) > 1,
         regime_length=next((op.length for op in regimes), None),
         layers=entry.layers(),
         programs=[entry.program(program) for program in plan.programs],
-        launches=[entry.launch(index, launch) for index, launch in enumerate(plan.launches)],
+        launches=[entry.launch(launch) for launch in plan.launches],
         tensors={
-            entry.name(tensor): _tensor(tensor, place, plan.programs[-1].rows)
+            entry.name(tensor): _tensor(tensor, place, plan.shapes[tensor])
             for tensor, place in plan.places.items()
         },
     )
@@ -49,10 +52,15 @@ class _Entries:
     plan: Plan
 
     @cached_property
-    def _names(self) -> dict[Tensor, str]:
-        graph = self.plan.graph
-        names = {tensor: f"%{index}" for index, tensor in enumerate(computed(graph.tensors))}
-        return names | {t.origin: name for name, t in {**graph.marks, **graph.outputs}.items()}
+    def _names(self) -> dict[Tensor | Launch, str]:
+        graphs = self.plan.graphs.values()
+        tensors = (tensor for graph in graphs for tensor in computed(graph.tensors))
+        named = (item for graph in graphs for item in {**graph.marks, **graph.outputs}.items())
+        return {
+            **{launch: f"temporary.{index}" for index, launch in enumerate(self.plan.launches)},
+            **{tensor: f"%{index}" for index, tensor in enumerate(tensors)},
+            **{tensor.origin: name for name, tensor in named},
+        }
 
     def name(self, tensor: Tensor) -> str:
         owner = storage(tensor)
@@ -61,7 +69,8 @@ class _Entries:
         return f"{name}[:,{tensor.offset}:{tensor.offset + tensor.width}]" if is_part else name
 
     def state(self) -> list[entries.StateEntry]:
-        readers = self.plan.graph.readers
+        tensors = (tensor for graph in self.plan.graphs.values() for tensor in graph.tensors)
+        writes = [tensor for tensor in tensors if isinstance(tensor.op, CacheWrite)]
         return [
             entries.StateEntry(
                 kind=tensor.op.kind,
@@ -69,9 +78,9 @@ class _Entries:
                 blocks=tensor.op.blocks,
                 cells=tensor.op.cells,
                 reach=tensor.op.reach,
-                tensors=[self.name(r) for r in readers[tensor] if isinstance(r.op, CacheWrite)],
+                tensors=[self.name(write) for write in writes if write.inputs[-1] is tensor],
             )
-            for tensor in self.plan.graph.tensors
+            for tensor in self.plan.places
             if isinstance(tensor.op, BlockTable)
         ]
 
@@ -79,41 +88,41 @@ class _Entries:
         stored = {
             t: i for i, launch in enumerate(self.plan.launches) for t in launch.region.outputs
         }
-        marks = self.plan.graph.marks
+        marks = self.plan.graphs[STEP].marks
         return [entries.LayerEntry(tensor=name, launch=stored[t]) for name, t in marks.items()]
 
     def program(self, program: Program) -> entries.ProgramEntry:
-        launches, tensors = self.plan.launches, {}
+        graph, tensors = self.plan.graphs[program.graph], {}
         for key, life in program.lifetimes.items():
             if isinstance(key, Tensor):
-                name = self.name(key)
-                shape, format = shape_of(key, program.rows), key.format.name
+                name, format = self.name(key), key.format.name
+                shape = shape_of(key, program.capacity.of(key))
             else:
-                name, shape, format = _temporary(life.first), [life.size], "bytes"
-            tensors[name] = entries.ScratchEntry(
-                buffer="scratch",
-                offset=program.offsets[key],
-                shape=shape,
-                format=format,
-                **asdict(life),
-            )
+                name, shape, format = self._names[cast(Launch, key)], [life.size], "bytes"
+            place = {"buffer": "scratch", "offset": program.offsets[key], **asdict(life)}
+            tensors[name] = entries.ScratchEntry(shape=shape, format=format, **place)
         return entries.ProgramEntry(
-            name=f"step_{program.rows}",
-            rows=program.rows,
-            ops=len(launches),
+            name=program.name,
+            graph=program.graph,
+            rows=program.capacity.rows,
+            wanted=program.capacity.wanted,
+            first_launch=program.launches.start,
+            ops=len(program.launches),
             scratch=program.scratch,
-            devices={"cpu": len(launches)},
-            inputs=[t.op.name for t in self.plan.places if isinstance(t.op, Input)],
-            outputs=list(self.plan.graph.outputs),
+            devices={"cpu": len(program.launches)},
+            inputs=[t.op.name for t in graph.tensors if isinstance(t.op, Input)],
+            outputs=list(graph.outputs),
             tensors=tensors,
         )
 
-    def launch(self, index: int, launch: Launch) -> entries.LaunchEntry:
+    def launch(self, launch: Launch) -> entries.LaunchEntry:
         region = launch.region
         matrices = [t.inputs[1] for t in region.tensors if isinstance(t.op, Matmul)]
-        attentions = [t for t in region.tensors if isinstance(t.op, Attention)]
+        # What cross-attention reads depends on the images, and not on a row's position.
+        tables = {t: t.inputs[-1].op for t in region.tensors if isinstance(t.op, Attention)}
+        attentions = [t for t, table in tables.items() if getattr(table, "kind", "") != "images"]
         caches = [cache for attention in attentions for cache in attention.inputs[1:3]]
-        temporary = [_temporary(index)] if launch.code.kernel.temporary.size(1) else []
+        temporary = [self._names[launch]] if launch.code.kernel.temporary.size(1) else []
         return entries.LaunchEntry(
             kernel=launch.code.name,
             rows=str(launch.rows),
@@ -132,19 +141,10 @@ class _Entries:
             row_macs=sum(matrix.dim(0) * matrix.width for matrix in matrices),
             position_bytes=sum(size_of(c, 0) // (c.dim(0) * c.dim(2)) for c in caches),
             position_macs=sum(2 * attention.width for attention in attentions),
-            window=next(map(reach, attentions), None),
+            window=next((getattr(table, "reach", None) for table in tables.values()), None),
         )
 
 
-def _temporary(launch: int) -> str:
-    return f"temporary.{launch}"
-
-
-def _tensor(tensor: Tensor, place: Place, rows: int) -> entries.TensorEntry:
-    return entries.TensorEntry(
-        buffer=place.buffer,
-        offset=place.offset,
-        size=size_of(tensor, rows),
-        shape=shape_of(tensor, rows),
-        format=tensor.format.name,
-    )
+def _tensor(tensor: Tensor, place: Place, shape: list[int]) -> entries.TensorEntry:
+    size, format = size_of(tensor, shape[0]), tensor.format.name
+    return entries.TensorEntry(**asdict(place), size=size, shape=shape, format=format)

@@ -1,5 +1,6 @@
 """The compile options, their limits and their defaults."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Annotated, Literal
@@ -27,6 +28,7 @@ class Options(BaseModel):
     context: int | None = Field(default=None, ge=1, le=LONGEST_CONTEXT)
     batch: int = Field(default=8, ge=1, le=1024)
     chunk: int = Field(default=128, ge=1, le=8192)
+    images: int = Field(default=4, ge=0, le=64)
     kv_tokens: int | None = Field(default=None, ge=1, lt=2**35)
     memory: Annotated[int, BeforeValidator(read_size)] | None = None
     target: str = "native"
@@ -49,7 +51,14 @@ class Options(BaseModel):
             return TABLES[self.target]
         return next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
 
-    def limits(self, trained_context: int) -> Limits:
+    def limits(
+        self,
+        trained_context: int,
+        together: int = 0,
+        image_positions: int = 0,
+        widest: float = math.inf,
+    ) -> Limits:
+        """`together` and `image_positions` are for one image. No layer sees more than `widest`."""
         context = self.context or min(4096, trained_context)
         if context > trained_context:
             warnings.warn(
@@ -57,7 +66,10 @@ class Options(BaseModel):
                 "answers may get worse beyond that",
                 stacklevel=1,
             )
-        tokens = self.kv_tokens or self.batch * (context + -context % CELLS)
+        has_pages = widest >= context
+        tokens = (self.kv_tokens if has_pages else None) or self.batch * (
+            context + -context % CELLS
+        )
         if tokens < context and self.context:
             raise UsageError(
                 f"--kv-tokens {tokens} cannot hold one sequence of --context {context}; "
@@ -66,7 +78,13 @@ class Options(BaseModel):
         if tokens < context:
             warnings.warn(f"the context is cut to {tokens}, to fit --kv-tokens", stacklevel=1)
         kv = ELEMENTS[self.kv or ("f32" if self.quant == "f32" else "f16")]
-        return Limits(kv, min(context, tokens), self.batch, max(self.batch, self.chunk), tokens)
+        context = min(context, tokens)
+        together = min(together, context)
+        # An image's rows come in one step, beside the rows of the sequences that are decoding.
+        rows = max(self.batch, self.chunk, together + self.batch - 1)
+        return Limits(
+            kv, context, self.batch, rows, tokens, together, self.images * image_positions
+        )
 
     def settle(self, limits: Limits, parameters: int) -> Settings:
         """Fill in the defaults that depend on the model."""
@@ -77,6 +95,7 @@ class Options(BaseModel):
             context=limits.context,
             batch=self.batch,
             chunk=self.chunk,
+            images=self.images,
             kv_tokens=limits.kv_tokens,
         )
 
@@ -86,9 +105,3 @@ def read_options(given: Mapping[str, object]) -> Options:
         return Options.model_validate({k: v for k, v in given.items() if v is not None})
     except ValidationError as cause:
         raise UsageError(f"bad compile option: {explain(cause)}") from cause
-
-
-def capacities(settings: Settings) -> list[int]:
-    """The row capacity of each program: powers of two up to the batch, the batch, and the chunk."""
-    powers = (1 << exponent for exponent in range(settings.batch.bit_length()))
-    return sorted({*powers, settings.batch, settings.chunk})

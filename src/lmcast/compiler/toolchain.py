@@ -16,7 +16,7 @@ from lmcast.compiler.progress import Workers
 from lmcast.devices.cpu import host
 from lmcast.devices.cpu.library import Unit
 from lmcast.errors import LmcastError
-from lmcast.files import cache_folder
+from lmcast.files import cache_folder, naming
 
 # Linking against an old glibc lets a bundle load on old systems too.
 _GLIBC = "2.17"
@@ -46,7 +46,7 @@ class Toolchain:
         return self.cache.fetch(self._key(unit), lambda: self._run(files, arguments, "unit.o"))
 
     def _run(self, files: Mapping[str, bytes], arguments: Sequence[str], output: str) -> bytes:
-        with tempfile.TemporaryDirectory(prefix="lmcast-") as folder:
+        with tempfile.TemporaryDirectory(prefix="lmcast-") as folder, naming(Path(folder)):
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             shared = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(self.cache.folder.parent / "zig")

@@ -7,6 +7,10 @@ from functools import cached_property
 from lmcast.ir.leaves import Leaf
 from lmcast.ir.tensor import Mark, Tensor, View
 
+# The names of a model's graphs: a step of the text model, one run of the image tower, and the keys
+# and values that cross-attention takes from the tower's results.
+STEP, TOWER, CROSS = "step", "tower", "cross"
+
 
 @dataclass(frozen=True)
 class Graph:

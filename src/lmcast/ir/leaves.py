@@ -36,11 +36,11 @@ class Input(Leaf):
 class BlockTable(Input):
     """For each slot, the blocks of one kind of state.
 
-    Pages are handed out as a sequence grows. In any other kind each slot owns a ring of blocks,
-    from which a row reads `reach` positions.
+    Pages are handed out as a sequence grows. In any other kind each slot owns its blocks. With a
+    `reach` they are a ring, from which a row reads that many positions.
     """
 
-    kind: Literal["pages", "window", "convolution"]
+    kind: Literal["pages", "window", "convolution", "images"]
     blocks: int
     cells: int  # positions in a block
     reach: int | None = None
@@ -58,6 +58,13 @@ class State(Leaf):
     """Kept from step to step."""
 
     buffer: ClassVar[str] = "state"
+
+
+@dataclass(frozen=True)
+class Transient(State):
+    """State that is written and read within one step, and so lies in scratch."""
+
+    buffer: ClassVar[str] = "scratch"
 
 
 @dataclass(frozen=True)

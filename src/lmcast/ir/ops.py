@@ -93,6 +93,22 @@ class GeluTanh(Pointwise):
 
 
 @dataclass(frozen=True)
+class Gelu(Pointwise):
+    def evaluate(self, inputs: list[Array]) -> Array:
+        (x,) = inputs
+        return np.asarray(x / 2 * np.vectorize(math.erfc, [x.dtype])(x * -(0.5**0.5)))
+
+
+@dataclass(frozen=True)
+class Clamp(Pointwise):
+    """The first input, kept between the second and the third."""
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        x, low, high = inputs
+        return np.asarray(np.minimum(np.maximum(x, low), high))
+
+
+@dataclass(frozen=True)
 class Scale(Pointwise):
     factor: float
 
@@ -130,6 +146,35 @@ class RmsNorm(RowOp):
     def evaluate(self, inputs: list[Array]) -> Array:
         x, weight = inputs
         return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.eps) * weight)
+
+
+@dataclass(frozen=True)
+class Centre(RowOp):
+    """Each row less its mean. With `RmsNorm` and `Add` it makes a layer norm."""
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        (x,) = inputs
+        require_activations(x)
+        require(len(x.shape) == 2, "x is [rows, width]")
+        return x.type
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        (x,) = inputs
+        return np.asarray(x - x.mean(axis=1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Mean(RowOp):
+    """[rows, count, width] averaged to [rows, width]."""
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        (x,) = inputs
+        require_activations(x)
+        require(len(x.shape) == 3, "x is [rows, count, width]")
+        return Type((x.shape[0], x.dim(2)))
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        return np.asarray(inputs[0].mean(axis=1))
 
 
 @dataclass(frozen=True)
@@ -173,29 +218,30 @@ class Embed(Gather):
 
 @dataclass(frozen=True)
 class Select(Gather):
-    """Some of the step's rows."""
+    """Some of the step's rows: one for each row of the result, or several side by side."""
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:
         x, indices = inputs
         require(x.rows and x.format in (F32, I32), "x is f32 or i32 rows")
-        require_indices(indices, indices)
-        return Type((indices.shape[0], *x.shape[1:]), x.format)
+        require(indices.rows and indices.format == I32, "the indices are i32 rows")
+        return Type((*indices.shape, *x.shape[1:]), x.format)
 
 
 @dataclass(frozen=True)
 class Choose(RowOp):
-    """For each row, the vector that its index picks from the other inputs."""
+    """For each row, the other input that its index picks. Each is a vector, or rows."""
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:
-        indices, first, *others = inputs
+        indices, *options = inputs
         require_indices(indices, indices)
-        for vector in (first, *others):
-            _vector(vector, first)
-        return Type((indices.shape[0], first.dim(0)))
+        result = Type((indices.shape[0], options[0].dim(-1)))
+        allowed = result, Type(result.shape[1:])
+        require(all(x.type in allowed for x in options), "the options are f32 and of one width")
+        return result
 
     def evaluate(self, inputs: list[Array]) -> Array:
-        indices, *vectors = inputs
-        return np.asarray(np.stack(vectors)[indices])
+        indices, *options = inputs
+        return np.asarray(np.choose(indices[:, None], options))
 
 
 @dataclass(frozen=True)
@@ -222,10 +268,12 @@ class Angles(RowOp):
 
 @dataclass(frozen=True)
 class Rope(RowOp):
-    """Rotates value i of each head with value i + n, by the i-th of the row's n angles.
+    """Rotates 2n values of each head, from `start`: the i-th with the (i + n)-th.
 
-    Values past the first 2n stay as they are.
+    The angle is the i-th of the row's n. The other values stay as they are.
     """
+
+    start: int = 0
 
     def span(self, result: Tensor) -> int | None:
         return result.dim(2)
@@ -234,14 +282,17 @@ class Rope(RowOp):
         x, angles = inputs
         require_activations(x, angles)
         require(len(x.shape) == 3 and angles.shape[:-1] == x.shape[:1], "x is [rows, heads, size]")
-        require(angles.width % 2 == 0 and angles.width <= x.dim(2), "the angles must fit a head")
+        require(
+            angles.width % 2 == 0 and self.start + angles.width <= x.dim(2),
+            "the angles must fit a head",
+        )
         return x.type
 
     def evaluate(self, inputs: list[Array]) -> Array:
         x, angles = inputs
         cos, sin = np.split(angles[:, None], 2, axis=2)
-        a, b, rest = np.split(x, [cos.shape[2], angles.shape[1]], axis=2)
-        return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2)
+        before, a, b, after = np.split(x, self.start + cos.shape[2] * np.arange(3), axis=2)
+        return np.concatenate([before, a * cos - b * sin, b * cos + a * sin, after], axis=2)
 
 
 @dataclass(frozen=True)

@@ -42,16 +42,20 @@ class CacheWrite(RowOp):
 class Attention(Op):
     """Each row attends to its own sequence, up to and including its position.
 
-    With a `window` it sees only that many positions. Adjacent query heads share a KV head.
+    With a `window` it sees at most that many positions. A column after the caches may give each
+    row a first position too, and a row that then sees nothing gives zeros. Adjacent query heads
+    share a KV head.
     """
 
     scale: float
     window: int | None = None
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:
-        q, keys, values, *where = inputs
+        q, keys, values, *firsts, positions, slots, tables = inputs
         require_activations(q)
-        _require_addresses(q, *where)
+        require_indices(q, *firsts)
+        _require_addresses(q, positions, slots, tables)
+        require(len(firsts) <= 1, "a row has one first position")
         heads, size = _heads(keys)
         require(values.shape == keys.shape, "the caches must match")
         require(q.shape[2:] == (size,) and q.dim(1) % heads == 0, "the heads must match")
@@ -59,11 +63,14 @@ class Attention(Op):
         return q.type
 
     def evaluate(self, inputs: list[Array]) -> Array:
-        q, keys, values, positions, slots, tables = inputs
+        q, keys, values, *firsts, positions, slots, tables = inputs
         _, heads, _, size = values.shape
-        result = np.empty_like(q)
+        result = np.zeros_like(q)
         for row, (position, slot) in enumerate(zip(positions, slots, strict=True)):
             first = max(0, position + 1 - self.window) if self.window else 0
+            first = max(first, firsts[0][row]) if firsts else first
+            if first > position:
+                continue
             block, cell = _locate(values, np.arange(first, position + 1), slot, tables)
             k, v = keys[block, :, cell], values[block, :, cell]
             scores = q[row].reshape(heads, -1, size) @ k.transpose(1, 2, 0) * self.scale

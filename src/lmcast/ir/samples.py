@@ -6,7 +6,7 @@ from lmcast.formats import Array, Paged
 from lmcast.ir.graph import Region
 from lmcast.ir.leaves import Constant
 from lmcast.ir.ops import Angles, Choose, Embed, Gather
-from lmcast.ir.paged import reach
+from lmcast.ir.paged import Attention, reach
 from lmcast.ir.tensor import Tensor
 
 # Sequences run at most this far past a window: several blocks and spans, and still quick to
@@ -23,7 +23,8 @@ def sample_inputs(region: Region, rows: int, random: np.random.Generator) -> dic
     for tensor in region.tensors:
         if isinstance(tensor.op, Gather):
             count = tensor.inputs[0].dim(0) if isinstance(tensor.op, Embed) else rows
-            values[tensor.inputs[1]] = random.integers(count, size=rows, dtype=np.int32)
+            shape = (rows, *map(tensor.inputs[1].dim, range(1, len(tensor.inputs[1].shape))))
+            values[tensor.inputs[1]] = random.integers(count, size=shape, dtype=np.int32)
             values[tensor.inputs[1]][-1] = count - 1
         elif isinstance(tensor.op, Choose):
             count = len(tensor.inputs) - 1
@@ -43,7 +44,7 @@ def _sequences(paged: list[Tensor], rows: int, random: np.random.Generator) -> d
     *_, positions, slots, tables = paged[0].inputs
     cells, back = next(iter(caches)).dim(2), reach(paged[0])
     capacity = tables.width * cells
-    if back is None or back > _WIDEST:
+    if back is None or back > min(capacity, _WIDEST):
         back = longest = most_rows = min(capacity, _LONGEST)
     else:
         longest, most_rows = back + _LONGEST, capacity - back + 1
@@ -69,6 +70,10 @@ def _sequences(paged: list[Tensor], rows: int, random: np.random.Generator) -> d
         slots: np.repeat(np.arange(len(runs), dtype=np.int32), [len(run) for run in runs]),
         tables: table,
     }
+    if isinstance(paged[0].op, Attention):
+        for firsts in paged[0].inputs[3:-3]:  # some rows see nothing
+            skipped = random.integers(-back // 4, back, size=rows, dtype=np.int32)
+            values[firsts] = np.maximum(0, values[positions] + 1 - np.maximum(0, skipped))
     for cache in caches:
         values[cache] = np.full((len(used), *map(cache.dim, (1, 2, 3))), np.nan, np.float32)
         drawn = random.standard_normal((used.sum(), cache.dim(1), cache.dim(3)), np.float32)

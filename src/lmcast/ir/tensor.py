@@ -24,6 +24,17 @@ class Rows(Enum):
 Shape: TypeAlias = tuple[int | Rows, ...]
 
 
+@dataclass(frozen=True, order=True)
+class Capacity:
+    """The most that each run-time axis may be."""
+
+    rows: int
+    wanted: int
+
+    def of(self, tensor: Tensor) -> int:
+        return self.wanted if tensor.rows is Rows.WANTED else self.rows
+
+
 class GraphError(Exception):
     """A graph breaks a rule of the IR. This is a fault in a model file or a pass."""
 

@@ -16,6 +16,9 @@ ROUNDER = 1.5 * 2**23
 # A minimax fit of 2^r on [−½, ½], from r⁵ down, within 1e-7. It is exactly 1 at 0.
 _EXP2 = (0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1.0)
 
+# From t⁵ down to t. The tail is within 1e-7.
+_NORMAL_TAIL = (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
+
 
 @primitive
 def fma(f: Function, a: Expr, b: Expr, c: Expr) -> Expr:
@@ -61,6 +64,17 @@ def gelu_tanh(f: Function, x: Expr) -> Expr:
     """(1 + tanh u) / 2 is the sigmoid of 2u."""
     inner = x * (1.0 + 0.044715 * (x * x))
     return x / (1.0 + exp2(inner * (-2 * math.sqrt(2 / math.pi) * LOG2_E)))
+
+
+@primitive
+def gelu(f: Function, x: Expr) -> Expr:
+    """x × Φ(x), with the normal distribution's tail from Abramowitz and Stegun, 26.2.17."""
+    t = f.let("t", 1.0 / fma(magnitude(x), 0.2316419, 1.0))
+    series = x.type(_NORMAL_TAIL[0])
+    for coefficient in (*_NORMAL_TAIL[1:], 0.0):
+        series = f.let("series", fma(series, t, coefficient))
+    tail = f.let("tail", series * exp2(x * x * (-LOG2_E / 2)) * (2 * math.pi) ** -0.5)
+    return x * where(x > 0.0, 1.0 - tail, tail)
 
 
 @primitive

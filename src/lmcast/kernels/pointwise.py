@@ -16,6 +16,10 @@ def pointwise(op: Op, x: Expr, *others: Expr) -> Expr:
             return x * factor
         case ops.Silu():
             return arithmetic.silu(x)
+        case ops.Clamp():
+            return arithmetic.minimum(others[1], arithmetic.maximum(others[0], x))
+        case ops.Gelu():
+            return arithmetic.gelu(x)
         case ops.GeluTanh():
             return arithmetic.gelu_tanh(x)
         case ops.SoftCap(limit):

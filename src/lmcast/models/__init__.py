@@ -1,18 +1,25 @@
-"""From a checkpoint to a graph of plain ops. A family is a file here and a line in `FAMILIES`."""
+"""From a checkpoint to graphs of plain ops. A family is a file here and a line in `FAMILIES`."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
 from lmcast.errors import SourceError, explain
-from lmcast.ir.graph import Graph
+from lmcast.formats import F16, F32
+from lmcast.images.tiler import Tiler
+from lmcast.ir.graph import CROSS, STEP, TOWER, Graph
 from lmcast.ir.tensor import Tensor
-from lmcast.models import gemma3, gemma4, lfm2, llama, mistral, multimodal, phi3, qwen
+from lmcast.models import gemma3, gemma4, lfm2, llama, mistral, mllama, multimodal, phi3, qwen
 from lmcast.models.config import Config
-from lmcast.models.layers import Network
+from lmcast.models.network import Network
 from lmcast.models.state import Limits
+from lmcast.models.vision import TOWERS
+from lmcast.models.vision.config import VisionConfig
+from lmcast.models.vision.tower import Tower
 from lmcast.models.weights import Weights
 from lmcast.sources import Checkpoint
 
@@ -30,6 +37,7 @@ FAMILIES = {
     "llama": Family(llama.LlamaConfig, llama.llama),
     "ministral": Family(mistral.MistralConfig, llama.llama),
     "mistral": Family(mistral.MistralConfig, llama.llama),
+    "mllama_text_model": Family(mllama.MllamaTextConfig, mllama.mllama),
     "phi3": Family(phi3.Phi3Config, phi3.phi3),
     "qwen2": Family(qwen.Qwen2Config, qwen.qwen2),
     "qwen3": Family(qwen.Qwen3Config, qwen.qwen3),
@@ -38,35 +46,87 @@ FAMILIES = {
 # The fields in which configs count their experts.
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
+# A tower's scratch is a few rows of its width for each patch.
+_MOST_PATCHES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Vision:
+    config: VisionConfig
+    tiler: Tiler
+
 
 def read_config(fields: Mapping[str, Any]) -> Config:
+    """The text model's."""
     _refuse_experts(fields)
     if fields.get("quantization_config") is not None:
         raise SourceError(
             "in config.json, quantization_config is not supported; use the unquantised checkpoint"
         )
     name = fields.get("model_type")
-    known = sorted([*FAMILIES, *multimodal.TEXT_MODELS])
+    known = sorted([*FAMILIES, *multimodal.WRAPPERS])
     if name not in known:
         found = f"the model family {name!r} is not supported" if name else "model_type is missing"
         raise SourceError(f"in config.json, {found}; lmcast compiles: {', '.join(known)}")
-    if name in multimodal.TEXT_MODELS:
+    if name in multimodal.WRAPPERS:
         return read_config(multimodal.text_config(fields))
-    try:
+    with _blaming("config.json"):
         return FAMILIES[str(name)].config.model_validate(fields)
-    except ValidationError as cause:
-        raise SourceError(f"in config.json, {explain(cause)}") from cause
 
 
-def build_graph(checkpoint: Checkpoint, config: Config, limits: Limits) -> Graph:
+def read_vision(checkpoint: Checkpoint) -> Vision | None:
+    fields, tokenizer = checkpoint.config, checkpoint.tokenizer
+    if fields.get("vision_config") is None or fields["model_type"] not in multimodal.WRAPPERS:
+        return None
+    if fields["model_type"] not in TOWERS:
+        warnings.warn(f"only the text model of {fields['model_type']} is used", stacklevel=1)
+        return None
+
+    def spell(id: int) -> str:
+        if (text := tokenizer.token(id) if tokenizer else "") is None:
+            raise SourceError(f"config.json names the token {id}, which the tokenizer lacks")
+        return text
+
+    with _blaming("config.json"):
+        config = TOWERS[fields["model_type"]].model_validate(fields)
+    spell(config.image_token_id)
+    with _blaming("the image processor's config"):
+        tiler = config.tiler(checkpoint.processor, spell)
+        if tiler.capacity[0] > _MOST_PATCHES:
+            raise ValueError(f"a tile has more than {_MOST_PATCHES:,} patches")
+    return Vision(config, tiler)
+
+
+def build_graphs(
+    checkpoint: Checkpoint, config: Config, vision: Vision | None, limits: Limits
+) -> dict[str, Graph]:
     stored = checkpoint.tensors
-    if stored is not None and checkpoint.config["model_type"] in multimodal.TEXT_MODELS:
-        stored = multimodal.text_tensors(stored)
-    weights = Weights(stored)
+    is_wrapped = checkpoint.config["model_type"] in multimodal.WRAPPERS
+    weights = Weights(multimodal.unwrapped(stored) if stored and is_wrapped else stored)
     weights.check_layer_count(config.num_hidden_layers)
-    logits = FAMILIES[config.model_type].logits(Network(weights, limits), config)
+    net = Network(weights, limits)
+    graphs = {STEP: Graph({"logits": FAMILIES[config.model_type].logits(net, config)})}
+    if vision:
+        # A tower's keys and values last for one layer, so int8 would save nothing.
+        tower = Tower(weights, F32 if limits.kv == F32 else F16, vision.tiler.capacity[0])
+        results = vision.config.tower(tower, vision.tiler, config.hidden_size)
+        graphs[TOWER] = Graph({"tower.results": results})
+    if net.image_caches:
+        graphs[CROSS] = Graph(net.image_caches)
+    if is_wrapped:
+        weights.ignore(*multimodal.SOUND, *(() if vision else multimodal.VISION))
     weights.check_all_used()
-    return Graph({"logits": logits})
+    return graphs
+
+
+@contextlib.contextmanager
+def _blaming(file: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as cause:
+        raise SourceError(f"in {file}, {explain(cause)}") from cause
+    except ValueError as cause:
+        raise SourceError(f"in {file}, {cause}") from cause
 
 
 def _refuse_experts(fields: Mapping[str, Any]) -> None:

@@ -4,9 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from lmcast.ir.ops import GeluTanh, Silu
+from lmcast.ir.ops import Gelu, GeluTanh, Silu
 from lmcast.ir.tensor import Op
 from lmcast.models.rope import RopeConfig, gather_rope_fields
+from lmcast.models.state import Limits
 
 # Kernels keep a few rows on the stack, and unroll their loops over a head.
 WIDEST_ROW = 1 << 16
@@ -23,10 +24,11 @@ Size = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, lt=2**31)]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, le=1024)]
 Width = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, le=WIDEST_ROW)]
 
-Activation: TypeAlias = Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"]
+Activation: TypeAlias = Literal["silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new"]
 ACTIVATIONS: dict[Activation, Op] = {
     "silu": Silu(),
     "swish": Silu(),
+    "gelu": Gelu(),
     "gelu_pytorch_tanh": GeluTanh(),
     "gelu_new": GeluTanh(),
 }
@@ -73,6 +75,24 @@ class Config(Fields):
     # Whether `transformers` lets this family rotate only a part of each head.
     partial_rope: ClassVar[bool] = False
     default_theta: ClassVar[float] = 10_000.0
+
+    @property
+    def table_rows(self) -> int:
+        return self.vocab_size
+
+    @property
+    def images_go_both_ways(self) -> bool:
+        """Whether an image's rows see its later rows too, in some layers."""
+        return False
+
+    @property
+    def filler_token(self) -> int:
+        """The token of a row whose embedding is given."""
+        return 0
+
+    def skips(self, layer: int, limits: Limits) -> bool:
+        """Whether a layer can never do anything."""
+        return False
 
     def heads(self, layer: int) -> tuple[int, int, int]:
         """A layer's query heads, its KV heads, and their size."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from lmcast.ir.ops import Add
 from lmcast.ir.tensor import Tensor
 from lmcast.models.config import Config
-from lmcast.models.layers import Network
+from lmcast.models.network import Network
 
 # (the layer's index, the name of its module, the normed rows)
 Block = Callable[[int, str, Tensor], Tensor]
@@ -13,8 +13,12 @@ Block = Callable[[int, str, Tensor], Tensor]
 
 def embeddings(net: Network, config: Config) -> tuple[Tensor, Tensor]:
     """The input table and the output head."""
-    names, tied = ("model.embed_tokens.weight", "lm_head.weight"), config.tie_word_embeddings
-    return net.weights.take_pair(*names, config.vocab_size, config.hidden_size, tied=tied)
+    table, head, width = "model.embed_tokens.weight", "lm_head.weight", config.hidden_size
+    if config.tie_word_embeddings:
+        return net.weights.take_tied(table, head, config.vocab_size, width)
+    return net.weights.take(table, config.table_rows, width), net.weights.take(
+        head, config.vocab_size, width
+    )
 
 
 def decoder(
@@ -26,11 +30,14 @@ def decoder(
 ) -> Tensor:
     """The logits. `norms` names those before the mixer, before the MLP and before the head."""
     table, head = embeddings(net, config)
-    x, eps = net.mark("embedding", net.embed(table)), config.rms_norm_eps
+    x, eps = net.first_rows(table), config.rms_norm_eps
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
-        x = Add()(x, mixer(index, layer, net.rms_norm(f"{layer}.{norms[0]}", x, eps)))
-        x = Add()(x, mlp(index, layer, net.rms_norm(f"{layer}.{norms[1]}", x, eps)))
+        if config.skips(index, net.limits):
+            net.weights.ignore(f"{layer}.")
+        else:
+            x = Add()(x, mixer(index, layer, net.rms_norm(f"{layer}.{norms[0]}", x, eps)))
+            x = Add()(x, mlp(index, layer, net.rms_norm(f"{layer}.{norms[1]}", x, eps)))
         x = net.mark(f"layer.{index}", x)
     return net.logits(net.rms_norm(f"model.{norms[2]}", x, eps), head)
 

@@ -19,7 +19,7 @@ from lmcast.models.config import (
     sliding,
 )
 from lmcast.models.decoder import embeddings, self_attention
-from lmcast.models.layers import Network
+from lmcast.models.network import Network
 from lmcast.models.rope import RopeConfig, gather_rope_fields
 
 
@@ -115,7 +115,7 @@ def gemma3(net: Network, config: Gemma3Config) -> Tensor:
         )
 
     table, head = embeddings(net, config)
-    x = net.mark("embedding", net.embed(table, config.hidden_size**0.5))
+    x = net.first_rows(table, config.hidden_size**0.5)
     for index in range(config.num_hidden_layers):
         x = net.mark(f"layer.{index}", sandwich(f"model.layers.{index}", x, norm, attention, mlp))
     return net.logits(norm("model.norm", x), head, config.final_logit_softcapping)

@@ -13,7 +13,7 @@ from lmcast.ir.tensor import Columns, Tensor
 from lmcast.models.config import ACTIVATIONS, WIDEST_ROW, AttentionType, Count, Fields, Size
 from lmcast.models.decoder import embeddings
 from lmcast.models.gemma3 import GemmaConfig, sandwich
-from lmcast.models.layers import Cache, Network
+from lmcast.models.network import Cache, Network
 
 _ROPE = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 
@@ -37,7 +37,16 @@ class Gemma4Config(GemmaConfig):
     use_double_wide_mlp: bool = False
     vocab_size_per_layer_input: Size = 262_144
     hidden_size_per_layer_input: int | None = Field(default=256, ge=0)
+    pad_token_id: int = Field(default=0, ge=0)
     use_bidirectional_attention: Literal["vision"] | None = None
+
+    @property
+    def images_go_both_ways(self) -> bool:
+        return self.use_bidirectional_attention == "vision"
+
+    @property
+    def filler_token(self) -> int:
+        return self.pad_token_id
 
     def layer_type(self, layer: int) -> AttentionType:
         return (
@@ -74,6 +83,8 @@ class Gemma4Config(GemmaConfig):
             raise ValueError(f"the per-layer embeddings are wider than {WIDEST_ROW} values in all")
         if width and self.vocab_size_per_layer_input < self.vocab_size:
             raise ValueError("vocab_size_per_layer_input is smaller than vocab_size")
+        if self.pad_token_id >= self.vocab_size:
+            raise ValueError("pad_token_id is not in the vocabulary")
         return self
 
 
@@ -99,7 +110,7 @@ def gemma4(net: Network, config: Gemma4Config) -> Tensor:
                 v = net.heads(f"{name}.v_proj", x, kv_heads, size, bias)
             k = net.rotate(norm(f"{name}.k_norm", k), rope)
             v = net.unweighted_rms_norm(f"{name}.v_norm", v, eps)
-            caches[kind] = net.cache(f"layer.{index}", k, v, window)
+            caches[kind] = net.cache(f"layer.{index}", k, v, window, both_ways=bool(window))
         return net.linear(f"{name}.o_proj", net.attend(q, caches[kind], scale=1.0), x.width, bias)
 
     def mlp(name: str, x: Tensor) -> Tensor:
@@ -107,7 +118,7 @@ def gemma4(net: Network, config: Gemma4Config) -> Tensor:
         return net.gated_mlp(name, x, config.intermediate_size * (2 if is_wide else 1), activation)
 
     table, head = embeddings(net, config)
-    x = net.mark("embedding", net.embed(table, config.hidden_size**0.5))
+    x = net.first_rows(table, config.hidden_size**0.5)
     own = _per_layer_embeddings(net, config, x)
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"

@@ -5,7 +5,7 @@ from typing import Literal
 from lmcast.ir.tensor import Tensor
 from lmcast.models.config import ACTIVATIONS, Activation, Config, Size
 from lmcast.models.decoder import decoder, self_attention
-from lmcast.models.layers import Network
+from lmcast.models.network import Network
 
 
 class LlamaConfig(Config):

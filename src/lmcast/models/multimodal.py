@@ -1,38 +1,58 @@
-"""The text model inside a checkpoint that has towers for images or sound too."""
+"""The parts of a checkpoint that holds towers as well as a text model."""
 
 import re
-import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from lmcast.errors import SourceError
 from lmcast.sources import StoredTensor
 
-# Each such model type, and that of its text model.
-TEXT_MODELS = {"gemma3": "gemma3_text", "gemma4": "gemma4_text"}
 
-_TOWERS = re.compile(r"(model\.)?(\w+_tower|multi_modal_projector|embed_vision|embed_audio)\.")
-_PREFIXES = {
-    "model.language_model.": "model.",
-    "language_model.model.": "model.",
-    "language_model.lm_head.": "lm_head.",
+@dataclass(frozen=True)
+class Wrapper:
+    text_model: str  # the default `model_type` of its `text_config`
+    tied: bool = False  # the default of `tie_word_embeddings`, which the outer config decides
+
+
+WRAPPERS = {
+    "gemma3": Wrapper("gemma3_text", tied=True),
+    "gemma4": Wrapper("gemma4_text", tied=True),
+    "idefics3": Wrapper("llama"),
+    "lfm2-vl": Wrapper("lfm2", tied=True),
+    "lfm2_vl": Wrapper("lfm2", tied=True),
+    "mllama": Wrapper("mllama_text_model"),
+    "smolvlm": Wrapper("llama"),
 }
+
+VISION = ("vision_model.", "vision_tower.", "connector.", "multi_modal_projector.", "embed_vision.")
+SOUND = ("audio_tower.", "embed_audio.")
+
+# Versions of `transformers` nest the same modules in different ways.
+_RENAMES = (
+    (r"^(model\.language_model|model\.text_model|language_model\.model)\.", "model."),
+    (r"^language_model\.(?=lm_head\.)", ""),
+    (rf"^model\.(?={'|'.join(map(re.escape, VISION + SOUND))})", ""),
+    (r"(?<=^vision_tower\.)vision_model\.", ""),
+)
 
 
 def text_config(fields: Mapping[str, Any]) -> dict[str, Any]:
-    inner = fields.get("text_config")
+    inner, wrapper = fields.get("text_config"), WRAPPERS[fields["model_type"]]
     if not isinstance(inner, dict):
         raise SourceError("in config.json, text_config is missing")
-    warnings.warn(f"only the text model of {fields['model_type']} is used", stacklevel=1)
-    outer = {"model_type": TEXT_MODELS[fields["model_type"]]}
-    return inner | outer | {"tie_word_embeddings": fields.get("tie_word_embeddings")}
+    stated = (fields.get(name) for name in ("tie_embedding", "tie_word_embeddings"))
+    tied = next((value for value in stated if value is not None), wrapper.tied)
+    model_type = inner.get("model_type") or wrapper.text_model
+    return inner | {"model_type": model_type, "tie_word_embeddings": tied, "tie_embedding": tied}
 
 
-def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Under the names that they have in a checkpoint of the text model alone."""
+def unwrapped(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The text model's tensors as if it stood alone, and each tower's under its own name."""
 
     def rename(name: str) -> str:
-        found = (new + name[len(old) :] for old, new in _PREFIXES.items() if name.startswith(old))
-        return next(found, name)
+        for pattern, replacement in _RENAMES:
+            name = re.sub(pattern, replacement, name)
+        return name
 
-    return {rename(name): tensor for name, tensor in stored.items() if not _TOWERS.match(name)}
+    return {rename(name): tensor for name, tensor in stored.items()}

@@ -8,7 +8,7 @@ from lmcast.ir.ops import Mul
 from lmcast.ir.tensor import Tensor
 from lmcast.models.config import ACTIVATIONS, Activation, Config, Size
 from lmcast.models.decoder import decoder, self_attention
-from lmcast.models.layers import Network
+from lmcast.models.network import Network
 
 
 class Phi3Config(Config):

@@ -11,7 +11,7 @@ from lmcast.models.config import (
     sliding,
 )
 from lmcast.models.decoder import Block, decoder, self_attention
-from lmcast.models.layers import Network
+from lmcast.models.network import Network
 
 
 class Qwen2Config(Config):

@@ -58,8 +58,7 @@ class RopeConfig(BaseModel):
         return _KINDS[self.rope_type][0](self, head_size)
 
     def plain(self, size: int) -> Array:
-        exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-        return 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        return plain_frequencies(self.rope_theta, size)
 
     def rotated(self, head_size: int) -> int:
         return int(head_size * self.partial_rotary_factor)
@@ -94,8 +93,13 @@ class RopeConfig(BaseModel):
         return self
 
 
+def plain_frequencies(theta: float, size: int) -> Array:
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+
+
 def gather_rope_fields(config: Mapping[str, Any], default_theta: float) -> dict[str, Any]:
-    """The RoPE settings from wherever a config keeps them, ranked as `transformers` does."""
+    """The RoPE settings, from wherever a config keeps them."""
     inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(inner, dict) or any(isinstance(value, dict) for value in inner.values()):
         raise ValueError("rope_scaling and rope_parameters must be one flat object of settings")
@@ -109,8 +113,15 @@ def gather_rope_fields(config: Mapping[str, Any], default_theta: float) -> dict[
         fields["original_max_position_embeddings"] = original
     fields.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     match config.get("rope_parameters"):
-        case {"rope_theta": theta} if theta is not None:
-            fields.setdefault("rope_theta", theta)
+        case {"rope_theta": theta} if theta is not None and "rope_theta" not in fields:
+            fields["rope_theta"] = theta
+            warnings.warn(
+                "config.json has rope_scaling beside rope_parameters. lmcast keeps the rope_theta "
+                "in the second, but transformers drops it; move the scaling into rope_parameters",
+                stacklevel=1,
+            )
+    if unknown := sorted(fields.keys() - RopeConfig.model_fields.keys() - {"type"}):
+        warnings.warn(f"the RoPE setting {unknown[0]} is ignored, as in transformers", stacklevel=1)
     if "rope_theta" not in fields:
         message = f"config.json has no rope_theta; taking {default_theta:g}, as transformers does"
         warnings.warn(message, stacklevel=1)

@@ -7,7 +7,7 @@ from lmcast.errors import SourceError
 from lmcast.formats import I32, Paged, Plain
 from lmcast.ir.leaves import BlockTable, Input, Regimes, State
 from lmcast.ir.paged import CacheWrite
-from lmcast.ir.tensor import Rows, Tensor, Type
+from lmcast.ir.tensor import Op, Rows, Tensor, Type
 
 # Positions in a block of the KV cache: two of the widest vectors, or a cache line of float16.
 CELLS = 32
@@ -22,6 +22,18 @@ class Limits:
     sequences: int
     rows: int  # in the largest step
     kv_tokens: int  # positions in the pool of pages, over all sequences
+    together: int = 0  # the most rows that attend to each other both ways
+    image_positions: int = 0  # that cross-attention keeps for one sequence
+
+
+def column(name: str, rows: Rows = Rows.ALL) -> Tensor:
+    return Input(name, Type((rows,), I32))()
+
+
+def declare(name: str, x: Tensor, format: Paged, tables: Tensor) -> Tensor:
+    """State for heads like those of `x`, in every block that a table can name."""
+    assert isinstance(tables.op, BlockTable)
+    return State(name, Type((tables.op.blocks, x.dim(1), tables.op.cells, x.dim(2)), format))()
 
 
 class Addresses:
@@ -29,36 +41,46 @@ class Addresses:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.positions = Input("positions", Type((Rows.ALL,), I32))()
-        self.slots = Input("slots", Type((Rows.ALL,), I32))()
-        self._tables: dict[str, Tensor] = {}
-        self._regimes: Tensor | None = None
+        self.positions, self.slots = column("positions"), column("slots")
+        self.sight = column("firsts"), column("lasts")  # for rows that see other than their past
+        self.cross = column("cross.positions"), column("cross.slots")
+        self._leaves: dict[Op, Tensor] = {}
+
+    def once(self, leaf: Op) -> Tensor:
+        """The one tensor of a leaf that several layers ask for."""
+        return self._leaves.setdefault(leaf, leaf())
 
     def pages(self) -> Tensor:
         length, blocks = (-(-n // CELLS) for n in (self.limits.context, self.limits.kv_tokens))
         type = Type((self.limits.sequences, length), I32)
-        return self._tables.setdefault(
-            "tables", BlockTable("tables", type, "pages", blocks, CELLS)()
-        )
+        return self.once(BlockTable("tables", type, "pages", blocks, CELLS))
 
     def ring(self, kind: Literal["window", "convolution"], reach: int, cells: int) -> Tensor:
         """A step writes all its rows before the first of them reads, so the ring holds both."""
-        limits, name = self.limits, f"tables.{kind}_{reach}"
-        length = -(-min(reach - 1 + limits.rows, max(limits.context, reach)) // cells)
-        type = Type((limits.sequences, length), I32)
-        table = BlockTable(name, type, kind, limits.sequences * length, cells, reach)
-        return self._tables.setdefault(name, table())
+        positions = min(reach - 1 + self.limits.rows, max(self.limits.context, reach))
+        return self._owned(f"tables.{kind}_{reach}", kind, positions, cells, reach)
+
+    def images(self) -> Tensor:
+        return self._owned("tables.images", "images", self.limits.image_positions, CELLS, None)
 
     def write(self, name: str, x: Tensor, format: Paged, tables: Tensor) -> Tensor:
         """Declare some state, and give it as it is once the heads of `x` are in it."""
-        table = tables.op
-        assert isinstance(table, BlockTable)
-        state = State(name, Type((table.blocks, x.dim(1), table.cells, x.dim(2)), format))()
-        return CacheWrite()(state, x, self.positions, self.slots, tables)
+        return CacheWrite()(declare(name, x, format, tables), x, self.positions, self.slots, tables)
 
     def regimes(self, length: int) -> Tensor:
-        op = Regimes("regimes", Type((Rows.ALL,), I32), length)
-        self._regimes = self._regimes or op()
-        if self._regimes.op != op:
+        if any(isinstance(op, Regimes) and op.length != length for op in self._leaves):
             raise SourceError("in config.json, the layers switch to LongRoPE at different lengths")
-        return self._regimes
+        return self.once(Regimes("regimes", Type((Rows.ALL,), I32), length))
+
+    def _owned(
+        self,
+        name: str,
+        kind: Literal["window", "convolution", "images"],
+        positions: int,
+        cells: int,
+        reach: int | None,
+    ) -> Tensor:
+        slots, length = self.limits.sequences, -(-positions // cells)
+        return self.once(
+            BlockTable(name, Type((slots, length), I32), kind, slots * length, cells, reach)
+        )

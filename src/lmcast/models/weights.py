@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -54,21 +55,35 @@ class Weights:
 
         return [tap(index) for index in range(count)]
 
-    def spread(self, name: str, width: int) -> Tensor:
+    def spread(
+        self,
+        name: str,
+        width: int,
+        shape: tuple[int, ...] = (1,),
+        change: Callable[[Array], Array] = lambda x: x,
+    ) -> Tensor:
         """One stored number, as a vector."""
-        read = self._reader(name, (1,))
-        return Constant(name, Type((width,)), lambda rows: read(slice(0, 1)).repeat(width)[rows])()
+        stored = self.whole(name, *shape)
+        return self.derive(name, (width,), lambda: change(stored()).repeat(width))
 
-    def take_pair(self, first: str, second: str, *shape: int, tied: bool) -> tuple[Tensor, Tensor]:
-        """Two tensors that may be one. As in `transformers`, tied ones that differ stay apart."""
+    def whole(self, name: str, *shape: int) -> Callable[[], Array]:
+        """Reads all of a tensor, for `derive`."""
+        return partial(self._reader(name, shape), slice(None))
+
+    def derive(self, name: str, shape: tuple[int, ...], compute: Callable[[], Array]) -> Tensor:
+        """A constant that is computed at its first use, and kept. It should be a small one."""
+        values = cache(lambda: np.ascontiguousarray(compute(), np.float32).reshape(shape))
+        return Constant(name, Type(shape), lambda rows: values()[rows])()
+
+    def take_tied(self, first: str, second: str, *shape: int) -> tuple[Tensor, Tensor]:
+        """Two tensors that should be one. As in `transformers`, they stay apart if they differ."""
         present = [name for name in (first, second) if name in (self._stored or ())]
-        if tied and len(present) < 2:
+        if len(present) < 2:
             only = self.take((present or [first])[0], *shape)
             return only, only
         a, b = self.take(first, *shape), self.take(second, *shape)
         one, other = self._reader(first, shape), self._reader(second, shape)
-        is_same = tied and all(np.array_equal(one(rows), other(rows)) for rows in slabs(a))
-        return a, a if is_same else b
+        return a, a if all(np.array_equal(one(rows), other(rows)) for rows in slabs(a)) else b
 
     def ignore(self, *prefixes: str) -> None:
         """Allow tensors that `transformers` also leaves unused."""
@@ -78,7 +93,9 @@ class Weights:
         if self._stored is None:
             return
         layers = {
-            found[1] for name in self._stored if (found := re.search(r"layers\.(\d+)\.", name))
+            found[1]
+            for name in self._stored
+            if (found := re.match(r"model\.layers\.(\d+)\.", name))
         }
         if len(layers) != expected:
             raise SourceError(

@@ -1,1 +1,1 @@
-"""Transformations of a graph, one to a file. `lmcast.compiler.pipeline` lists their order."""
+"""Transformations of a graph, one to a file. `lmcast.compiler.lowering` lists their order."""

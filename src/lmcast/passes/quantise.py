@@ -8,15 +8,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
-from lmcast.formats import FLOATS, Grouped, WeightFormat
+from lmcast.formats import F16, FLOATS, Grouped, WeightFormat
 from lmcast.ir.graph import Graph
-from lmcast.ir.leaves import Constant
+from lmcast.ir.leaves import Constant, Input
 from lmcast.ir.ops import Embed, Matmul, Quantise
 from lmcast.ir.paged import Attention, CacheWrite
 from lmcast.ir.tensor import Rows, Tensor, Type
 
+Formats = dict[Tensor, WeightFormat]
 
-def choose_formats(graph: Graph, quant: str, group: int) -> dict[Tensor, WeightFormat]:
+
+def choose_formats(graph: Graph, quant: str, group: int) -> Formats:
     """The format of each weight matrix under a `--quant` setting."""
     matrices = [t.inputs[0] for t in graph.tensors if isinstance(t.op, Embed)]
     matrices += [t.inputs[1] for t in graph.tensors if isinstance(t.op, Matmul)]
@@ -29,7 +31,7 @@ def choose_formats(graph: Graph, quant: str, group: int) -> dict[Tensor, WeightF
         attended: set[Tensor] = set()
         for tensor in reversed(graph.tensors):
             if isinstance(tensor.op, Attention):
-                bits[_projection(tensor.inputs[2])] = 6
+                bits |= dict.fromkeys(_projection(tensor.inputs[2]), 6)
             if isinstance(tensor.op, Attention) or tensor in attended:
                 attended.update(tensor.inputs)
             elif isinstance(tensor.op, Matmul) and tensor.rows is Rows.WANTED:
@@ -37,11 +39,28 @@ def choose_formats(graph: Graph, quant: str, group: int) -> dict[Tensor, WeightF
     return {matrix: Grouped(count, group) for matrix, count in bits.items()}
 
 
-def _projection(tensor: Tensor) -> Tensor:
-    """The weights of the matmul from which a tensor's values come."""
-    while not isinstance(tensor.op, Matmul):
+def choose_wide_formats(graph: Graph, quant: str, group: int) -> Formats:
+    """Many rows at once are bound by arithmetic, not memory, and gain nothing below 8 bits."""
+    return choose_formats(graph, quant if quant in FLOATS else "int8", group)
+
+
+def choose_tower_formats(graph: Graph, quant: str, group: int) -> Formats:
+    """What makes up the first rows, from pixels and positions, is cheap and stays in floats."""
+    formats = choose_wide_formats(graph, quant, group)
+    first: set[Tensor] = set()
+    for tensor in graph.tensors:
+        if isinstance(tensor.op, Embed):
+            first.add(tensor.inputs[0])
+        elif isinstance(tensor.op, Matmul) and isinstance(tensor.inputs[0].op, Input):
+            first.add(tensor.inputs[1])
+    return formats | dict.fromkeys(first, FLOATS.get(quant, F16))
+
+
+def _projection(tensor: Tensor) -> list[Tensor]:
+    """The weights of the matmul from which a tensor's values come, if it is in the graph."""
+    while tensor.inputs and not isinstance(tensor.op, Matmul):
         tensor = tensor.inputs[1 if isinstance(tensor.op, CacheWrite) else 0]
-    return tensor.inputs[1]
+    return list(tensor.inputs[1:])
 
 
 def quantise(graph: Graph, formats: Mapping[Tensor, WeightFormat]) -> Graph:

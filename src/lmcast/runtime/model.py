@@ -5,14 +5,19 @@ from typing import Self, Unpack
 
 from lmcast.errors import UsageError
 from lmcast.formats import Array
-from lmcast.runtime.prompts import Prompt, encode
+from lmcast.runtime.embeddings import EncodedImage
+from lmcast.runtime.prompts import Prompt
 from lmcast.runtime.requests import Piece, Result
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import SamplingOptions, read_sampling
 
 
 class Model:
-    """Made by `lmcast.load`. A prompt is raw text, a list of token ids, or a list of messages."""
+    """Made by `lmcast.load`.
+
+    A prompt is raw text, a list of token ids, a list of messages, a list of content parts with no
+    template around them, or a float array of embeddings.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self._open: Runner | None = runner
@@ -23,12 +28,22 @@ class Model:
         return self._runner.manifest.settings.context
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """The ids that the model sees."""
-        return encode(prompt, self._runner.tokenizer, self._runner.manifest.vocabulary, None)
+        """The ids that the model sees, image placeholders included."""
+        return self._runner.prompts.encode(prompt, None).tokens
 
     def logits(self, prompt: Prompt) -> Array:
         """Float32 [tokens, vocabulary]."""
         return self._runner.logits(prompt)
+
+    def hidden_states(self, prompt: Prompt) -> Array:
+        """Float32 [1 + layers, tokens, width]: the input embeddings, then each layer's result."""
+        return self._runner.layers(prompt)
+
+    def encode_image(self, image: object) -> EncodedImage:
+        """Run the tower on a path, a data URL, a file's bytes or a Pillow image."""
+        picture, pictures = self._runner.prompts.open_picture(image), self._runner.pictures
+        assert pictures
+        return EncodedImage(pictures.encode(picture).copy(), picture.size)
 
     def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Result:
         return self.generate_batch([prompt], **options)[0]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmcast.bundle.manifest import LaunchEntry
+from lmcast.bundle.manifest import Manifest
+from lmcast.formats import Array
 
 
 @dataclass
@@ -40,26 +41,31 @@ class _Step:
 class Profile:
     """The library adds to `seconds`, and the engine calls `record` after each step."""
 
-    def __init__(self, launches: Sequence[LaunchEntry]) -> None:
-        self.seconds = np.zeros(len(launches))
-        self._launches = launches
-        self._times = {phase: np.zeros(len(launches)) for phase in ("prefill", "decode")}
-        self._steps: dict[str, list[_Step]] = defaultdict(list)
+    def __init__(self, manifest: Manifest) -> None:
+        self.seconds = np.zeros(len(manifest.launches))
+        self._manifest = manifest
+        self._times: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros_like(self.seconds))
+        self._steps: dict[tuple[str, str], list[_Step]] = defaultdict(list)
 
-    def record(self, positions: Sequence[int], slots: Sequence[int], wanted: Sequence[int]) -> None:
-        phase = "decode" if len(set(slots)) == len(slots) == len(wanted) else "prefill"
+    def record(
+        self, graph: str, positions: Sequence[int], slots: Sequence[int], wanted: Sequence[int]
+    ) -> None:
+        text = "decode" if len(set(slots)) == len(slots) == len(wanted) else "prefill"
+        phase = graph, text if graph == "step" else graph
         self._steps[phase].append(_Step(positions, slots, wanted))
         self._times[phase] += self.seconds
         self.seconds[:] = 0
 
     def phases(self) -> dict[str, dict[tuple[str, str], KernelTime]]:
-        """For prefill and for decode, the totals of each (kernel, ops)."""
+        """For prefill, decode and the tower, the totals of each (kernel, ops)."""
         found: dict[str, dict[tuple[str, str], KernelTime]] = {}
-        for phase, steps in self._steps.items():
-            kinds = {(launch.rows, launch.window) for launch in self._launches}
+        for (graph, phase), steps in self._steps.items():
+            own = self._manifest.programs_of(graph)[0].launches
+            launches, times = self._manifest.launches[own], self._times[graph, phase][own]
+            kinds = {(launch.rows, launch.window) for launch in launches}
             work = {kind: np.array([step.work(*kind) for step in steps]).T for kind in kinds}
             kernels = found[phase] = defaultdict(KernelTime)
-            for launch, seconds in zip(self._launches, self._times[phase], strict=True):
+            for launch, seconds in zip(launches, times, strict=True):
                 rows, cached, attended = work[launch.rows, launch.window]
                 runs, total = int(np.count_nonzero(rows)), kernels[launch.kernel, launch.label]
                 total.launches += runs

@@ -1,67 +1,137 @@
-"""From any kind of prompt to token ids that are safe to hand to native code."""
+"""From any kind of prompt to token ids and embeddings that are safe to hand to native code."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from lmcast.bundle.manifest import Manifest
 from lmcast.errors import UsageError
+from lmcast.formats import Array
+from lmcast.runtime.embeddings import Placed, Source, checked_rows, digest_of
+from lmcast.text.parts import Part, Placeholders, read_parts
 from lmcast.text.template import Message
 from lmcast.text.tokenizer import Tokenizer
 
-Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+if TYPE_CHECKING:
+    from lmcast.runtime.pictures import Picture, Pictures
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Sequence[Part] | Array
 
 
 class PromptTooLong(UsageError):
-    def __init__(self, size: str, context: int) -> None:
+    def __init__(self, size: str, context: int, remedy: str = "shorten it") -> None:
         super().__init__(
             f"the prompt is too long: it has {size}, and the context is {context} tokens; "
-            "shorten it, or compile with a larger --context"
+            f"{remedy}, or compile with a larger --context"
         )
 
 
-def encode(
-    prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int, context: int | None
-) -> list[int]:
-    """The ids, checked against the vocabulary and, if one is given, the context."""
-    items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
-    if not isinstance(items, str | list | tuple | range):
-        raise UsageError(
-            "a prompt is a str, a list of token ids or a list of messages, "
-            f"not {type(items).__name__}"
+class TooManyImages(UsageError):
+    pass
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: list[int]
+    placed: tuple[Placed, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+
+
+@dataclass(frozen=True)
+class Prompts:
+    manifest: Manifest
+    tokenizer: Tokenizer | None
+    pictures: Pictures | None
+
+    def encode(self, prompt: Prompt | Encoded, context: int | None) -> Encoded:
+        """Checked against the vocabulary and, if one is given, the context. No tower runs."""
+        if isinstance(prompt, Encoded):
+            return prompt
+        is_matrix = (
+            isinstance(prompt, np.ndarray) and prompt.ndim == 2 and prompt.dtype.kind not in "iu"
         )
-    if not items:
-        raise UsageError("the prompt is empty")
-    if isinstance(items, str) or isinstance(items[0], Mapping):
-        items = _encode_text(items, tokenizer, context)
-    if context is not None and len(items) > context:
-        raise PromptTooLong(f"{len(items)} tokens", context)
-    for id in items:
-        if isinstance(id, bool) or not isinstance(id, int | np.integer):
-            raise UsageError(f"the prompt holds {id!r}, which is neither a token id nor a message")
-        if not 0 <= id < vocabulary:
+        items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) and not is_matrix else prompt
+        if not (is_matrix or isinstance(items, str | list | tuple | range)):
             raise UsageError(
-                f"token id {id} is out of range: the vocabulary has 0 to {vocabulary - 1}"
+                "a prompt is a str, a list of token ids, a list of messages or an array of "
+                f"embeddings, not {type(items).__name__}"
             )
-    return [int(id) for id in items]
+        if not len(items):
+            raise UsageError("the prompt is empty")
+        if isinstance(items, str) or isinstance(items[0], Mapping):
+            encoded = self._text(items, context)
+        elif context is not None and len(items) > context:
+            raise PromptTooLong(f"{len(items)} tokens", context)
+        else:
+            encoded = self._embeddings(items) if is_matrix else Encoded(self._ids(items))
+        if context is not None and len(encoded.tokens) > context:
+            remedy = "lower --image-max-tokens" if encoded.pictures else "shorten it"
+            raise PromptTooLong(f"{len(encoded.tokens)} tokens", context, remedy)
+        return encoded
 
+    def open_picture(self, source: object, low_detail: bool = False) -> Picture:
+        if self.pictures is None:
+            is_left_out = not self.manifest.settings.images
+            reason = "was compiled with --images 0" if is_left_out else "has no image tower"
+            raise UsageError(f"this model {reason}, so it reads only text")
+        return self.pictures.open(source, low_detail)
 
-def _encode_text(prompt: Any, tokenizer: Tokenizer | None, context: int | None) -> list[int]:
-    if tokenizer is None:
-        raise UsageError(
-            "this model's checkpoint had no tokenizer.json, so it takes only token ids"
-        )
-    if isinstance(prompt, str):
-        text = prompt
-    elif tokenizer.template:
-        text = tokenizer.template.render(prompt)
-    else:
-        raise UsageError("this model has no chat template; give it raw text")
-    # Refuse hopeless text before tokenizing it. The first test spares short text the second.
-    if context and len(text) > 16 * context and len(text) > tokenizer.longest_token * context:
-        raise PromptTooLong(f"{len(text):,} characters", context)
-    # A template writes its own special tokens.
-    ids = tokenizer.encode(text, add_special=isinstance(prompt, str))
-    if not ids:
-        raise UsageError("the prompt is empty: its text gives no tokens")
-    return ids
+    def _ids(self, items: Sequence[Any]) -> list[int]:
+        vocabulary = self.manifest.vocabulary
+        for id in items:
+            if not isinstance(id, int | np.integer) or isinstance(id, bool):
+                raise UsageError(
+                    f"the prompt holds {id!r}, which is neither a token id nor a message"
+                )
+            if not 0 <= id < vocabulary:
+                raise UsageError(
+                    f"token id {id} is out of range: the vocabulary has 0 to {vocabulary - 1}"
+                )
+        return [int(id) for id in items]
+
+    def _embeddings(self, values: Array) -> Encoded:
+        if self.manifest.needs_tokens:
+            raise UsageError(
+                "this model's layers look up each token, so it takes no bare embeddings"
+            )
+        rows = checked_rows(values, self.manifest.tensors["embeddings"].shape[1])
+        return Encoded([0] * len(rows), (Placed(0, len(rows), Source(digest_of(rows), rows)),))
+
+    def _text(self, prompt: Any, context: int | None) -> Encoded:
+        tokenizer, images = self.tokenizer, self.manifest.images
+        if tokenizer is None:
+            raise UsageError(
+                "this model's checkpoint had no tokenizer.json, so it takes only token ids"
+            )
+        marks = Placeholders(tokenizer, images.placeholder if images else None)
+        text, sources, is_raw = read_parts(prompt, tokenizer.template, marks)
+        if images and images.attention == "cross" and len(sources) > self.manifest.settings.images:
+            raise TooManyImages(
+                f"the prompt has {len(sources)} images, and the model has room for "
+                f"{self.manifest.settings.images}; compile it with a larger --images"
+            )
+        # Refuse hopeless text before tokenizing it. The first test spares short text the second.
+        if context and len(text) > 16 * context and len(text) > tokenizer.longest_token * context:
+            raise PromptTooLong(f"{len(text):,} characters", context)
+
+        pictures: list[Picture] = []
+        for source in sources:  # one by one, so that too many are refused before all are decoded
+            pictures.append(self.open_picture(*source))
+            if (
+                context
+                and (least := sum(picture.layout.placeholders for picture in pictures)) > context
+            ):
+                raise PromptTooLong(
+                    f"{least} tokens of images", context, "lower --image-max-tokens"
+                )
+        # A template writes its own special tokens.
+        tokens, runs = marks.encode(text, [picture.layout.parts for picture in pictures], is_raw)
+        if not tokens:
+            raise UsageError("the prompt is empty: its text gives no tokens")
+        self._ids([token for token in tokens if token != marks.id])
+        placed = (Placed(run.start, run.count, pictures[run.image], run.offset) for run in runs)
+        return Encoded(tokens, tuple(placed), tuple(pictures))

@@ -7,7 +7,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from lmcast.errors import LmcastError
+from lmcast.formats import Array
 from lmcast.runtime.engine import Engine
+from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.sampling import Sampler, Sampling
 from lmcast.runtime.scheduler import Sequence
 from lmcast.text.streaming import Detokenizer, StopFilter
@@ -36,12 +38,13 @@ class Result:
 
 class Generation:
     wants_every_row = False
+    layers: Array | None = None
 
     def __init__(
         self,
         engine: Engine,
         tokenizer: Tokenizer | None,
-        prompt: list[int],
+        prompt: Encoded,
         sampling: Sampling,
         kept: Sequence | None = None,
     ) -> None:
@@ -51,12 +54,12 @@ class Generation:
         self.pieces: deque[Piece] = deque()
         self.error: LmcastError | None = None  # for this request's reader, not for whoever stepped
         # The last token is drawn but never run, so it needs no place in the cache.
-        room = manifest.settings.context - len(prompt) + 1
+        room = manifest.settings.context - len(prompt.tokens) + 1
         self._left = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
         self.done = not self._left
         self._sample = Sampler(sampling, engine.session, engine.logits)
         self._ends = frozenset(() if sampling.ignore_eos else manifest.end_tokens)
-        self._text = Detokenizer(tokenizer, prompt) if tokenizer else None
+        self._text = Detokenizer(tokenizer, prompt.tokens) if tokenizer else None
         self._stops = StopFilter(sampling.stop) if sampling.stop else None
 
     def take(self, first: int, count: int) -> None:
@@ -96,12 +99,15 @@ class Scoring:
     wants_every_row = True
     parks = False
 
-    def __init__(self, engine: Engine, prompt: list[int]) -> None:
+    def __init__(self, engine: Engine, prompt: Encoded, logits: bool, layers: bool) -> None:
+        manifest, count = engine.session.manifest, len(prompt.tokens)
         self.prompt, self.sequence, self.done = prompt, Sequence(), False
         self._source = engine.logits
-        self.logits = np.empty((len(prompt), self._source.shape[1]), np.float32)
+        self.logits = np.empty((count, manifest.vocabulary * logits), np.float32)
+        shape = len(manifest.layers), count, manifest.tensors["embeddings"].shape[1]
+        self.layers: Array | None = np.empty(shape, np.float32) if layers else None
 
     def take(self, first: int, count: int) -> None:
-        start = self.sequence.computed
-        self.logits[start : start + count] = self._source[first : first + count]
+        start, kept = self.sequence.computed, self.logits.shape[1]
+        self.logits[start : start + count] = self._source[first : first + count, :kept]
         self.done = start + count == len(self.logits)

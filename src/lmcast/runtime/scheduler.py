@@ -6,9 +6,20 @@ from dataclasses import dataclass, field
 from lmcast.runtime.blocks import BlockManager
 
 
+@dataclass(frozen=True)
+class Span:
+    """Positions whose state depends on more than their tokens, such as an image's."""
+
+    start: int
+    stop: int
+    digest: int
+    is_whole: bool = False  # whether its rows see each other, and so must share a step
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int] = field(default_factory=list)
+    spans: tuple[Span, ...] = ()
     computed: int = 0  # how many of the tokens the state holds
     written: int = 0  # how far the state has ever reached; a ring has lost what lies long before
     regime: int = 0  # under which the state was computed
@@ -34,10 +45,12 @@ class Retention:
     def regime(self, tokens: list[int]) -> int:
         return int(self.regime_length is not None and len(tokens) > self.regime_length)
 
-    def reusable(self, sequence: Sequence, tokens: list[int]) -> int:
+    def reusable(self, sequence: Sequence, tokens: list[int], spans: tuple[Span, ...]) -> int:
         """How many of these tokens need not run again. The last must, for its logits."""
-        limit = min(sequence.computed, len(tokens) - 1)
+        changed = (span.start for span in set(spans) ^ set(sequence.spans))
+        limit = min(sequence.computed, len(tokens) - 1, *changed)
         same = next((i for i in range(limit) if sequence.tokens[i] != tokens[i]), limit)
+        same = _outside(spans, same)
         is_held = all(
             max(0, same + 1 - r.reach) >= sequence.written - r.capacity for r in self.rings
         )
@@ -52,19 +65,20 @@ class Scheduler:
     gives up its own, and waits to be computed again. The oldest always fits, so all finish.
     """
 
-    def __init__(self, blocks: BlockManager, chunk: int, retention: Retention) -> None:
+    def __init__(
+        self, blocks: BlockManager, chunk: int, capacity: int, retention: Retention
+    ) -> None:
         self.blocks, self.retention = blocks, retention
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.parked: list[Sequence] = []
         self._free_slots = list(reversed(range(len(blocks.tables))))
-        self._chunk = chunk
-        self._capacity = max(chunk, len(blocks.tables))
+        self._chunk, self._capacity = chunk, capacity
 
-    def add(self, sequence: Sequence, tokens: list[int]) -> None:
+    def add(self, sequence: Sequence, tokens: list[int], spans: tuple[Span, ...] = ()) -> None:
         """Have a sequence run up to these tokens, from as much of its state as still serves."""
-        sequence.computed = self.retention.reusable(sequence, tokens)
-        sequence.tokens = list(tokens)
+        sequence.computed = self.retention.reusable(sequence, tokens, spans)
+        sequence.tokens, sequence.spans = list(tokens), spans
         if not sequence.computed:
             sequence.forget()
         if sequence.slot is None:
@@ -123,12 +137,23 @@ class Scheduler:
         return sum(max(0, count(stop) - len(tables[s.slot or 0])) for s, stop in step)
 
     def _rows(self) -> list[tuple[Sequence, int]]:
-        """Decoding rows never wait for a prompt."""
+        """Decoding rows never wait for a prompt. A whole span may go past the chunk."""
         step = [(s, len(s.tokens)) for s in self.running if len(s.tokens) - s.computed == 1]
-        room = min(self._chunk, self._capacity - len(step))
+        free = self._capacity - len(step)
+        room = min(self._chunk, free)
         for sequence in self.running:
-            pending = len(sequence.tokens) - sequence.computed
-            if pending > 1 and room:
-                step.append((sequence, sequence.computed + min(pending, room)))
-                room -= min(pending, room)
+            start, spans = sequence.computed, sequence.spans
+            if len(sequence.tokens) - start > 1 and room > 0:
+                stop = _outside(spans, min(len(sequence.tokens), start + room))
+                if stop == start:
+                    stop = next(span.stop for span in spans if span.start == start)
+                if stop - start > free:
+                    break  # so that no later prompt keeps taking the room that this one needs
+                step.append((sequence, stop))
+                room, free = room - (stop - start), free - (stop - start)
         return step
+
+
+def _outside(spans: tuple[Span, ...], cut: int) -> int:
+    """The nearest place at or before `cut` that parts no whole span."""
+    return next((s.start for s in spans if s.is_whole and s.start < cut < s.stop), cut)

@@ -1,7 +1,7 @@
 """What every kind of source becomes. Names of tensors and config fields are Hugging Face's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ class Checkpoint:
     tokenizer: Tokenizer | None
     end_tokens: tuple[int, ...]
     open_tensors: Callable[[], Mapping[str, StoredTensor] | None]
+    processor: Mapping[str, Any] = field(default_factory=dict)  # the image processor's settings
 
     @cached_property
     def tensors(self) -> Mapping[str, StoredTensor] | None:

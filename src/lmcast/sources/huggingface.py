@@ -15,7 +15,8 @@ from lmcast.sources.tokenizer import TOKENIZER_FILES, read_tokenizer
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
 _CONFIG_FILES = ("config.json", "generation_config.json")
-_SMALL_FILES = (*_CONFIG_FILES, _INDEX, *TOKENIZER_FILES)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_SMALL_FILES = (*_CONFIG_FILES, *_PROCESSOR_FILES, _INDEX, *TOKENIZER_FILES)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -38,10 +39,10 @@ def open_huggingface(source: str | Path, small_files: Sequence[str] = _SMALL_FIL
 def open_outline(source: str | Path) -> Checkpoint:
     """A source or a config file, to be planned. Weights are used only if they are at hand."""
     path = Path(source).expanduser()
-    if path.is_file():
+    if path.is_file() or (path.suffix == ".json" and not path.is_dir()):
         config = read_json(path, SourceError)
         return Checkpoint(str(path.resolve()), None, "", config, None, (), lambda: None)
-    checkpoint = open_huggingface(source, _CONFIG_FILES)
+    checkpoint = open_huggingface(source, (*_CONFIG_FILES, *_PROCESSOR_FILES))
     try:
         tensors = checkpoint.tensors if path.is_dir() else None
     except SourceError:
@@ -74,7 +75,20 @@ def _open_folder(
     stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files if _is_read(p.name)]
     fingerprint = revision or repr(stamps)
     ends = tuple(sorted(set(end_tokens)))
-    return Checkpoint(name, revision, fingerprint, config, tokenizer, ends, open_tensors)
+    return Checkpoint(
+        name, revision, fingerprint, config, tokenizer, ends, open_tensors, _processor(folder)
+    )
+
+
+def _processor(folder: Path) -> dict[str, Any]:
+    """Newer checkpoints nest the image processor's settings in the processor's."""
+    older, newer = (
+        read_json(p, SourceError) if (p := folder / name).exists() else {}
+        for name in _PROCESSOR_FILES
+    )
+    nested = newer.get("image_processor")
+    settings = newer | (nested if isinstance(nested, dict) else older)
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _is_read(name: str) -> bool:

@@ -37,7 +37,7 @@ def _read(name: str, view: Any, rows: slice) -> Array:
             f"{name} is stored as {view.get_dtype()}; lmcast reads {', '.join(_FLOATS)}"
         )
     with np.errstate(over="ignore"):
-        return np.asarray(view[rows], np.float32)
+        return np.asarray(view[rows if view.get_shape() else ...], np.float32)
 
 
 def _diagnose(path: Path, cause: SafetensorError) -> str:

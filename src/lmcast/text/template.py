@@ -23,15 +23,34 @@ class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str]
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The conversation, followed by the start of the assistant's answer."""
+    def render(self, messages: Sequence[Message], takes_parts: bool = False) -> str:
+        """The conversation, followed by the start of the assistant's answer.
+
+        Content that is a list of parts is joined to one text, unless the template `takes_parts`.
+        """
         plain = [_plain(index, message) for index, message in enumerate(messages)]
-        if not any(message.get("content") or message.get("tool_calls") for message in plain):
+        if not any(_text_of(message) or message.get("tool_calls") for message in plain):
             raise UsageError("the prompt is empty: no message has any content")
+        for message in plain:
+            if "content" in message and not takes_parts:
+                message["content"] = _text_of(message)
+            elif isinstance(message.get("content"), str) and self._needs_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+        return self._render(plain)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates look only for parts, and would silently leave out a plain string."""
+        try:
+            return "Probe" not in self._render([{"role": "user", "content": "Probe"}])
+        except UsageError:
+            return True
+
+    def _render(self, messages: Sequence[Message]) -> str:
         try:
             return self._compiled.render(
                 self.special_tokens,
-                messages=plain,
+                messages=messages,
                 add_generation_prompt=True,
                 tools=None,
                 documents=None,
@@ -51,15 +70,13 @@ class ChatTemplate:
 
 
 def _plain(index: int, message: Message) -> dict[str, Any]:
-    """A message with its content as one string, and without the fields that are null."""
+    """A message without the fields that are null."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise UsageError(f"message {index} must be a dict with a role and a content")
     plain = {key: value for key, value in message.items() if value is not None}
     match plain.get("content"):
-        case str():
+        case str() | [*_]:
             pass
-        case [*parts]:
-            plain["content"] = "".join(_text_of(index, part) for part in parts)
         case None if "tool_calls" in plain:
             pass
         case _:
@@ -67,11 +84,12 @@ def _plain(index: int, message: Message) -> dict[str, Any]:
     return plain
 
 
-def _text_of(index: int, part: object) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise UsageError(f"message {index} has a part that is not text, and this model reads only text")
+def _text_of(message: Message) -> str:
+    """A part that is not text counts as its type."""
+    content = message.get("content", "")
+    return (
+        content if isinstance(content, str) else "".join(p.get("text", p["type"]) for p in content)
+    )
 
 
 class _Generation(jinja2.ext.Extension):

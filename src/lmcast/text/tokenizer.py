@@ -38,6 +38,10 @@ class Tokenizer:
         text: str = self._inner.decode(ids, skip_special_tokens=True)
         return text
 
+    def token(self, id: int) -> str | None:
+        found: str | None = self._inner.id_to_token(id) if 0 <= id < 2**32 else None
+        return found
+
     def token_id(self, token: str) -> int | None:
         found: int | None = self._inner.token_to_id(token)
         return found

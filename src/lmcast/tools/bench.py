@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +25,18 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class ImageTime:
+    """From a file to the tower's results, over the repetitions."""
+
+    file: str
+    tiling: str
+    tokens: int
+    seconds: float
+    slowest: float
+    fastest: float
+
+
+@dataclass(frozen=True)
 class Report:
     cpu: str
     target: str
@@ -32,12 +45,16 @@ class Report:
     depth: int
     prefill: Speed | None
     decode: Speed | None
+    images: list[ImageTime]
 
 
-def bench(runner: Runner, prompt: int, new: int, depth: int, repetitions: int) -> Report:
+def bench(
+    runner: Runner, prompt: int, new: int, depth: int, repetitions: int, images: Iterable[str] = ()
+) -> Report:
     """Both tests start with `depth` tokens in the cache, as `llama-bench` does."""
     manifest = runner.manifest
-    if not prompt and not new:
+    pictures = [_time_image(runner, path, repetitions) for path in images]
+    if not (prompt or new or pictures):
         raise UsageError("there is nothing to measure: -p and -n are both 0")
     if (needed := depth + max(prompt, new)) > manifest.settings.context:
         raise UsageError(
@@ -69,4 +86,18 @@ def bench(runner: Runner, prompt: int, new: int, depth: int, repetitions: int) -
     seconds(max(1, prompt), 1)  # touches the memory
     target, quant = runner.engine.session.target.target, manifest.settings.quant
     prefill, decode = speed(prompt, prompt, 1), speed(new, 1, new)
-    return Report(host.name(), target, quant, runner.threads, depth, prefill, decode)
+    return Report(host.name(), target, quant, runner.threads, depth, prefill, decode, pictures)
+
+
+def _time_image(runner: Runner, path: str, repetitions: int) -> ImageTime:
+    times = []
+    for _ in range(repetitions):
+        picture = runner.prompts.open_picture(path)
+        assert runner.pictures
+        runner.pictures.forget()
+        runner.pictures.encode(picture)
+        times.append(picture.seconds)
+    layout = picture.layout
+    return ImageTime(
+        path, str(layout), layout.tokens, statistics.median(times), max(times), min(times)
+    )

@@ -1,11 +1,15 @@
 """What a manifest means for its user: programs, memory, and the fastest that decode can be."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lmcast.bundle.manifest import LaunchEntry, Manifest, StateEntry
+from lmcast.errors import UsageError
+from lmcast.images import read_tiler
+from lmcast.images.decode import decode
+from lmcast.images.tiler import Layout
 from lmcast.units import in_units
 
 
@@ -30,6 +34,7 @@ class LayerKind:
 class Report:
     manifest: Manifest
     bandwidth: float  # bytes a second
+    pictures: Mapping[str, Layout] = field(default_factory=dict)
 
     @property
     def memory(self) -> dict[str, int]:
@@ -50,7 +55,7 @@ class Report:
     def ceilings(self) -> list[Ceiling]:
         """With an empty cache and with a full one."""
         sizes = {
-            depth: sum(_bytes_read(launch, depth) for launch in self.manifest.launches)
+            depth: sum(_bytes_read(launch, depth) for launch in self.launches("step"))
             for depth in (0, self.manifest.settings.context)
         }
         return [Ceiling(depth, size, self.bandwidth / size) for depth, size in sizes.items()]
@@ -61,8 +66,12 @@ class Report:
         ends = [layer.launch + 1 for layer in self.manifest.layers]
         for layer, launches in enumerate(map(range, ends, ends[1:])):
             kernels = tuple(self.manifest.launches[index].kernel for index in launches)
-            kinds.setdefault(kernels, LayerKind([], launches)).layers.append(layer)
+            if launches:
+                kinds.setdefault(kernels, LayerKind([], launches)).layers.append(layer)
         return list(kinds.values())
+
+    def launches(self, graph: str) -> list[LaunchEntry]:
+        return self.manifest.launches[self.manifest.programs_of(graph)[0].launches]
 
     def as_json(self, full: bool) -> dict[str, Any]:
         content = self.manifest.model_dump()
@@ -74,6 +83,8 @@ class Report:
         for state in self.manifest.state:
             kinds[state.kind] += self._size(state)
         decode = {"bandwidth": self.bandwidth, "ceilings": list(map(vars, self.ceilings))}
+        if self.pictures:
+            content["pictures"] = {name: asdict(layout) for name, layout in self.pictures.items()}
         return content | {"memory": self.memory, "kv_cache": kinds, "decode": decode}
 
     def lines(self) -> Iterator[str]:
@@ -85,9 +96,13 @@ class Report:
         for p in manifest.programs:
             yield f"{p.name:<12}{p.rows:>6}{p.ops:>6}{in_units(p.scratch):>10}"
 
-        yield "\nOps in each program"
-        for label, count in Counter(launch.label for launch in manifest.launches).most_common():
-            yield f"{count:>6} × {label}"
+        for graph in dict.fromkeys(program.graph for program in manifest.programs):
+            yield f"\nOps in each {graph} program"
+            for label, count in Counter(each.label for each in self.launches(graph)).most_common():
+                yield f"{count:>6} × {label}"
+
+        for name, layout in self.pictures.items():
+            yield f"\n{name}: {layout}"
 
         yield "\nMemory"
         for name, size in self.memory.items():
@@ -105,7 +120,9 @@ class Report:
 
     def _describe(self, state: StateEntry) -> str:
         positions, slots = state.blocks * state.cells, self.manifest.settings.batch
-        if state.reach is None:
+        if state.kind == "images":
+            return f"images: {slots} × {positions // slots:,} positions, touched as they are used"
+        if state.kind == "pages":
             return f"pages: {positions:,} positions, touched as they are used"
         return (
             f"rings for a {state.kind} of {state.reach}: {slots} × {positions // slots:,} positions"
@@ -114,3 +131,13 @@ class Report:
 
 def _bytes_read(launch: LaunchEntry, depth: int) -> int:
     return launch.weight_bytes + launch.position_bytes * min(depth, launch.window or depth)
+
+
+def lay_out(manifest: Manifest, paths: Iterable[str], most_tokens: int | None) -> dict[str, Layout]:
+    """How the model would tile some pictures."""
+    layouts = {}
+    for path in paths:
+        if manifest.images is None:
+            raise UsageError("this model has no image tower, so it reads only text")
+        layouts[path] = read_tiler(manifest.images.tiler).layout(decode(path).size, most_tokens)
+    return layouts

@@ -83,7 +83,7 @@ def _draw(manifest: Manifest, indices: range) -> Drawing:
             node = Node(
                 op, _note(manifest, op), width / 2 + (place - (len(row) - 1) / 2) * COLUMN, y
             )
-            edges += [_edge(nodes[name], node) for name in op.inputs if name in nodes]
+            edges += [_edge(nodes[name], node, width) for name in op.inputs if name in nodes]
             nodes[op.output] = node
     return Drawing(width, boxes[-1].y + boxes[-1].height + 2, boxes, list(nodes.values()), edges)
 
@@ -97,14 +97,15 @@ def _note(manifest: Manifest, op: OpEntry) -> str:
     return op.type
 
 
-def _edge(source: Node, target: Node) -> str:
-    """Straight down to a near op, and round the right-hand side to a far one."""
+def _edge(source: Node, target: Node, width: float) -> str:
+    """Straight down to the next row, and round the nearer side to any other."""
     if target.y - source.y < 2 * ROW:
         top, middle = source.y + NODE_HEIGHT, (source.y + NODE_HEIGHT + target.y) / 2
         return f"M{source.x} {top}C{source.x} {middle} {target.x} {middle} {target.x} {target.y}"
-    (x1, y1), (x2, y2) = ((n.x + NODE_WIDTH / 2, n.y + NODE_HEIGHT / 2) for n in (source, target))
-    side = max(x1, x2) + COLUMN / 2
-    return f"M{x1} {y1}C{side} {y1} {side} {y2} {x2} {y2}"
+    sign = -1 if source.x < width / 2 else 1
+    side, below = width / 2 + sign * (width / 2 - MARGIN), source.y + (NODE_HEIGHT + ROW) / 2
+    end = f"V{target.y + NODE_HEIGHT / 2}H{target.x + sign * NODE_WIDTH / 2}"
+    return f"M{source.x} {source.y + NODE_HEIGHT}V{below}H{side}{end}"
 
 
 def _runs(numbers: Sequence[int]) -> str:

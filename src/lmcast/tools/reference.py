@@ -1,7 +1,7 @@
 """A bundle's source, run in float32 by `transformers`."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,40 +33,47 @@ class Reference:
             raise SourceError(
                 f"the bundle's source, {name}, is gone; say where it is with --source"
             )
+        where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         try:
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                name,
-                revision=revision,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
+            has_tower = hasattr(
+                transformers.AutoConfig.from_pretrained(name, **where), "vision_config"
             )
+            kind: Any = (
+                transformers.AutoModelForImageTextToText
+                if has_tower
+                else transformers.AutoModelForCausalLM
+            )
+            model = kind.from_pretrained(name, dtype=torch.float32, use_safetensors=True, **where)
         except Exception as cause:  # transformers passes on the errors of many libraries
             reason = str(cause).strip().partition("\n")[0]
             raise SourceError(f"transformers cannot load {name}: {reason}") from cause
         self._torch, self._model = torch, model
-        self._modules = _layers(model)
+        self._layers = model.get_decoder().layers
+        text = model.config.get_text_config()
+        self.shape = text.vocab_size, text.hidden_size, len(self._layers)
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """The vocabulary, the width and the number of layers."""
-        vocabulary, width = self._modules[0].weight.shape
-        return vocabulary, width, len(self._modules) - 1
-
-    def run(self, ids: list[int], forced: Sequence[Array] = ()) -> Trace:
+    def run(
+        self, ids: list[int], images: Mapping[str, Array], forced: Array | None = None
+    ) -> Trace:
         """With `forced`, each layer's result is recorded and then replaced by the given one."""
-        layers: list[Array] = []
+        torch, found = self._torch, dict[int, Array]()
 
-        def record(index: int, module: object, inputs: object, result: Any) -> Any:
-            layers.append(result[0].numpy().copy())
-            return self._torch.tensor(forced[index][None]) if forced else None
+        def record(index: int, result: Any) -> Any:
+            found[index] = result[0].numpy().copy()
+            return result if forced is None else torch.tensor(forced[index][None])
 
-        with contextlib.ExitStack() as hooks, self._torch.inference_mode():
-            for index, module in enumerate(self._modules):
-                hooks.enter_context(module.register_forward_hook(partial(record, index)))
-            logits = self._model(self._torch.tensor([ids]), use_cache=False).logits[0].numpy()
-        return Trace(layers, logits)
+        def before(module: object, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+            return inputs if found else (record(0, inputs[0]), *inputs[1:])
 
+        def after(index: int, module: object, inputs: object, result: Any) -> Any:
+            return record(index, result)
 
-def _layers(model: Any) -> list[Any]:
-    return [model.get_input_embeddings(), *model.get_decoder().layers]
+        with contextlib.ExitStack() as hooks, torch.inference_mode():
+            for index, layer in enumerate(self._layers, 1):
+                hooks.enter_context(layer.register_forward_pre_hook(before))
+                hooks.enter_context(layer.register_forward_hook(partial(after, index)))
+            inputs = {name: torch.tensor(values) for name, values in images.items()}
+            logits = self._model(torch.tensor([ids]), use_cache=False, **inputs).logits[0].numpy()
+        for index in range(1, len(self._layers) + 1):  # a layer that was skipped changed nothing
+            found.setdefault(index, (found if forced is None else forced)[index - 1])
+        return Trace([found[index] for index in sorted(found)], logits)

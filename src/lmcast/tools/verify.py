@@ -1,18 +1,25 @@
 """Compares a bundle's predictions with those of its source, run in float32 by `transformers`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import resources
 
 import numpy as np
 
 from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array
-from lmcast.runtime.layers import layer_results
+from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.runner import Runner
+from lmcast.runtime.sampling import Sampling
+from lmcast.text.parts import with_images
 from lmcast.tools.reference import Reference, Trace
 
 WINDOW = 512
 WINDOWS = 4
+
+# With pictures, the bundle answers this, and the measures are taken over its answer.
+QUESTION = "Describe this image."
+ANSWER = 64
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ TOLERANCES = {
     "f16": Tolerance(1e-3, 0.02),
     "bf16": Tolerance(5e-3, 0.05),
     "int8": Tolerance(0.03, 0.15),
-    "int4": Tolerance(0.5, 0.6),
+    "int4": Tolerance(0.5, 0.45),
 }
 
 
@@ -54,24 +61,43 @@ class Report:
     passed: bool
 
 
-def verify(runner: Runner, text: str | None, source: str | None, tolerance: float | None) -> Report:
+@dataclass(frozen=True)
+class _Case:
+    prompt: Encoded
+    first: int = 0  # the first row that is measured
+    images: Mapping[str, Array] = field(default_factory=dict)  # as the source takes them
+
+
+def verify(
+    runner: Runner,
+    text: str | None,
+    source: str | None,
+    tolerance: float | None,
+    images: Sequence[str] = (),
+) -> Report:
     """With a `tolerance` of the caller's, the KL alone decides whether the bundle passes."""
-    manifest, windows = runner.manifest, _windows(runner, text)
-    reference = Reference(
-        source or manifest.source.name, None if source else manifest.source.revision
-    )
-    results = layer_results(runner, windows[0])
-    if reference.shape != (manifest.vocabulary, results[0].shape[1], len(results) - 1):
+    manifest = runner.manifest
+    cases = [_answer(runner, text or QUESTION, images)] if images else _windows(runner, text)
+    name, revision = (source, None) if source else (manifest.source.name, manifest.source.revision)
+    reference = Reference(name, revision)
+    results = runner.layers(cases[0].prompt)
+    if reference.shape != (manifest.vocabulary, results.shape[2], len(results) - 1):
         raise SourceError("the source has another vocabulary, width or depth than the bundle")
 
     measures, layers = [], list[LayerError]()
-    for window in windows:
-        logits, trace = runner.logits(window), reference.run(window)
+    for case in cases:
+        ids = case.prompt.tokens
+        logits, trace = runner.logits(case.prompt), reference.run(ids, case.images)
         if not layers:
             names = [*(layer.tensor for layer in manifest.layers), "logits"]
-            layers = _compare(names, Trace(results, logits), trace, reference.run(window, results))
-        pairs = zip(map(_log_softmax, trace.logits), map(_log_softmax, logits), strict=True)
-        for (p, q), following in zip(pairs, window[1:], strict=False):
+            forced = reference.run(ids, case.images, results)
+            layers = _compare(names, Trace(list(results), logits), trace, forced)
+        for row in range(case.first, len(ids) - 1):
+            p, q, following = (
+                _log_softmax(trace.logits[row]),
+                _log_softmax(logits[row]),
+                ids[row + 1],
+            )
             divergence = np.exp(p) @ (p - q)
             measures.append((divergence, p.argmax() == q.argmax(), -q[following], -p[following]))
     kl, top1, loss, reference_loss = map(float, np.mean(measures, axis=0))
@@ -114,18 +140,39 @@ def _log_softmax(logits: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def _windows(runner: Runner, text: str | None) -> list[list[int]]:
+def _answer(runner: Runner, question: str, paths: Sequence[str]) -> _Case:
+    from lmcast.images.decode import decode
+    from lmcast.tools.reference_images import image_inputs
+
+    content = with_images(question, paths)
+    has_template = runner.tokenizer and runner.tokenizer.template
+    prompt = runner.encode([{"role": "user", "content": content}] if has_template else content)
+    room = runner.manifest.settings.context - len(prompt.tokens)
+    if not room:
+        raise UsageError("the pictures and the question fill the context, and leave no answer")
+    runner.finish([answer := runner.generation(prompt, Sampling(max_tokens=min(ANSWER, room)))])
+    whole = replace(prompt, tokens=prompt.tokens + answer.result().tokens)
+    assert runner.pictures and runner.manifest.images
+    pictures = [(decode(path), p.layout) for path, p in zip(paths, prompt.pictures, strict=True)]
+    images = image_inputs(
+        runner.pictures.tiler, pictures, whole.tokens, runner.manifest.images.placeholder
+    )
+    return _Case(whole, len(prompt.tokens) - 1, images)
+
+
+def _windows(runner: Runner, text: str | None) -> list[_Case]:
     manifest, size = runner.manifest, min(WINDOW, runner.manifest.settings.context)
     if runner.tokenizer:
         if text is None:
             text = (resources.files("lmcast.tools") / "verify.txt").read_text(encoding="utf-8")
         # No tokenizer averages 64 characters a token, so the rest of a long file is never needed.
-        ids = runner.tokenizer.encode(text[: 64 * size * WINDOWS])[: size * WINDOWS]
+        start = text[: 64 * size * WINDOWS]
+        ids = runner.prompts.encode(start, None).tokens[: size * WINDOWS] if start else []
     elif text is None:
         ids = np.random.default_rng(0).integers(manifest.vocabulary, size=size).tolist()
     else:
         raise UsageError("this model has no tokenizer, so it cannot be verified on a text")
-    windows = [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
+    windows = [ids[first : first + size] for first in range(0, len(ids) - 1, size)]
     if not windows or size < 2:
         raise UsageError("the text is too short: verifying needs at least two tokens")
-    return windows
+    return [_Case(Encoded(window)) for window in windows]

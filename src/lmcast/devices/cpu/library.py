@@ -55,7 +55,8 @@ def _program_source(plan: Plan) -> str:
         lines += [f"Count {count};\nTask {task};" for count, task in pairs]
         lines += _array("Phase", code.name, (f"{{{count}, {task}}}" for count, task in pairs))
 
-    counts = [len(places) for places in plan.programs[0].places]
+    one_each = {program.graph: program for program in plan.programs}.values()
+    counts = [len(places) for program in one_each for places in program.places]
     lines.append(f'_Static_assert({max(counts)} <= MAX_TENSORS, "a launch has too many tensors");')
     launches = (
         f"{{{launch.code.name}, {len(launch.code.kernel.phases)}, {count}, "
@@ -65,19 +66,22 @@ def _program_source(plan: Plan) -> str:
     lines += _array("Launch", "launches", launches)
     for program in plan.programs:
         rows = (", ".join(map(_place, places)) for places in program.places)
-        lines += _array("Place", f"step_{program.rows}", rows)
-    lines += _array("Program", "programs", (f"{{{p.rows}, step_{p.rows}}}" for p in plan.programs))
+        lines += _array("Place", program.name, rows)
+    programs = (
+        f"{{{p.capacity.rows}, {p.capacity.wanted}, launches + {p.launches.start}, "
+        f"{len(p.launches)}, {p.name}}}"
+        for p in plan.programs
+    )
+    lines += _array("Program", "programs", programs)
 
-    logits = plan.graph.outputs["logits"].origin
     fields = {
         "launches": "launches",
-        "launch_count": len(plan.launches),
         "programs": "programs",
         "program_count": len(plan.programs),
         "workspace": max(code.kernel.workspace for code in plan.kernels),
-        "vocabulary": logits.width,
-        "logit_rows": plan.programs[-1].rows,
-        "logits": _place(plan.places[logits]),
+        "vocabulary": plan.logits.width,
+        "logit_rows": plan.shapes[plan.logits][0],
+        "logits": _place(plan.places[plan.logits]),
     }
     lines += ["const Model model = {", *(f"    .{k} = {v}," for k, v in fields.items()), "};", ""]
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""From a graph to launches: fuse, generate each distinct kernel, and give every tensor a place."""
+"""From graphs to launches: fuse, generate each distinct kernel, and give every tensor a place."""
 
 import hashlib
 import math
@@ -9,10 +9,10 @@ from functools import cached_property
 from lmcast.formats import F32, Grouped, Paged, Plain
 from lmcast.formats.panels import Panels
 from lmcast.ir.check import check_regions
-from lmcast.ir.graph import Graph, Region
+from lmcast.ir.graph import STEP, Graph, Region
 from lmcast.ir.leaves import Constant, Leaf
 from lmcast.ir.paged import storage
-from lmcast.ir.tensor import Rows, Tensor
+from lmcast.ir.tensor import Capacity, Rows, Tensor
 from lmcast.kernels import cpu
 from lmcast.kernels.cpu.kernel import Kernel, arguments
 from lmcast.kernels.render import render
@@ -48,22 +48,29 @@ class Place:
 
 @dataclass(frozen=True)
 class Program:
-    """The launches at one row capacity. `places` has a list for each launch."""
+    """A graph's launches at one capacity. `places` has a list for each launch."""
 
-    rows: int
+    graph: str
+    capacity: Capacity
+    launches: range  # of the plan's
     scratch: int
     places: list[list[Place]]
     lifetimes: Mapping[Hashable, Lifetime]  # of scratch tensors, and of launches' temporaries
     offsets: Mapping[Hashable, int]
 
+    @property
+    def name(self) -> str:
+        return f"{self.graph}_{self.capacity.rows}"
+
 
 @dataclass(frozen=True)
 class Plan:
-    graph: Graph
+    graphs: Mapping[str, Graph]
     table: Table
     launches: list[Launch]
     programs: list[Program]
     places: Mapping[Tensor, Place]  # of all that is not scratch; every program shares these
+    shapes: Mapping[Tensor, list[int]]  # of those, with room for the largest program
     sizes: Mapping[str, int]
 
     @cached_property
@@ -71,31 +78,53 @@ class Plan:
         """Each distinct kernel, with a launch of it."""
         return {launch.code: launch for launch in self.launches}
 
+    @property
+    def logits(self) -> Tensor:
+        return self.graphs[STEP].outputs["logits"].origin
 
-def plan(graph: Graph, table: Table, capacities: Sequence[int]) -> Plan:
-    regions = fuse(graph)
-    check_regions(graph, regions)
-    codes: dict[Hashable, Code] = {}
-    by_name: dict[str, Code] = {}  # regions on different row axes can still share their code
-    for region in regions:
-        if region.signature not in codes:
-            code = generate(region, table)
-            codes[region.signature] = by_name.setdefault(code.name, code)
-    launches = [Launch(region, codes[region.signature]) for region in regions]
 
-    # In order of use, so that a decode step reads the weights from first to last.
-    results = {tensor.origin for tensor in graph.outputs.values()}
+def plan(
+    graphs: Mapping[str, Graph], table: Table, capacities: Mapping[str, Sequence[Capacity]]
+) -> Plan:
+    """Each graph's capacities go from small to large. Only one program runs at a time."""
+    code_for = _Codes(table)
+    launches: list[Launch] = []
+    programs: list[Program] = []
     places: dict[Tensor, Place] = {}
+    shapes: dict[Tensor, list[int]] = {}
     sizes = dict.fromkeys(("weights", "inputs", "outputs", "state"), 0)
-    for tensor in dict.fromkeys(tensor for region in regions for tensor in arguments(region)):
-        if tensor in results or isinstance(tensor.op, Leaf):
-            buffer = tensor.op.buffer if isinstance(tensor.op, Leaf) else "outputs"
-            places[tensor] = Place(buffer, sizes[buffer])
-            sizes[buffer] += aligned(size_of(tensor, max(capacities)))
-
-    programs = [_program(launches, places, rows) for rows in sorted(capacities)]
+    for name, graph in graphs.items():
+        regions, largest = fuse(graph), capacities[name][-1]
+        check_regions(graph, regions)
+        # In order of use, so that a decode step reads the weights from first to last.
+        results = {tensor.origin for tensor in graph.outputs.values()}
+        for tensor in (tensor for region in regions for tensor in arguments(region)):
+            own = tensor.op.buffer if isinstance(tensor.op, Leaf) else "scratch"
+            buffer = "outputs" if tensor in results else own
+            if buffer != "scratch" and tensor not in places:
+                places[tensor] = Place(buffer, sizes[buffer])
+                shapes[tensor] = shape_of(tensor, largest.of(tensor))
+                sizes[buffer] += aligned(size_of(tensor, largest.of(tensor)))
+        first = len(launches)
+        launches += [Launch(region, code_for(region)) for region in regions]
+        programs += [_program(name, launches, first, places, each) for each in capacities[name]]
     sizes["scratch"] = max(program.scratch for program in programs)
-    return Plan(graph, table, launches, programs, places, sizes)
+    return Plan(graphs, table, launches, programs, places, shapes, sizes)
+
+
+class _Codes:
+    """Generates a kernel once for each signature. Different ones may still give the same code."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._by_signature: dict[Hashable, Code] = {}
+        self._by_name: dict[str, Code] = {}
+
+    def __call__(self, region: Region) -> Code:
+        if region.signature not in self._by_signature:
+            code = generate(region, self._table)
+            self._by_signature[region.signature] = self._by_name.setdefault(code.name, code)
+        return self._by_signature[region.signature]
 
 
 def generate(region: Region, table: Table) -> Code:
@@ -138,14 +167,17 @@ def size_of(tensor: Tensor, rows: int) -> int:
     return first * tensor.format.row_bytes(math.prod(others))
 
 
-def _program(launches: list[Launch], fixed: Mapping[Tensor, Place], rows: int) -> Program:
+def _program(
+    graph: str, so_far: list[Launch], start: int, fixed: Mapping[Tensor, Place], capacity: Capacity
+) -> Program:
+    launches = so_far[start:]
     lifetimes: dict[Hashable, Lifetime] = {
-        tensor: Lifetime(size_of(tensor, rows), first, last)
+        storage(tensor): Lifetime(size_of(tensor, capacity.of(tensor)), first, last)
         for tensor, (first, last) in live_ranges([launch.region for launch in launches]).items()
         if storage(tensor) not in fixed
     }
     for index, launch in enumerate(launches):
-        if size := launch.code.kernel.temporary.size(rows):
+        if size := launch.code.kernel.temporary.size(capacity.rows):
             lifetimes[launch] = Lifetime(size, index, index)
     offsets, scratch = plan_memory(lifetimes)
 
@@ -156,4 +188,5 @@ def _program(launches: list[Launch], fixed: Mapping[Tensor, Place], rows: int) -
         ]
         return [*found, Place("scratch", offsets[launch])] if launch in offsets else found
 
-    return Program(rows, scratch, [places(launch) for launch in launches], lifetimes, offsets)
+    own, lists = range(start, len(so_far)), [places(launch) for launch in launches]
+    return Program(graph, capacity, own, scratch, lists, lifetimes, offsets)

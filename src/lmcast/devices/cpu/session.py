@@ -15,7 +15,6 @@ from lmcast.formats import F32, I32, Array
 _SIGNATURES = {
     "lmcast_open": (c_void_p, [c_void_p, c_int32]),
     "lmcast_close": (None, [c_void_p]),
-    "lmcast_run": (c_int32, [c_void_p, c_int32, c_int32, c_int32]),
     "lmcast_run_part": (c_int32, [c_void_p, *[c_int32] * 5]),
     "lmcast_time": (None, [c_void_p, c_void_p]),
     "lmcast_sample": (c_int32, [c_void_p, c_int32, c_double, c_int32, *[c_double] * 3]),
@@ -23,7 +22,7 @@ _SIGNATURES = {
 
 
 class Session:
-    """`run`, `run_part` and `sample` are the library's functions. None may follow `close`."""
+    """`run` and `sample` are the library's own functions. Neither may be called after `close`."""
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
         self.manifest = bundle.manifest
@@ -38,11 +37,10 @@ class Session:
             raise BundleError(f"cannot start {threads} threads; ask for fewer")
         self.close = weakref.finalize(self, self._library.lmcast_close, self._handle)
         self.close.atexit = False  # a daemon thread may still be inside a step
-        self.run = partial(self._library.lmcast_run, self._handle)
-        self.run_part = partial(self._library.lmcast_run_part, self._handle)
+        self.run = partial(self._library.lmcast_run_part, self._handle)
         self.sample = partial(self._library.lmcast_sample, self._handle)
 
-    def view(self, name: str, program: int = -1) -> Array:
+    def view(self, name: str, program: int = 0) -> Array:
         """An input, an output, or one of a program's scratch tensors, in place."""
         tensor = self.manifest.tensors.get(name) or self.manifest.programs[program].tensors[name]
         dtype = {F32.name: F32, I32.name: I32}[tensor.format].dtype

@@ -15,7 +15,8 @@ from lmcast.ir.paged import Attention
 from lmcast.kernels.arithmetic import LOG2_E, exp2, fma, maximum, minimum
 from lmcast.kernels.cpu.cache import Cache
 from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, Temporary
-from lmcast.kernels.cpu.loops import pieces, tiles
+from lmcast.kernels.cpu.loops import fold, pieces, tiles
+from lmcast.kernels.cpu.row_ops import compute
 from lmcast.kernels.cpu.span import LOWEST, SPAN, Heads, span_function
 from lmcast.kernels.cpu.strip import Strip
 from lmcast.kernels.expression import F32, I64, Expr, ceil_div, where
@@ -40,11 +41,13 @@ class _Attention:
     def __init__(self, region: Region, table: Table) -> None:
         self.region, self.table = region, table
         self.result = region.tensors[0]
-        self.q, self.keys, self.values, self.positions, self.slots, self.tables = self.result.inputs
+        self.q, self.keys, self.values, *self.firsts = self.result.inputs[:-3]
+        self.positions, self.slots, self.tables = self.result.inputs[-3:]
         assert isinstance(self.result.op, Attention)
-        self.scale, window = self.result.op.scale, self.result.op.window
+        window = self.result.op.window
+        self.scale, self.window = self.result.op.scale, window
         keys, values = (Cache.of(cache, self.tables) for cache in (self.keys, self.values))
-        self.heads = Heads(keys, values, window)
+        self.heads = Heads(keys, values)
         self.kv_heads, self.size = keys.heads, keys.size
         self.group = self.q.dim(1) // self.kv_heads
 
@@ -68,8 +71,8 @@ class _Attention:
         """Into how many spans each row is split; zero if the step is not."""
         most = f.let("most", I64(0))
         with f.when((f.rows <= FEW_ROWS) & (f.threads > 1)), f.loop("row", 0, f.rows) as row:
-            end = self._end(f, row)
-            f.set(most, maximum(most, ceil_div(end, SPAN) - self._first_span(end)))
+            spans = ceil_div(self._end(f, row), SPAN) - self._first(f, row) // SPAN
+            f.set(most, maximum(most, spans))
         fits = most * f.rows <= self.spans * self.temporary.rows
         return f.let("spans", where((most > 1) & fits, most, 0))
 
@@ -77,11 +80,12 @@ class _Attention:
         """The position after the last that a row sees."""
         return f.address(self.positions)[row].to(I64) + 1
 
-    def _first_span(self, end: Expr) -> Expr:
-        return self.heads.first(end) // SPAN
+    def _first(self, f: Entry, row: Expr) -> Expr:
+        first = maximum(0, self._end(f, row) - self.window) if self.window else I64(0)
+        return fold([first, *(f.address(x)[row].to(I64) for x in self.firsts)], maximum)
 
     def _stored_partials(self, f: Entry, row: Expr, head: Expr, span: Expr, spans: Expr) -> Expr:
-        index = (row * self.kv_heads + head) * spans + span - self._first_span(self._end(f, row))
+        index = (row * self.kv_heads + head) * spans + span - self._first(f, row) // SPAN
         return f.temporary().pointing_to(F32) + index * (self.group * self.heads.partial)
 
     def _partials_phase(self) -> Phase:
@@ -92,7 +96,7 @@ class _Attention:
         spans = self._split(f)
         head = f.let("head", f.index // spans % self.kv_heads)
         row = f.let("row", f.index // spans // self.kv_heads)
-        span = f.let("span", self._first_span(self._end(f, row)) + f.index % spans)
+        span = f.let("span", self._first(f, row) // SPAN + f.index % spans)
         with f.when(span * SPAN < self._end(f, row)):
             queries = self._gather(f, head, row, I64(1))
             self._attend(f, queries, span, self._stored_partials(f, row, head, span, spans))
@@ -135,16 +139,15 @@ class _Attention:
         with f.loop("query", 0, queries.count) as query:
             f.set(merged[query * stride + size], LOWEST)
 
-        first_span = self._first_span(queries.shortest)
-        with f.loop("span", first_span, ceil_div(queries.longest, SPAN)) as span:
+        with f.loop("span", queries.earliest // SPAN, ceil_div(queries.longest, SPAN)) as span:
             partials = f.let("partials", fresh)
             with f.when(spans > 0):
                 f.set(partials, self._stored_partials(f, first, head, span, spans))
             with f.otherwise():
                 self._attend(f, queries, span, fresh)
             with f.loop("query", 0, queries.count) as query:
-                end = queries.ends[query]
-                with f.when((span >= self._first_span(end)) & (span * SPAN < end)):
+                begin = maximum(queries.firsts[query], span * SPAN)
+                with f.when(begin < minimum(queries.ends[query], (span + 1) * SPAN)):
                     f.call(self._merge, merged + query * stride, partials + query * stride)
 
         width = self.group * size
@@ -152,20 +155,21 @@ class _Attention:
             result = f.array("result", F32, width)
             with f.loop("query", 0, self.group) as query:
                 partial = f.let("partial", merged + (row * self.group + query) * stride)
-                inverse = f.let("inverse", 1.0 / partial[size + 1])
+                total = partial[size + 1]
+                inverse = f.let("inverse", where(total > 0.0, 1.0 / total, 0.0))
                 for i, count in pieces(f, size, lanes):
                     f.store(
                         result + query * size + i, (partial + i).load(lanes, count) * inverse, count
                     )
             strip = Strip(f, lanes, first + row, head * width, width, {self.result: result})
-            strip.compute(self.region.tensors)
+            compute(strip, self.region.tensors)
 
     def _gather(self, f: Task, head: Expr, first: Expr, rows: Expr) -> "_Queries":
         """Copy a KV head's queries side by side, scaled so that the softmax can use 2^x."""
         width, lanes = self.group * self.size, self.table.lanes
         values = f.let("queries", f.workspace.pointing_to(F32) + self.tile * SPAN)
-        ends = f.array("ends", I64, self.band * self.group)
-        shortest, longest = (f.let(name, self._end(f, first)) for name in ("shortest", "longest"))
+        firsts, ends = (f.array(name, I64, self.band * self.group) for name in ("firsts", "ends"))
+        earliest, longest = f.let("earliest", self._first(f, first)), f.let("longest", I64(0))
         with f.loop("row", 0, rows) as row:
             source = f.let(
                 "source", f.address(self.q) + (first + row) * self.q.width + head * width
@@ -173,14 +177,23 @@ class _Attention:
             for i, count in pieces(f, width, lanes):
                 scaled = (source + i).load(lanes, count) * (self.scale * LOG2_E)
                 f.store(values + row * width + i, scaled, count)
+            begin = f.let("begin", self._first(f, first + row))
             end = f.let("end", self._end(f, first + row))
             with f.loop("query", 0, self.group) as query:
+                f.set(firsts[row * self.group + query], begin)
                 f.set(ends[row * self.group + query], end)
-            f.set(shortest, minimum(shortest, end))
+            f.set(earliest, minimum(earliest, begin))
             f.set(longest, maximum(longest, end))
         blocks = f.address(self.tables) + f.address(self.slots)[first].to(I64) * self.tables.width
         return _Queries(
-            head, values, rows * self.group, ends, shortest, longest, f.let("blocks", blocks)
+            head,
+            values,
+            rows * self.group,
+            firsts,
+            ends,
+            earliest,
+            longest,
+            f.let("blocks", blocks),
         )
 
     def _attend(self, f: Task, queries: "_Queries", span: Expr, partials: Expr) -> None:
@@ -189,6 +202,7 @@ class _Attention:
             f.call(
                 self._span_functions[size],
                 queries.values + start * self.size,
+                queries.firsts + start,
                 queries.ends + start,
                 f.address(self.keys) + head,
                 f.address(self.values) + head,
@@ -228,7 +242,8 @@ class _Queries:
     head: Expr
     values: Expr
     count: Expr
-    ends: Expr  # for each, the position after the last that it sees
-    shortest: Expr
+    firsts: Expr  # for each, the first position that it sees
+    ends: Expr  # and the one after the last
+    earliest: Expr
     longest: Expr
     blocks: Expr  # the sequence's block table

@@ -16,6 +16,7 @@ from lmcast.kernels.arithmetic import minimum
 from lmcast.kernels.cpu.float_product import float_product
 from lmcast.kernels.cpu.integer_product import integer_product
 from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task
+from lmcast.kernels.cpu.row_ops import compute
 from lmcast.kernels.cpu.strip import Strip
 from lmcast.kernels.expression import F32, I64, U8, Expr, ceil_div
 from lmcast.kernels.tables import Table
@@ -122,4 +123,4 @@ def _compute_strip(
     for width in sorted({min(branch.strip, branch.columns), last}):
         with f.when(columns.equals(width)), f.loop("row", 0, rows) as row:
             values = {t: f.let("y", result + row * branch.strip) for t, result in results.items()}
-            Strip(f, table.lanes, first + row, start, width, values).compute(branch.tensors)
+            compute(Strip(f, table.lanes, first + row, start, width, values), branch.tensors)

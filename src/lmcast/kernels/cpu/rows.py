@@ -2,6 +2,7 @@
 
 from lmcast.ir.graph import Region
 from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task
+from lmcast.kernels.cpu.row_ops import compute
 from lmcast.kernels.cpu.strip import Strip
 from lmcast.kernels.tables import Table
 
@@ -9,5 +10,5 @@ from lmcast.kernels.tables import Table
 def rows_kernel(region: Region, table: Table) -> Kernel:
     count, task = Entry("count", region), Task("task", region)
     count.returns(count.rows)
-    Strip(task, table.lanes, task.index).compute(region.tensors)
+    compute(Strip(task, table.lanes, task.index), region.tensors)
     return Kernel("rows", (Phase(count, task),))

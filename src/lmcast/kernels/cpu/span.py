@@ -24,22 +24,18 @@ class Heads:
 
     keys: Cache
     values: Cache
-    window: int | None
 
     @property
     def partial(self) -> int:
         """A partial holds Σ p × value, the peak score, and Σ p, with p = 2^(score − peak)."""
         return self.values.size + 2
 
-    def first(self, end: Expr) -> Expr:
-        """The first position that a query sees, if the last is just before `end`."""
-        return maximum(0, end - self.window) if self.window else I64(0)
-
 
 def span_function(table: Table, heads: Heads, queries: int) -> Function:
     """Writes each query's partial for the span from `start`. It weighs no value that none sees."""
     f = Function(f"span_{queries}")
-    q, ends = f.parameter("q", F32.pointer), f.parameter("ends", I64.pointer)
+    q = f.parameter("q", F32.pointer)
+    firsts, ends = f.parameter("firsts", I64.pointer), f.parameter("ends", I64.pointer)
     keys, values = f.parameter("keys", U8.pointer), f.parameter("values", U8.pointer)
     blocks, start = f.parameter("blocks", I32.pointer), f.parameter("start", I64)
     scores, partials = f.parameter("scores", F32.pointer), f.parameter("partials", F32.pointer)
@@ -49,9 +45,8 @@ def span_function(table: Table, heads: Heads, queries: int) -> Function:
     fitting = (v for v in (8, 4, 2) if queries * v + min(queries, v) + 1 <= table.registers)
     width = next(fitting, 1) * lanes
 
-    each = [ends[query] for query in range(queries)]
-    longest = f.let("longest", fold(each, maximum))
-    earliest = f.let("earliest", heads.first(fold(each, minimum)))
+    earliest = f.let("earliest", fold([firsts[query] for query in range(queries)], minimum))
+    longest = f.let("longest", fold([ends[query] for query in range(queries)], maximum))
     # The offsets in the span that some query sees, and those of their blocks.
     begin = f.let("begin", maximum(0, earliest - start))
     end = f.let("end", minimum(SPAN, longest - start))
@@ -83,7 +78,7 @@ def span_function(table: Table, heads: Heads, queries: int) -> Function:
 
     with f.loop("query", 0, queries) as index:
         row = f.let("row", scores + index * SPAN)
-        before = minimum(high, heads.first(ends[index]) - start)
+        before = minimum(high, firsts[index] - start)
         for hidden in ((low, before), (maximum(low, ends[index] - start), high)):
             with f.loop("unseen", *hidden) as unseen:
                 f.set(row[unseen], LOWEST)

@@ -1,27 +1,12 @@
-"""Row ops on a strip: some adjacent columns of one row, in float32 and in the nearest cache.
+"""A strip: some adjacent columns of one row, in float32 and in the nearest cache."""
 
-This is the epilogue of a matmul or an attention, and the whole of a row kernel. Each op is one
-short loop from pointers to a pointer, so any list of ops fuses, and a value is the same whichever
-kernel computes it.
-"""
-
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from lmcast.formats import Grouped, Plain
-from lmcast.formats.activations import BLOCK, RECORD, SMALLEST, WEIGHT_ZERO
-from lmcast.formats.panels import PANEL, STEP, STEPS, Panels
-from lmcast.ir import ops, paged
-from lmcast.ir.tensor import Op, Tensor
-from lmcast.kernels import arithmetic
-from lmcast.kernels.arithmetic import ROUNDER, across, fma, widen
-from lmcast.kernels.cpu.cache import Cache
+from lmcast.ir.tensor import Tensor
 from lmcast.kernels.cpu.kernel import Task
-from lmcast.kernels.cpu.layout import block_address, record_fields
-from lmcast.kernels.cpu.loops import copy, fold, largest_magnitude, pieces
-from lmcast.kernels.expression import F32, I8, I32, I64, U8, U32, Expr, math_call, where
-from lmcast.kernels.pointwise import pointwise
+from lmcast.kernels.cpu.loops import pieces
+from lmcast.kernels.expression import F32, I64, Expr
 
 
 @dataclass(frozen=True)
@@ -35,15 +20,6 @@ class Strip:
     width: int | None = None
     values: dict[Tensor, Expr] = field(default_factory=dict)  # what is computed so far
 
-    def compute(self, tensors: Iterable[Tensor]) -> None:
-        """Emit the ops. One that is in `values` already is only stored, if it is an output."""
-        for tensor in tensors:
-            if tensor not in self.values:
-                self._emit(tensor)
-            elif tensor in self.f.region.outputs:
-                target = self._in_memory(tensor)
-                copy(self.f, target, self.values[tensor], self.width_of(tensor), self.lanes)
-
     def width_of(self, tensor: Tensor) -> int:
         return tensor.width if self.width is None else self.width
 
@@ -53,7 +29,7 @@ class Strip:
     def read(self, tensor: Tensor) -> Expr:
         """The strip's columns of an operand."""
         known = self.values.get(tensor.base)
-        return self._in_memory(tensor) if known is None else known
+        return self.in_memory(tensor) if known is None else known
 
     def whole(self, tensor: Tensor) -> Expr:
         """All of an operand that serves each head alike."""
@@ -62,7 +38,7 @@ class Strip:
     def write(self, tensor: Tensor) -> Expr:
         """Where to put the strip's columns of a result."""
         if tensor in self.f.region.outputs:
-            self.values[tensor] = self._in_memory(tensor)
+            self.values[tensor] = self.in_memory(tensor)
         else:
             self.values[tensor] = self.f.array(tensor.op.label, F32, self.width_of(tensor))
         return self.values[tensor]
@@ -71,168 +47,7 @@ class Strip:
         """This row's entry in a column of integers."""
         return self.f.let(name, self.f.address(column)[self.row].to(I64))
 
-    def _in_memory(self, tensor: Tensor) -> Expr:
+    def in_memory(self, tensor: Tensor) -> Expr:
         row = self.f.row(tensor, self.row) if tensor.rows else self.f.address(tensor)
         name = "result" if tensor in self.f.region.outputs else "operand"
         return self.f.let(name, row + self.start)
-
-    def _emit(self, tensor: Tensor) -> None:
-        match tensor.op:
-            case ops.Pointwise():
-                _pointwise(self, tensor)
-            case ops.RmsNorm(eps):
-                _rms_norm(self, tensor, eps)
-            case ops.Angles(scale):
-                _angles(self, tensor, scale)
-            case op:
-                _EMITTERS[type(op)](self, tensor)
-
-
-def _pointwise(s: Strip, tensor: Tensor) -> None:
-    operands, result = [s.read(x) for x in tensor.inputs], s.write(tensor)
-    for i, count in s.vectors(s.width_of(tensor)):
-        values = [(operand + i).load(s.lanes, count) for operand in operands]
-        s.f.store(result + i, pointwise(tensor.op, *values), count)
-
-
-def _rms_norm(s: Strip, tensor: Tensor, eps: float) -> None:
-    f, size, weight = s.f, tensor.dim(-1), s.whole(tensor.inputs[1])
-    operand, result = s.read(tensor.inputs[0]), s.write(tensor)
-    for head, _ in pieces(f, s.width_of(tensor), size):
-        x, squares = f.let("x", operand + head), f.let("squares", F32.x(s.lanes)(0))
-        for i, count in s.vectors(size):
-            value = f.let("value", (x + i).load(s.lanes, count))
-            f.set(squares, fma(value, value, squares))
-        mean = across(f, "total", squares, operator.add) / float(size)
-        scale = f.let("scale", 1.0 / math_call("sqrt", mean + eps))
-        for i, count in s.vectors(size):
-            value = (x + i).load(s.lanes, count) * scale
-            f.store(result + head + i, value * (weight + i).load(s.lanes, count), count)
-
-
-def _quantise(s: Strip, tensor: Tensor) -> None:
-    f, x = s.f, s.read(tensor.inputs[0])
-    records = f.let("records", f.row(tensor, s.row) + s.start // BLOCK * RECORD.itemsize)
-    for i, count in pieces(f, s.width_of(tensor), BLOCK):
-        starts = range(0, BLOCK, s.lanes)
-        counts = [max(0, min(s.lanes, count - start)) for start in starts]
-        values = [
-            f.let("value", (x + i + start).load(s.lanes, n) if n else F32.x(s.lanes)(0))
-            for start, n in zip(starts, counts, strict=True)
-        ]
-        largest = largest_magnitude(f, values)
-        inverse = f.let("inverse", where(largest > SMALLEST, 127.0 / largest, 0.0))
-        shifted = [f.let("shifted", value * inverse + ROUNDER) for value in values]
-        codes, scale, offset = record_fields(
-            f.let("record", records + i // BLOCK * RECORD.itemsize)
-        )
-        for start, value in zip(starts, shifted, strict=True):
-            f.store(codes.pointing_to(I8) + start, value.bits_as(I32).to(I8))  # its low byte
-        # Summed as floats, so that a NaN reaches the offset and is not lost.
-        total = across(f, "total", fold([v - ROUNDER for v in shifted], operator.add), operator.add)
-        f.set(scale, largest * (1 / 127))
-        f.set(offset, total * float(-WEIGHT_ZERO) * scale)
-
-
-def _select(s: Strip, tensor: Tensor) -> None:
-    x, indices = tensor.inputs
-    source = s.f.let("source", s.f.row(x, s.index("chosen", indices)))
-    copy(s.f, s.write(tensor), source, tensor.width, s.lanes)
-
-
-def _embed(s: Strip, tensor: Tensor) -> None:
-    """Reads one lane of a panel, so that a tied output head can use the same bytes."""
-    f, (table, tokens) = s.f, tensor.inputs
-    format = table.format
-    assert isinstance(format, Plain | Grouped)
-    layout, token, result = Panels(format, tensor.width), s.index("token", tokens), s.write(tensor)
-    first = f.address(table).pointing_to(U8) + token // PANEL * layout.panel_bytes
-    panel, lane = f.let("panel", first), f.let("lane", token % PANEL)
-    if isinstance(format, Plain):
-        stored = panel.pointing_to(arithmetic.stored_type(format))
-        with f.loop("i", 0, tensor.width) as i:
-            f.set(result[i], widen(format, stored[i * PANEL + lane]))
-        return
-    for start, count in pieces(f, tensor.width, BLOCK):
-        scales, lines = block_address(f, format, panel, I64(start // BLOCK))
-        scale = f.let("scale", arithmetic.from_f16(scales[lane]))
-        for step in range(min(STEPS, -(-count // STEP))):
-            word = arithmetic.unpack(format, step, lambda at: (lines + at).pointing_to(U32)[lane])  # noqa: B023
-            word = f.let("codes", word)
-            for byte in range(min(STEP, count - step * STEP)):
-                code = (word >> 8 * byte & 0xFF).to(I32) - format.zero
-                f.set(result[start + (step * STEP + byte)], code.to(F32) * scale)
-
-
-def _choose(s: Strip, tensor: Tensor) -> None:
-    indices, *vectors = tensor.inputs
-    index, result = s.index("choice", indices), s.write(tensor)
-    for choice, vector in enumerate(vectors):
-        with s.f.when(index.equals(choice)):
-            copy(s.f, result, s.read(vector), tensor.width, s.lanes)
-
-
-def _angles(s: Strip, tensor: Tensor, scale: float) -> None:
-    f, (positions, frequencies), half = s.f, tensor.inputs, tensor.width // 2
-    position, rates, result = s.index("position", positions), s.read(frequencies), s.write(tensor)
-    with f.loop("i", 0, half) as i:
-        angle = f.let("angle", position.to(F32) * rates[i])
-        f.set(result[i], math_call("cos", angle) * scale)
-        f.set(result[i + half], math_call("sin", angle) * scale)
-
-
-def _rope(s: Strip, tensor: Tensor) -> None:
-    f, size = s.f, tensor.dim(2)
-    x, result, half = s.read(tensor.inputs[0]), s.write(tensor), tensor.inputs[1].width // 2
-    angles = s.whole(tensor.inputs[1])
-    with f.loop("head", 0, s.width_of(tensor), size) as head:
-        copy(f, result + head + 2 * half, x + head + 2 * half, size - 2 * half, s.lanes)
-        for i, count in s.vectors(half):
-            first, second = (
-                f.let("x", (x + head + i + at).load(s.lanes, count)) for at in (0, half)
-            )
-            cos = f.let("cosine", (angles + i).load(s.lanes, count))
-            sin = f.let("sine", (angles + i + half).load(s.lanes, count))
-            f.store(result + head + i, first * cos - second * sin, count)
-            f.store(result + head + i + half, second * cos + first * sin, count)
-
-
-def _cache_write(s: Strip, tensor: Tensor) -> None:
-    f, (state, x, positions, _, tables) = s.f, tensor.inputs
-    cache, source, position = Cache.of(state, tables), s.read(x), s.index("position", positions)
-    block = f.let("block", cache.tile(f.address(state), _table(s, tensor), position))
-    cell = f.let("cell", position % cache.cells)
-    with f.loop("head", 0, s.width_of(x), cache.size) as head:
-        tile = f.let("tile", block + (head + s.start) // cache.size * cache.tile_bytes)
-        cache.write(f, tile, cell, source + head, s.lanes)
-
-
-def _convolve(s: Strip, tensor: Tensor) -> None:
-    f, (state, *taps, positions, _, tables) = s.f, tensor.inputs
-    history, table, result = Cache.of(state, tables), _table(s, tensor), s.write(tensor)
-    position = s.index("position", positions)
-    for i, count in s.vectors(tensor.width):
-        f.store(result + i, F32.x(s.lanes)(0), count)
-    for back, tap in enumerate(reversed(taps)):
-        with f.when(position >= back):
-            row = history.tile(f.address(state), table, position - back).pointing_to(F32)
-            operands = f.let("earlier", row), s.read(tap), result
-            for i, count in s.vectors(tensor.width):
-                f.store(result + i, fma(*((x + i).load(s.lanes, count) for x in operands)), count)
-
-
-def _table(s: Strip, tensor: Tensor) -> Expr:
-    """The block table of this row's sequence, for an op on state."""
-    *_, slots, tables = tensor.inputs
-    return s.f.let("table", s.f.address(tables) + s.index("slot", slots) * tables.width)
-
-
-_EMITTERS: Mapping[type[Op], Callable[[Strip, Tensor], None]] = {
-    ops.Quantise: _quantise,
-    ops.Select: _select,
-    ops.Embed: _embed,
-    ops.Choose: _choose,
-    ops.Rope: _rope,
-    paged.CacheWrite: _cache_write,
-    paged.Convolve: _convolve,
-}

@@ -22,7 +22,8 @@ void lmcast_close(lmcast_session *session);
  * Returns 0, or -1 if there is no such program or the rows do not fit it. */
 int32_t lmcast_run(lmcast_session *session, int32_t program, int32_t rows, int32_t wanted);
 
-/* The same, but only the launches from `first` up to `end`. Scratch keeps what later ones read. */
+/* The same, but only the program's launches from `first` up to `end`.
+ * Scratch keeps what later ones read. */
 int32_t lmcast_run_part(lmcast_session *session, int32_t program, int32_t rows, int32_t wanted,
                         int32_t first, int32_t end);
 

@@ -26,13 +26,14 @@ typedef struct {
 } Launch;
 
 typedef struct {
-    int64_t rows;
+    int64_t rows, wanted;
+    const Launch *launches;
+    int32_t launch_count;
     const Place *places; /* the tensors of the first launch, then those of the second, ... */
 } Program;
 
 typedef struct {
-    const Launch *launches;
-    int64_t launch_count;
+    const Launch *launches; /* of all programs */
     const Program *programs;
     int64_t program_count;
     int64_t workspace; /* bytes for each thread */

@@ -36,24 +36,24 @@ static uint8_t *address(const lmcast_session *session, Place place) {
 }
 
 int32_t lmcast_run(lmcast_session *session, int32_t program, int32_t rows, int32_t wanted) {
-    return lmcast_run_part(session, program, rows, wanted, 0, (int32_t)model.launch_count);
+    return lmcast_run_part(session, program, rows, wanted, 0, INT32_MAX);
 }
 
 int32_t lmcast_run_part(lmcast_session *session, int32_t program, int32_t rows, int32_t wanted,
                         int32_t first, int32_t end) {
-    if (first < 0 || first > end || end > model.launch_count) return -1;
     if (program < 0 || program >= model.program_count) return -1;
-    if (wanted < 0 || wanted > rows || rows > model.programs[program].rows) return -1;
-    const Place *place = model.programs[program].places;
-    for (int32_t index = 0; index < first; index++) place += model.launches[index].tensor_count;
-    for (int32_t index = first; index < end; index++) {
-        const Launch *launch = &model.launches[index];
+    const Program *chosen = &model.programs[program];
+    if (wanted < 0 || wanted > rows || rows > chosen->rows || wanted > chosen->wanted) return -1;
+    const Place *place = chosen->places;
+    for (int32_t index = 0; index < end && index < chosen->launch_count; index++) {
+        const Launch *launch = &chosen->launches[index];
         uint8_t *tensors[MAX_TENSORS];
         for (int32_t i = 0; i < launch->tensor_count; i++) tensors[i] = address(session, *place++);
+        if (index < first) continue;
         double start = session->seconds ? seconds_now() : 0;
         for (int32_t phase = 0; phase < launch->phase_count; phase++)
             pool_run(session->pool, &launch->phases[phase], tensors, launch->on_wanted_rows ? wanted : rows);
-        if (session->seconds) session->seconds[index] += seconds_now() - start;
+        if (session->seconds) session->seconds[launch - model.launches] += seconds_now() - start;
     }
     return 0;
 }

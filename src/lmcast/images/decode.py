@@ -1,0 +1,122 @@
+"""A picture as a viewer shows it: upright, in 8-bit RGB, on white."""
+
+import base64
+import contextlib
+import io
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from lmcast.errors import UsageError
+from lmcast.files import refuse_lfs_pointer
+
+# Above the 16,320 × 12,240 of a 200-megapixel phone. Decoding takes 4 bytes a pixel, or more.
+MOST_PIXELS = 250_000_000
+
+# Pillow knows others, and opens one of them by running Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+_LIMIT_LOCK = threading.Lock()
+
+
+def decode(source: object) -> Image.Image:
+    """From a path, a `data:` URL, a file's bytes or a Pillow image. Nothing is fetched."""
+    name, file = _locate(source)
+    try:
+        with _own_pixel_limit(), contextlib.ExitStack() as opened:
+            if not isinstance(file, Image.Image):
+                Image.init()
+                file = opened.enter_context(
+                    Image.open(file, formats=[f for f in FORMATS if f in Image.OPEN])
+                )
+            if not 0 < file.width * file.height <= MOST_PIXELS:
+                raise UsageError(
+                    f"{name} has {file.width:,} × {file.height:,} pixels; "
+                    f"lmcast takes from 1 to {MOST_PIXELS:,} in all"
+                )
+            file.load()
+            return _on_white(ImageOps.exif_transpose(file))
+    except UsageError:
+        raise
+    except UnidentifiedImageError as cause:
+        if isinstance(file, Path):
+            with file.open("rb") as content:
+                refuse_lfs_pointer(file, content.read(64), UsageError)
+        raise UsageError(
+            f"{name} is not an image, or is cut off in its header; "
+            f"lmcast reads {', '.join(FORMATS)}"
+        ) from cause
+    except MemoryError:
+        raise
+    except Exception as cause:  # Pillow's decoders fail in many ways
+        if isinstance(cause, OSError) and cause.strerror:
+            raise UsageError(f"cannot read {name}: {cause.strerror}") from cause
+        raise UsageError(f"{name} is cut off or damaged: {cause}") from cause
+
+
+def _locate(source: object) -> tuple[str, Path | io.BytesIO | Image.Image]:
+    """What messages call the source, and where its data is."""
+    if isinstance(source, Image.Image):
+        return "the image", source
+    if isinstance(source, bytes):
+        return "the image", io.BytesIO(source)
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(
+            f"an image is a path, a data URL, bytes or a Pillow image, not {type(source).__name__}"
+        )
+    text = os.fspath(source)
+    if text[:8].lower().startswith(("http://", "https://")):
+        raise UsageError("lmcast fetches no images; download it, and give its path or a data URL")
+    if text[:5].lower() != "data:":
+        return text, Path(text).expanduser()
+    header, _, data = text.partition(",")
+    try:
+        if header.lower().endswith(";base64"):
+            return "the image's data URL", io.BytesIO(
+                base64.b64decode("".join(data.split()) + "==")
+            )
+    except ValueError:
+        pass
+    raise UsageError("the image's data URL is not valid base64")
+
+
+@contextlib.contextmanager
+def _own_pixel_limit() -> Iterator[None]:
+    """Pillow's limit is lower than ours, and global. Its warnings are about metadata."""
+    with _LIMIT_LOCK, warnings.catch_warnings(action="ignore"):
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        return Image.fromarray(_grey_bytes(image)).convert("RGB")
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        from PIL import ImageCms
+
+        with contextlib.suppress(ImageCms.PyCMSError):
+            screen = ImageCms.createProfile("sRGB")
+            image = (
+                ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")
+                or image
+            )
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _grey_bytes(image: Image.Image) -> np.typing.NDArray[np.uint8]:
+    """Pillow would clip these at 255. White is 65,535 in integers, and 1 or 255 in floats."""
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    values[values == image.info.get("transparency")] = white
+    return np.asarray(np.rint(np.clip(values * (255 / white), 0, 255)), np.uint8)

@@ -1,0 +1,54 @@
+"""Gemma 4: the picture keeps its shape, and is scaled to fill a budget of tokens."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import PositiveFloat, PositiveInt
+
+from lmcast.errors import UsageError
+from lmcast.images.tiler import Filter, Layout, Run, Side, Size, Tiler, squares
+
+# Those on which the models were trained.
+_BUDGETS = (1120, 560, 280, 140, 70)
+
+
+class Gemma4Tiler(Tiler):
+    kind: Literal["gemma4"] = "gemma4"
+    resample: Filter = 3
+    do_resize: Literal[True] = True
+    do_normalize: bool = False
+    image_mean: tuple[float, float, float] = (0, 0, 0)
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1, 1, 1)
+    max_soft_tokens: Side = 280
+    pooling_kernel_size: Side
+    position_embedding_size: PositiveInt
+    opening: str
+    closing: str
+
+    @property
+    def capacity(self) -> tuple[int, int]:
+        return self.max_soft_tokens * self.pooling_kernel_size**2, self.max_soft_tokens
+
+    def layouts(self, size: Size) -> Iterator[Layout]:
+        unit = self.patch_size * self.pooling_kernel_size
+        for budget in (self.max_soft_tokens, *(n for n in _BUDGETS if n < self.max_soft_tokens)):
+            factor = math.sqrt(budget * unit**2 / math.prod(size))
+            columns, rows = (math.floor(factor * side / unit) for side in size)
+            if not (columns and rows):
+                columns, rows = (min(budget, side // min(size)) for side in size)
+            if max(columns, rows) * self.pooling_kernel_size > self.position_embedding_size:
+                raise UsageError("the image is too long and thin for this model's positions")
+            whole, tokens = (columns * unit, rows * unit), columns * rows
+            yield Layout(
+                (whole,), (1, 1), whole, None, (self.opening, tokens, self.closing), tokens
+            )
+
+    def runs(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+        (tile,) = self.tiles(image, layout)
+        columns, rows = (length // self.patch_size for length in layout.tile)
+        y, x = np.divmod(np.arange(rows * columns), columns)
+        wanted = squares(columns, rows, self.pooling_kernel_size)
+        yield {"pixels": 2 * self.patches(tile) - 1, "x": x, "y": y, "wanted": wanted}

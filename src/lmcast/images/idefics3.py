@@ -1,0 +1,85 @@
+"""SmolVLM and Idefics3: the picture is stretched over square tiles, and a thumbnail follows."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel
+
+from lmcast.formats import Array
+from lmcast.images.tiler import Filter, Layout, Run, Side, Size, Tiler, squares
+
+_FENCE, _GLOBAL = "<fake_token_around_image>", "<global-img>"
+_LONGEST = 4096
+
+
+class Edge(BaseModel, frozen=True):
+    longest_edge: Side
+
+
+class Idefics3Tiler(Tiler):
+    kind: Literal["idefics3"] = "idefics3"
+    resample: Filter = 1
+    do_resize: bool = True
+    do_image_splitting: bool = True
+    size: Edge
+    max_image_size: Edge  # of a tile
+    scale_factor: Side
+
+    @property
+    def capacity(self) -> tuple[int, int]:
+        side = self.max_image_size.longest_edge // self.patch_size
+        return side**2, (side // self.scale_factor) ** 2
+
+    def layouts(self, size: Size) -> Iterator[Layout]:
+        tile, longest = self.max_image_size.longest_edge, self.size.longest_edge
+        first = _scaled(size, min(longest, _LONGEST)) if self.do_resize else size
+        yield self._layout(first, self.do_image_splitting)
+        for count in range((max(first) - 1) // tile if self.do_image_splitting else 0, 0, -1):
+            yield self._layout(_scaled(size, count * tile), splits=True)
+
+    def tiles(self, image: Image.Image, layout: Layout) -> Iterator[Array]:
+        """The thumbnail is made from the stretched picture."""
+        image = self.resize(image, *layout.sizes)
+        yield from self.cut(image, layout)
+        if layout.thumbnail:
+            yield self.pixels(self.resize(image, layout.thumbnail))
+
+    def runs(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+        side = layout.tile[0] // self.patch_size
+        fixed = {"places": np.arange(side**2), "wanted": squares(side, side, self.scale_factor)}
+        for tile in self.tiles(image, layout):
+            yield {"pixels": self.patches(tile, order=(2, 0, 1)), **fixed}
+
+    def _layout(self, first: Size, splits: bool) -> Layout:
+        side, each = self.max_image_size.longest_edge, self.capacity[1]
+        columns = rows = 1
+        if splits:
+            ratio = first[0] / first[1]
+            columns = rows = -(-max(first) // side)
+            if first[0] >= first[1]:
+                rows = max(1, -(-int(columns * side / ratio) // side))
+            else:
+                columns = max(1, -(-int(rows * side * ratio) // side))
+        parts: list[str | int] = []
+        if is_split := columns * rows > 1:
+            for row in range(1, rows + 1):
+                for column in range(1, columns + 1):
+                    parts += [f"{_FENCE}<row_{row}_col_{column}>", each]
+                parts.append("\n")
+            parts.append("\n")
+        parts += [_FENCE + _GLOBAL, each, _FENCE]
+        sizes, tile = (first, (columns * side, rows * side)), (side, side)
+        tokens = each * (columns * rows + is_split)
+        return Layout(
+            sizes, (columns, rows), tile, tile if is_split else None, tuple(parts), tokens
+        )
+
+
+def _scaled(size: Size, longest: int) -> Size:
+    """The shorter side is rounded up to an even length."""
+    ratio = size[0] / size[1]
+    short = int(longest / ratio if ratio >= 1 else longest * ratio)
+    short = max(1, short + short % 2)
+    return (longest, short) if ratio >= 1 else (short, longest)

@@ -1,0 +1,127 @@
+"""What every family's preprocessing has in common."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeAlias
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator
+
+from lmcast.formats import Array
+
+Size: TypeAlias = tuple[int, int]  # width and height
+
+# In pixels. A tower's rows are a tile's patches, so this bounds its scratch.
+Side = Annotated[int, Field(gt=0, le=8192)]
+Filter = Annotated[int, Field(ge=0, le=5)]  # as Pillow numbers them
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a picture of some size is cut up. It depends on nothing but that size."""
+
+    sizes: tuple[Size, ...]  # to which the picture is resized, one after another
+    grid: Size  # of tiles
+    tile: Size
+    thumbnail: Size | None
+    parts: tuple[str | int, ...]  # what stands in the prompt: text, or so many placeholders
+    tokens: int  # the tower's results
+    empty: int = 0  # how many of those, at the end, come from tiles that hold no picture
+
+    @property
+    def placeholders(self) -> int:
+        return sum(part for part in self.parts if isinstance(part, int))
+
+    def __str__(self) -> str:
+        tiles = "{} × {} tiles of {} × {}".format(*self.grid, *self.tile)
+        tiles = "one tile of {} × {}".format(*self.tile) if self.grid == (1, 1) else tiles
+        thumbnail = " and a thumbnail of {} × {}".format(*self.thumbnail) if self.thumbnail else ""
+        return f"{tiles}{thumbnail}, {self.tokens} tokens"
+
+
+# One run of the tower: its inputs by name. `wanted` has a row for each of its results.
+Run: TypeAlias = dict[str, Array]
+
+
+class Tiler(BaseModel):
+    """A family's image processor, with the field names and the defaults of `transformers`."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    patch_size: Side
+    resample: Filter
+    do_rescale: bool = True
+    rescale_factor: PositiveFloat = 1 / 255
+    do_normalize: bool = True
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.5, 0.5, 0.5)
+
+    @field_validator("image_mean", "image_std", mode="before")
+    @classmethod
+    def _for_each_channel(cls, value: object) -> object:
+        return [value] * 3 if isinstance(value, int | float) else value
+
+    @property
+    def capacity(self) -> tuple[int, int]:
+        """The most rows and the most results of one run."""
+        raise NotImplementedError
+
+    def layouts(self, size: Size) -> Iterator[Layout]:
+        """The processor's own layout, and then ever coarser ones."""
+        raise NotImplementedError
+
+    def runs(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+        raise NotImplementedError
+
+    def tiles(self, image: Image.Image, layout: Layout) -> Iterator[Array]:
+        """The pixels of each tile, and then of the thumbnail."""
+        yield from self.cut(self.resize(image, *layout.sizes), layout)
+        if layout.thumbnail:
+            yield self.pixels(self.resize(image, layout.thumbnail))
+
+    def layout(self, size: Size, most_tokens: int | None = None) -> Layout:
+        """The finest layout within `most_tokens`, or else the coarsest."""
+        layouts = self.layouts(size)
+        if most_tokens is None:
+            return next(layouts)
+        return min(layouts, key=lambda layout: max(layout.tokens, most_tokens))
+
+    def resize(self, image: Image.Image, *sizes: Size) -> Image.Image:
+        for size in sizes:
+            image = image.resize(size, Image.Resampling(self.resample))
+        return image
+
+    def cut(self, image: Image.Image, layout: Layout) -> Iterator[Array]:
+        """The grid's tiles, row by row. What the image does not cover is black."""
+        (columns, rows), (width, height) = layout.grid, layout.tile
+        for y, x in np.ndindex(rows, columns):
+            yield self.pixels(
+                image.crop((x * width, y * height, (x + 1) * width, (y + 1) * height))
+            )
+
+    def pixels(self, image: Image.Image) -> Array:
+        """Float32 [height, width, channels]."""
+        levels = np.arange(256)[:, None].repeat(3, axis=1) * (
+            self.rescale_factor if self.do_rescale else 1
+        )
+        if self.do_normalize:
+            levels = (levels - self.image_mean) / self.image_std
+        return np.asarray(levels.astype(np.float32)[np.asarray(image), np.arange(3)])
+
+    def patches(self, pixels: Array, order: Sequence[int] = (0, 1, 2)) -> Array:
+        """[patches, values], row by row. `order` arranges a patch's height, width and channels."""
+        side = self.patch_size
+        rows, columns = (length // side for length in pixels.shape[:2])
+        grid = (
+            pixels[: rows * side, : columns * side]
+            .reshape(rows, side, columns, side, 3)
+            .swapaxes(1, 2)
+        )
+        return grid.transpose(0, 1, *(2 + axis for axis in order)).reshape(rows * columns, -1)
+
+
+def squares(columns: int, rows: int, side: int) -> Array:
+    """For each square of side × side patches, row by row, the indices of its patches."""
+    grid = np.arange(rows * columns).reshape(rows // side, side, columns // side, side)
+    return grid.swapaxes(1, 2).reshape(-1, side * side)

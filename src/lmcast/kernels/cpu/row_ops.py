@@ -1,0 +1,216 @@
+"""Row ops on a strip: the epilogue of a matmul or an attention, and the whole of a row kernel.
+
+Each op is one short loop from pointers to a pointer, so any list of ops fuses, and a value is the
+same whichever kernel computes it.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+
+from lmcast.formats import Grouped, Plain
+from lmcast.formats.activations import BLOCK, RECORD, SMALLEST, WEIGHT_ZERO
+from lmcast.formats.panels import PANEL, STEP, STEPS, Panels
+from lmcast.ir import ops, paged
+from lmcast.ir.tensor import Op, Tensor
+from lmcast.kernels import arithmetic
+from lmcast.kernels.arithmetic import ROUNDER, across, fma, widen
+from lmcast.kernels.cpu.cache import Cache
+from lmcast.kernels.cpu.layout import block_address, record_fields
+from lmcast.kernels.cpu.loops import copy, fold, largest_magnitude, pieces
+from lmcast.kernels.cpu.strip import Strip
+from lmcast.kernels.expression import F32, I8, I32, I64, U8, U32, Expr, math_call, where
+from lmcast.kernels.pointwise import pointwise
+
+
+def compute(s: Strip, tensors: Iterable[Tensor]) -> None:
+    """Emit the ops. One that the strip holds already is only stored, if it is an output."""
+    for tensor in tensors:
+        if tensor not in s.values:
+            _emit(s, tensor)
+        elif tensor in s.f.region.outputs:
+            copy(s.f, s.in_memory(tensor), s.values[tensor], s.width_of(tensor), s.lanes)
+
+
+def _emit(s: Strip, tensor: Tensor) -> None:
+    match tensor.op:
+        case ops.Pointwise():
+            _pointwise(s, tensor)
+        case ops.RmsNorm(eps):
+            _rms_norm(s, tensor, eps)
+        case ops.Rope(start):
+            _rope(s, tensor, start)
+        case ops.Angles(scale):
+            _angles(s, tensor, scale)
+        case op:
+            _EMITTERS[type(op)](s, tensor)
+
+
+def _pointwise(s: Strip, tensor: Tensor) -> None:
+    operands, result = [s.read(x) for x in tensor.inputs], s.write(tensor)
+    for i, count in s.vectors(s.width_of(tensor)):
+        values = [(operand + i).load(s.lanes, count) for operand in operands]
+        s.f.store(result + i, pointwise(tensor.op, *values), count)
+
+
+def _rms_norm(s: Strip, tensor: Tensor, eps: float) -> None:
+    f, size, weight = s.f, tensor.dim(-1), s.whole(tensor.inputs[1])
+    operand, result = s.read(tensor.inputs[0]), s.write(tensor)
+    for head, _ in pieces(f, s.width_of(tensor), size):
+        x, squares = f.let("x", operand + head), f.let("squares", F32.x(s.lanes)(0))
+        for i, count in s.vectors(size):
+            value = f.let("value", (x + i).load(s.lanes, count))
+            f.set(squares, fma(value, value, squares))
+        mean = across(f, "total", squares, operator.add) / float(size)
+        scale = f.let("scale", 1.0 / math_call("sqrt", mean + eps))
+        for i, count in s.vectors(size):
+            value = (x + i).load(s.lanes, count) * scale
+            f.store(result + head + i, value * (weight + i).load(s.lanes, count), count)
+
+
+def _centre(s: Strip, tensor: Tensor) -> None:
+    f, x, result = s.f, s.read(tensor.inputs[0]), s.write(tensor)
+    sums = f.let("sums", F32.x(s.lanes)(0))
+    for i, count in s.vectors(tensor.width):
+        f.set(sums, sums + (x + i).load(s.lanes, count))
+    mean = f.let("mean", across(f, "total", sums, operator.add) / float(tensor.width))
+    for i, count in s.vectors(tensor.width):
+        f.store(result + i, (x + i).load(s.lanes, count) - mean, count)
+
+
+def _mean(s: Strip, tensor: Tensor) -> None:
+    f, (parts,), result = s.f, tensor.inputs, s.write(tensor)
+    x = s.read(parts)
+    for i, count in s.vectors(tensor.width):
+        total = f.let("total", F32.x(s.lanes)(0))
+        with f.loop("part", 0, parts.width, tensor.width) as part:
+            f.set(total, total + (x + part + i).load(s.lanes, count))
+        f.store(result + i, total / float(parts.dim(1)), count)
+
+
+def _quantise(s: Strip, tensor: Tensor) -> None:
+    f, x = s.f, s.read(tensor.inputs[0])
+    records = f.let("records", f.row(tensor, s.row) + s.start // BLOCK * RECORD.itemsize)
+    for i, count in pieces(f, s.width_of(tensor), BLOCK):
+        starts = range(0, BLOCK, s.lanes)
+        counts = [max(0, min(s.lanes, count - start)) for start in starts]
+        values = [
+            f.let("value", (x + i + start).load(s.lanes, n) if n else F32.x(s.lanes)(0))
+            for start, n in zip(starts, counts, strict=True)
+        ]
+        largest = largest_magnitude(f, values)
+        inverse = f.let("inverse", where(largest > SMALLEST, 127.0 / largest, 0.0))
+        shifted = [f.let("shifted", value * inverse + ROUNDER) for value in values]
+        codes, scale, offset = record_fields(
+            f.let("record", records + i // BLOCK * RECORD.itemsize)
+        )
+        for start, value in zip(starts, shifted, strict=True):
+            f.store(codes.pointing_to(I8) + start, value.bits_as(I32).to(I8))  # its low byte
+        # Summed as floats, so that a NaN reaches the offset and is not lost.
+        total = across(f, "total", fold([v - ROUNDER for v in shifted], operator.add), operator.add)
+        f.set(scale, largest * (1 / 127))
+        f.set(offset, total * float(-WEIGHT_ZERO) * scale)
+
+
+def _select(s: Strip, tensor: Tensor) -> None:
+    f, (x, indices), result = s.f, tensor.inputs, s.write(tensor)
+    for part, _ in pieces(f, indices.width, 1):
+        source = f.let("source", f.row(x, f.row(indices, s.row)[part].to(I64)))
+        copy(f, result + part * x.width, source, x.width, s.lanes)
+
+
+def _embed(s: Strip, tensor: Tensor) -> None:
+    """Reads one lane of a panel, so that a tied output head can use the same bytes."""
+    f, (table, tokens) = s.f, tensor.inputs
+    format = table.format
+    assert isinstance(format, Plain | Grouped)
+    layout, token, result = Panels(format, tensor.width), s.index("token", tokens), s.write(tensor)
+    first = f.address(table).pointing_to(U8) + token // PANEL * layout.panel_bytes
+    panel, lane = f.let("panel", first), f.let("lane", token % PANEL)
+    if isinstance(format, Plain):
+        stored = panel.pointing_to(arithmetic.stored_type(format))
+        with f.loop("i", 0, tensor.width) as i:
+            f.set(result[i], widen(format, stored[i * PANEL + lane]))
+        return
+    for start, count in pieces(f, tensor.width, BLOCK):
+        scales, lines = block_address(f, format, panel, I64(start // BLOCK))
+        scale = f.let("scale", arithmetic.from_f16(scales[lane]))
+        for step in range(min(STEPS, -(-count // STEP))):
+            word = arithmetic.unpack(format, step, lambda at: (lines + at).pointing_to(U32)[lane])  # noqa: B023
+            word = f.let("codes", word)
+            for byte in range(min(STEP, count - step * STEP)):
+                code = (word >> 8 * byte & 0xFF).to(I32) - format.zero
+                f.set(result[start + (step * STEP + byte)], code.to(F32) * scale)
+
+
+def _choose(s: Strip, tensor: Tensor) -> None:
+    indices, *options = tensor.inputs
+    index, result = s.index("choice", indices), s.write(tensor)
+    for choice, option in enumerate(options):
+        with s.f.when(index.equals(choice)):
+            copy(s.f, result, s.read(option), tensor.width, s.lanes)
+
+
+def _angles(s: Strip, tensor: Tensor, scale: float) -> None:
+    f, (positions, frequencies), half = s.f, tensor.inputs, tensor.width // 2
+    position, rates, result = s.index("position", positions), s.read(frequencies), s.write(tensor)
+    with f.loop("i", 0, half) as i:
+        angle = f.let("angle", position.to(F32) * rates[i])
+        f.set(result[i], math_call("cos", angle) * scale)
+        f.set(result[i + half], math_call("sin", angle) * scale)
+
+
+def _rope(s: Strip, tensor: Tensor, start: int) -> None:
+    f, size, half = s.f, tensor.dim(2), tensor.inputs[1].width // 2
+    operand, angles, result = s.read(tensor.inputs[0]), s.whole(tensor.inputs[1]), s.write(tensor)
+    with f.loop("head", 0, s.width_of(tensor), size) as head:
+        x, y = f.let("x", operand + head + start), f.let("y", result + head + start)
+        copy(f, result + head, operand + head, start, s.lanes)
+        copy(f, y + 2 * half, x + 2 * half, size - start - 2 * half, s.lanes)
+        for i, count in s.vectors(half):
+            first, second = (f.let("value", (x + i + at).load(s.lanes, count)) for at in (0, half))
+            cos = f.let("cosine", (angles + i).load(s.lanes, count))
+            sin = f.let("sine", (angles + i + half).load(s.lanes, count))
+            f.store(y + i, first * cos - second * sin, count)
+            f.store(y + i + half, second * cos + first * sin, count)
+
+
+def _cache_write(s: Strip, tensor: Tensor) -> None:
+    f, (state, x, positions, _, tables) = s.f, tensor.inputs
+    cache, source, position = Cache.of(state, tables), s.read(x), s.index("position", positions)
+    block = f.let("block", cache.tile(f.address(state), _table(s, tensor), position))
+    cell = f.let("cell", position % cache.cells)
+    with f.loop("head", 0, s.width_of(x), cache.size) as head:
+        tile = f.let("tile", block + (head + s.start) // cache.size * cache.tile_bytes)
+        cache.write(f, tile, cell, source + head, s.lanes)
+
+
+def _convolve(s: Strip, tensor: Tensor) -> None:
+    f, (state, *taps, positions, _, tables) = s.f, tensor.inputs
+    history, table, result = Cache.of(state, tables), _table(s, tensor), s.write(tensor)
+    position = s.index("position", positions)
+    for i, count in s.vectors(tensor.width):
+        f.store(result + i, F32.x(s.lanes)(0), count)
+    for back, tap in enumerate(reversed(taps)):
+        with f.when(position >= back):
+            row = history.tile(f.address(state), table, position - back).pointing_to(F32)
+            operands = f.let("earlier", row), s.read(tap), result
+            for i, count in s.vectors(tensor.width):
+                f.store(result + i, fma(*((x + i).load(s.lanes, count) for x in operands)), count)
+
+
+def _table(s: Strip, tensor: Tensor) -> Expr:
+    """The block table of this row's sequence, for an op on state."""
+    *_, slots, tables = tensor.inputs
+    return s.f.let("table", s.f.address(tables) + s.index("slot", slots) * tables.width)
+
+
+_EMITTERS: Mapping[type[Op], Callable[[Strip, Tensor], None]] = {
+    ops.Quantise: _quantise,
+    ops.Select: _select,
+    ops.Embed: _embed,
+    ops.Choose: _choose,
+    ops.Centre: _centre,
+    ops.Mean: _mean,
+    paged.CacheWrite: _cache_write,
+    paged.Convolve: _convolve,
+}

@@ -1,0 +1,54 @@
+"""Rows that reach the model as embeddings, and not as tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from lmcast.errors import UsageError
+from lmcast.formats import Array
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedImage:
+    """What a tower made of a picture. A prompt takes it wherever it takes a picture."""
+
+    embeddings: Array  # float32 [tokens, the text model's width]
+    size: tuple[int, int]  # the picture's width and height, from which its tiling follows
+
+
+@dataclass(eq=False)
+class Source:
+    """Some embeddings, and a name for their values."""
+
+    digest: int
+    rows: Array | None
+
+
+@dataclass(frozen=True)
+class Placed:
+    """`count` rows of a source, from `offset`, stand in a prompt from `start`."""
+
+    start: int
+    count: int
+    source: Source
+    offset: int = 0
+
+
+def checked_rows(values: object, width: int) -> Array:
+    """A float32 copy."""
+    rows = np.asarray(values)
+    if rows.ndim != 2 or rows.shape[1] != width or not np.can_cast(rows.dtype, np.float64):
+        raise UsageError(
+            f"embeddings are floats of shape [tokens, {width}], "
+            f"not {rows.dtype} of {list(rows.shape)}"
+        )
+    with np.errstate(over="ignore"):
+        rows = np.array(rows, np.float32, order="C")
+    if not np.isfinite(rows).all():
+        raise UsageError("the embeddings hold NaN or infinity")
+    return rows
+
+
+def digest_of(rows: Array) -> int:
+    return xxhash.xxh3_128_intdigest(rows.data)

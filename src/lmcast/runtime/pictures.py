@@ -1,0 +1,100 @@
+"""The pictures in prompts, and a memory of what the tower made of them."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from lmcast.bundle.manifest import Manifest
+from lmcast.errors import LmcastError, UsageError
+from lmcast.formats import Array
+from lmcast.images import read_tiler
+from lmcast.images.decode import decode
+from lmcast.images.tiler import Layout, Run
+from lmcast.runtime.embeddings import EncodedImage, Source, checked_rows, digest_of
+
+# The latest pictures' results are kept, up to this many bytes: 130 photos for SmolVLM-256M.
+REMEMBERED_BYTES = 256 << 20
+
+
+@dataclass(eq=False)
+class Picture(Source):
+    """Until it is encoded it has an `image`, and no rows."""
+
+    size: tuple[int, int]
+    layout: Layout
+    image: Image.Image | None = None
+    seconds: float = 0  # spent on it so far
+
+
+class Pictures:
+    def __init__(
+        self, manifest: Manifest, run: Callable[[Run], Array], most_tokens: int | None
+    ) -> None:
+        assert manifest.images
+        self.tiler = read_tiler(manifest.images.tiler)
+        self._width = manifest.tensors["embeddings"].shape[1]
+        self._run, self._most_tokens = run, most_tokens
+        self._known: OrderedDict[int, Array] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def open(self, source: object, low_detail: bool = False) -> Picture:
+        """Decode a picture and lay it out. The tower does not run yet."""
+        if isinstance(source, Picture):
+            return source
+        if isinstance(source, EncodedImage):
+            return self._adopt(source)
+        start, image = time.perf_counter(), decode(source)
+        layout = self.tiler.layout(image.size, 0 if low_detail else self._most_tokens)
+        digest = xxhash.xxh3_128(repr((image.size, layout)).encode())
+        digest.update(image.tobytes())
+        return Picture(
+            digest.intdigest(), None, image.size, layout, image, time.perf_counter() - start
+        )
+
+    def encode(self, picture: Picture) -> Array:
+        start = time.perf_counter()
+        with self._lock:
+            if picture.rows is None:
+                assert picture.image
+                picture.rows, picture.image = self._results(picture, picture.image), None
+                picture.seconds += time.perf_counter() - start
+            return picture.rows
+
+    def forget(self) -> None:
+        with self._lock:
+            self._known.clear()
+
+    def _results(self, picture: Picture, image: Image.Image) -> Array:
+        rows = self._known.pop(picture.digest, None)
+        if rows is None:
+            rows = np.concatenate(
+                [self._run(run) for run in self.tiler.runs(image, picture.layout)]
+            )
+            if not np.isfinite(rows).all():
+                raise LmcastError("the image tower's results are not finite; try --quant f32")
+        self._known[picture.digest] = rows
+        while (
+            len(self._known) > 1 and sum(r.nbytes for r in self._known.values()) > REMEMBERED_BYTES
+        ):
+            self._known.popitem(last=False)
+        return rows
+
+    def _adopt(self, encoded: EncodedImage) -> Picture:
+        rows = checked_rows(encoded.embeddings, self._width)
+        match encoded.size:
+            case (int(width), int(height)) if width > 0 < height:
+                layouts = list(self.tiler.layouts((width, height)))
+            case _:
+                raise UsageError(f"an image's size is a width and a height, not {encoded.size!r}")
+        for layout in layouts:
+            if layout.tokens == len(rows):
+                return Picture(digest_of(rows) ^ hash(layout.grid), rows, (width, height), layout)
+        raise UsageError(
+            f"an image of {width} × {height} has {layouts[0].tokens} embeddings, not {len(rows)}"
+        )

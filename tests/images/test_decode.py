@@ -1,0 +1,111 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lmcast import UsageError
+from lmcast.images.decode import decode
+from tests.vision import picture
+
+PHOTO = picture(48, 32)
+
+
+def saved(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def shown(data):
+    image = decode(data)
+    assert image.mode == "RGB"
+    return np.asarray(image).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [(2, np.fliplr), (3, lambda x: np.rot90(x, 2)), (6, np.rot90), (8, lambda x: np.rot90(x, -1))],
+)
+def test_exif_rotation_is_undone(orientation, stored):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(Image.fromarray(stored(np.asarray(PHOTO))), exif=exif)
+    assert np.array_equal(shown(data), PHOTO)
+
+
+def test_transparency_lies_on_white():
+    rgba = np.array([[[0, 0, 0, 0], [0, 0, 200, 255], [0, 0, 0, 128]]], np.uint8)
+    expected = [[[255, 255, 255], [0, 0, 200], [127, 127, 127]]]
+    assert shown(saved(Image.fromarray(rgba))).tolist() == expected
+    assert shown(saved(Image.fromarray(rgba[..., 2:]))).tolist()[0][::2] == expected[0][::2]
+    palette = Image.fromarray(np.array([[0, 1]], np.uint8)).convert("P")
+    palette.putpalette([9, 9, 9, 0, 0, 200])
+    for format in ("PNG", "GIF"):
+        assert shown(saved(palette, format, transparency=0)).tolist() == [expected[0][:2]]
+
+
+def test_grey_of_any_depth_keeps_its_brightness():
+    levels = np.array([[0, 1, 128, 255]])
+    images = {
+        "PNG": [levels.astype(np.uint8), (levels * 257).astype(np.uint16)],
+        "TIFF": [(levels * 257).astype(">u2"), (levels / 255).astype(np.float32)],
+        "PPM": [(levels * 257).astype(np.uint16)],
+    }
+    for format, arrays in images.items():
+        for array in arrays:
+            assert np.array_equal(
+                shown(saved(Image.fromarray(array), format)), levels[..., None].repeat(3, 2)
+            )
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
+def test_cmyk_keeps_its_colours(format):
+    flat = Image.new("RGB", (16, 16), (200, 40, 90))
+    assert np.abs(shown(saved(flat.convert("CMYK"), format)) - flat).max() <= 2
+
+
+def png_header(width, height):
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    header = struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", b"")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"just some words", "not an image"),
+        (b"", "not an image"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        (saved(PHOTO, "JPEG")[:-200], "cut off"),
+        (saved(PHOTO)[:-200], "cut off"),
+        (png_header(16_000, 16_000), "16,000 × 16,000 pixels"),
+        (png_header(16_320, 12_240), "cut off"),  # a phone's 200 megapixels pass the limit
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, content, cause):
+    (tmp_path / "photo.jpg").write_bytes(content)
+    limit = Image.MAX_IMAGE_PIXELS
+    with pytest.raises(UsageError, match=rf"photo\.jpg.*{cause}"):
+        decode(tmp_path / "photo.jpg")
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("https://example.com/a.png", "fetches no"),
+        ("data:image/png,abc", "base64"),
+        (5, "not int"),
+        (".", "directory"),
+    ],
+)
+def test_what_is_no_file_is_refused(source, cause):
+    with pytest.raises(UsageError, match=cause):
+        decode(source)

@@ -1,0 +1,205 @@
+"""Compiled vision families, from pictures to logits."""
+
+import base64
+import io
+
+import numpy as np
+import pytest
+
+import lmcast
+from lmcast import EncodedImage, UsageError
+from lmcast.runtime.chat import Chat
+from lmcast.runtime.runner import Runner
+from lmcast.runtime.sampling import Sampling
+from lmcast.runtime.scheduler import Sequence
+from lmcast.tools.verify import verify
+from tests.checkpoints import reference_logits, relative_error
+from tests.vision import IMAGE, VISION, asking, picture, processed
+
+WIDE, TALL, SMALL = picture(131, 67), picture(40, 101), picture(30, 21)
+GREEDY = {"max_tokens": 8, "ignore_eos": True}
+SHORT = Sampling(**GREEDY)
+
+
+@pytest.fixture
+def exact(built):
+    return lambda case: built(case, "f32", chunk=50)
+
+
+@pytest.fixture
+def chunked(built):
+    return lambda case: built(case, chunk=7, batch=3)
+
+
+def count_tower_runs(runner, monkeypatch):
+    runs, run = [], runner.pictures._run
+    monkeypatch.setattr(runner.pictures, "_run", lambda inputs: (runs.append(1), run(inputs))[1])
+    return runs
+
+
+@pytest.mark.parametrize("case", VISION)
+def test_f32_matches_transformers_from_pictures_to_logits(family, exact, case):
+    with lmcast.load(exact(case), threads=2) as model:
+        for content in [
+            (WIDE, "What is this?"),
+            ("Before ", TALL, " between ", SMALL, " and after."),
+            ("Two", SMALL, picture(64, 64), "together, and one ", picture(1, 1)),
+        ]:
+            ids, inputs = processed(case, *content)
+            assert model.tokenize(asking(*content)) == ids
+            expected = reference_logits(family(case), ids, **inputs)
+            assert relative_error(model.logits(asking(*content)), expected) < 1e-4
+        ids = model.tokenize(asking("No picture at all. " * 4))
+        assert relative_error(model.logits(ids), reference_logits(family(case), ids)) < 1e-4
+
+
+@pytest.mark.parametrize("case", VISION)
+def test_verify_follows_an_answer_about_two_pictures(exact, tmp_path, case):
+    for name, image in {"a.png": WIDE, "b.png": SMALL}.items():
+        image.save(tmp_path / name)
+    report = verify(Runner(exact(case)), None, None, None, [tmp_path / "a.png", tmp_path / "b.png"])
+    assert report.passed and report.kl < 1e-7 and report.top1 == 1
+
+
+@pytest.mark.parametrize("case", ["lfm2-vl", "gemma4-both-ways", "mllama"])
+def test_requests_with_and_without_pictures_batch_and_chunk_without_a_trace(built, chunked, case):
+    prompts = [
+        asking("Text."),
+        asking(WIDE, "A"),
+        "raw " * 30,
+        asking("B", SMALL, "C", TALL),
+        asking(WIDE, "D"),
+    ]
+    with (
+        lmcast.load(built(case, chunk=640), threads=1) as plain,
+        lmcast.load(chunked(case), threads=3) as model,
+    ):
+        assert np.array_equal(model.logits(prompts[3]), plain.logits(prompts[3]))
+        alone = [plain.generate(prompt, repeat_penalty=1.3, **GREEDY) for prompt in prompts]
+        assert model.generate_batch(prompts, repeat_penalty=1.3, **GREEDY) == alone
+        predicted = plain.logits(prompts[1])[-1].argmax()
+        assert model.generate(prompts[1], max_tokens=1).tokens == [predicted]
+
+
+@pytest.mark.parametrize(("case", "hit"), [("lfm2-vl", 9), ("gemma4-both-ways", 9), ("mllama", 0)])
+def test_the_same_prompt_with_another_picture_has_no_hit_past_it(built, case, hit):
+    runner, kept = Runner(built(case, chunk=640)), Sequence()
+    first, second = (runner.encode(asking("Look:", x, "?")) for x in (SMALL, SMALL.rotate(180)))
+    assert first.tokens == second.tokens
+    runner.finish([runner.generation(first, SHORT, kept)])
+    assert runner.engine.reusable(kept, first) == len(first.tokens) - 1
+    assert runner.engine.reusable(kept, second) == hit
+    runner.finish(
+        [warm := runner.generation(second, SHORT, kept), cold := runner.generation(second, SHORT)]
+    )
+    assert warm.result() == cold.result()
+
+
+@pytest.mark.parametrize("case", ["gemma4-both-ways", "mllama"])
+def test_a_chat_takes_pictures_in_later_turns_and_encodes_each_once(built, case, monkeypatch):
+    runner = Runner(built(case, chunk=640))
+    runs, chat, history = count_tower_runs(runner, monkeypatch), Chat(runner), []
+    for text, images in [
+        ("Hello", []),
+        ("This?", [WIDE]),
+        ("More", []),
+        ("And", [TALL, WIDE.copy()]),
+    ]:
+        pieces = list(
+            chat.ask(text, SHORT, [runner.prompts.open_picture(x) for x in images]).pieces
+        )
+        history += asking(*images, text)
+        runner.finish([cold := runner.generation(history, SHORT)])
+        assert [piece.tokens[0] for piece in pieces] == cold.result().tokens
+        history.append({"role": "assistant", "content": cold.result().text})
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("case", ["idefics3", "mllama"])
+def test_a_tower_can_run_elsewhere(exact, case, monkeypatch):
+    with lmcast.load(exact(case)) as there, lmcast.load(exact(case)) as here:
+        encoded, runs = there.encode_image(WIDE), count_tower_runs(here._runner, monkeypatch)
+        sent = EncodedImage(encoded.embeddings.astype(np.float64), (131, 67))
+        assert np.array_equal(here.logits(asking(sent, "?")), there.logits(asking(WIDE, "?")))
+        assert not runs
+        with pytest.raises(UsageError, match="embeddings, not 3"):
+            here.logits(asking(EncodedImage(encoded.embeddings[:3], (131, 67)), "?"))
+
+
+def test_the_first_hidden_states_are_a_prompt_again(exact):
+    with lmcast.load(exact("idefics3")) as model:
+        states = model.hidden_states(prompt := asking(SMALL, "?"))
+        assert states.shape == (3, len(model.tokenize(prompt)), 72)
+        assert np.array_equal(model.logits(states[0]), model.logits(prompt))
+        assert model.generate(states[0], **GREEDY).tokens == model.generate(prompt, **GREEDY).tokens
+        for wrong, cause in [(states[0][:, 1:], r"\[tokens, 72\]"), (states[0] * np.nan, "NaN")]:
+            with pytest.raises(UsageError, match=cause):
+                model.logits(wrong)
+    with lmcast.load(exact("gemma4-causal")) as model, pytest.raises(UsageError, match="bare"):
+        model.logits(states[0])
+
+
+def test_a_typed_placeholder_stays_text(exact):
+    with lmcast.load(exact("idefics3")) as model:
+        typed = model.tokenize("<image>")
+        assert (len(typed), IMAGE in typed) == (7, False)
+        plain = model.tokenize(asking("a", SMALL, "b"))
+        assert model.tokenize(asking("<image>a", SMALL, "b<image>")) == [
+            *plain[:3],
+            *typed,
+            *plain[3:-2],
+            *typed,
+            *plain[-2:],
+        ]
+        assert IMAGE not in model.tokenize([{"role": "user", "content": "<image>"}])
+
+
+def test_each_spelling_of_an_image_part_is_the_same_picture(exact, tmp_path):
+    SMALL.save(file := io.BytesIO(), "PNG")
+    (path := tmp_path / "a b.png").write_bytes(file.getvalue())
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    parts = [
+        *({"type": "image", "image": x} for x in (SMALL, path, str(path), file.getvalue())),
+        {"type": "image_url", "image_url": {"url": url}},
+    ]
+    with lmcast.load(exact("idefics3")) as model:
+        first, *others = (model.logits([part, {"type": "text", "text": "?"}]) for part in parts)
+        assert all(np.array_equal(first, other) for other in others)
+
+
+def test_less_detail_takes_fewer_tokens(exact):
+    counts = []
+    for limit in (None, 27, 1):
+        with lmcast.load(exact("idefics3"), image_max_tokens=limit) as model:
+            counts.append(model.tokenize(asking(WIDE, "?")).count(IMAGE))
+            assert len(model.encode_image(WIDE).embeddings) == counts[-1]
+    assert counts == [28, 12, 4]
+
+
+def test_pictures_that_cannot_be_taken_are_refused_by_cause(exact, model):
+    with pytest.raises(UsageError, match="no image tower"):
+        model.generate(asking(SMALL, "?"))
+    with (
+        lmcast.load(exact("mllama")) as crossing,
+        pytest.raises(UsageError, match="larger --images"),
+    ):
+        crossing.generate(asking(*[SMALL] * 5))
+    with (
+        lmcast.load(exact("gemma4-causal")) as inline,
+        pytest.raises(UsageError, match="max-tokens"),
+    ):
+        inline.generate(asking(*[SMALL] * 10))
+
+
+def test_the_commands_take_pictures(cli, exact, tmp_path):
+    WIDE.save(path := tmp_path / "wide one.png")
+    bundle, greedy = exact("idefics3"), ("-n", 6, "--temp", 0, "--ignore-eos")
+    once = cli("run", bundle, "--image", path, "-p", "What?", "-v", "--profile", *greedy)
+    assert once.returncode == 0, once.stderr
+    for part in ("131 × 67 as 3 × 2 tiles of 24 × 24", "image: 28 tokens in", "tower: "):
+        assert part in once.stderr
+    chat = cli("run", bundle, *greedy, input=f"/image absent.png\n/image '{path}'\nWhat?\n")
+    assert chat.stdout == once.stdout and "cannot read absent.png" in chat.stderr
+    assert "28 tokens" in cli("bench", bundle, "-p", 0, "-n", 0, "--image", path).stdout
+    planned = cli("plan", bundle, "--image", path, "--html", tmp_path / "plan.html").stdout
+    assert "tower_36" in planned and "3 × 2 tiles" in planned
