@@ -72,7 +72,7 @@ def test_a_moved_bundle_runs_without_its_source_a_compiler_or_the_cache(
 import sys, lmcast, lmcast.cli
 print(lmcast.load(sys.argv[1]).generate("abc", max_tokens=5).tokens)
 banned = [f"lmcast.{name}" for name in "sources models passes kernels compiler".split()]
-assert not sys.modules.keys() & {*banned, "torch", "ziglang", "huggingface_hub"}
+assert not sys.modules.keys() & {*banned, "torch", "ziglang", "huggingface_hub", "ml_dtypes", "PIL"}
 """
     environment = {"PATH": "", "LMCAST_CACHE": str(tmp_path / "unused")}
     printed = subprocess.check_output(

@@ -1,9 +1,10 @@
 """Formats that store each value on its own."""
 
+import importlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -15,8 +16,14 @@ class Plain:
     """A NumPy type. The interpreter holds its values as `computed_as`."""
 
     name: str
-    dtype: np.dtype[Any]
+    numpy_name: str
     computed_as: type[np.generic] = np.float32
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if self.numpy_name not in np.sctypeDict:
+            importlib.import_module("ml_dtypes")  # slow, and running a bundle never needs it
+        return np.dtype(self.numpy_name)
 
     def encode(self, values: Array) -> Array:
         """The nearest stored values. One that is too large becomes infinite."""
@@ -30,11 +37,11 @@ class Plain:
         return width * self.dtype.itemsize
 
 
-F32 = Plain("f32", np.dtype(np.float32))
-F16 = Plain("f16", np.dtype(np.float16))
-BF16 = Plain("bf16", np.dtype(ml_dtypes.bfloat16))
-I32 = Plain("i32", np.dtype(np.int32), np.int32)
-I8 = Plain("int8", np.dtype(np.int8))
+F32 = Plain("f32", "float32")
+F16 = Plain("f16", "float16")
+BF16 = Plain("bf16", "bfloat16")
+I32 = Plain("i32", "int32", np.int32)
+I8 = Plain("int8", "int8")
 
 FLOATS = {format.name: format for format in (F32, F16, BF16)}
 

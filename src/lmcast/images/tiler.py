@@ -102,12 +102,12 @@ class Tiler(BaseModel):
 
     def pixels(self, image: Image.Image) -> Array:
         """Float32 [height, width, channels]."""
-        levels = np.arange(256)[:, None].repeat(3, axis=1) * (
-            self.rescale_factor if self.do_rescale else 1
-        )
-        if self.do_normalize:
-            levels = (levels - self.image_mean) / self.image_std
-        return np.asarray(levels.astype(np.float32)[np.asarray(image), np.arange(3)])
+        mean, std = (self.image_mean, self.image_std) if self.do_normalize else ((0,) * 3, (1,) * 3)
+        # For a whole line at once, so that NumPy's inner loop is long.
+        scales = np.tile(np.divide(self.rescale_factor if self.do_rescale else 1, std), image.width)
+        offsets = np.tile(np.divide(mean, std), image.width)
+        lines = np.asarray(image).reshape(image.height, -1) * scales.astype(np.float32)
+        return np.asarray(lines - offsets.astype(np.float32)).reshape(image.height, image.width, 3)
 
     def patches(self, pixels: Array, order: Sequence[int] = (0, 1, 2)) -> Array:
         """[patches, values], row by row. `order` arranges a patch's height, width and channels."""

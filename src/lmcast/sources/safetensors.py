@@ -13,7 +13,7 @@ from lmcast.files import refuse_lfs_pointer
 from lmcast.formats import Array
 from lmcast.sources.checkpoint import StoredTensor
 
-_FLOATS = ("F64", "F32", "F16", "BF16")  # importing lmcast.formats teaches NumPy bfloat16
+_FLOATS = ("F64", "F32", "F16", "BF16")
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -36,6 +36,8 @@ def _read(name: str, view: Any, rows: slice) -> Array:
         raise SourceError(
             f"{name} is stored as {view.get_dtype()}; lmcast reads {', '.join(_FLOATS)}"
         )
+    if view.get_dtype() == "BF16":
+        import ml_dtypes  # noqa: F401  (teaches NumPy the type)
     with np.errstate(over="ignore"):
         return np.asarray(view[rows if view.get_shape() else ...], np.float32)
 

@@ -103,7 +103,8 @@ def _edge(source: Node, target: Node, width: float) -> str:
         top, middle = source.y + NODE_HEIGHT, (source.y + NODE_HEIGHT + target.y) / 2
         return f"M{source.x} {top}C{source.x} {middle} {target.x} {middle} {target.x} {target.y}"
     sign = -1 if source.x < width / 2 else 1
-    side, below = width / 2 + sign * (width / 2 - MARGIN), source.y + (NODE_HEIGHT + ROW) / 2
+    lane = MARGIN if target.y - source.y > 4 * ROW else 2 * MARGIN
+    side, below = width / 2 + sign * (width / 2 - lane), source.y + (NODE_HEIGHT + ROW) / 2
     end = f"V{target.y + NODE_HEIGHT / 2}H{target.x + sign * NODE_WIDTH / 2}"
     return f"M{source.x} {source.y + NODE_HEIGHT}V{below}H{side}{end}"
 
