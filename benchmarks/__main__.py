@@ -155,5 +155,15 @@ def sharing(
     compare_sharing(Settings((LMCAST,), threads, target.value, repetitions))
 
 
+@app.command()
+def overhead(
+    threads: Threads = 2, target: TargetOption = Target.NATIVE, repetitions: Repetitions = 5
+) -> None:
+    """Time the part of lmcast's decode step that is Python."""
+    from benchmarks.overhead import compare_overhead  # The other commands run lmcast in workers.
+
+    compare_overhead(Settings((LMCAST,), threads, target.value, repetitions))
+
+
 if __name__ == "__main__":
     app(prog_name="python -m benchmarks")

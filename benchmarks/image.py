@@ -47,6 +47,8 @@ def compare_image(photo: Path, settings: Settings) -> None:
             for name, command in commands.items():
                 samples[name].append(_time_once(name, command))
                 print(f"{photo.name} {name}: {samples[name][-1].seconds:.2f} s", file=sys.stderr)
+    if len({sample.prompt_tokens for own in samples.values() for sample in own}) > 1:
+        sys.exit("The contenders' prompts differ in length, so they did not tile the photo alike.")
     _report(photo, samples, settings)
 
 

@@ -21,7 +21,7 @@ F16_TOLERANCE = 1e-4
 
 def compare_quality(text: str, settings: Settings) -> None:
     """Print each candidate's size and mean KL divergence. The F16 rows check the GGUF writer."""
-    rows = []
+    rows, found = [], {}
     for model in (SMOL_135M, SMOL_360M):
         windows = _windows(model, text)
         reference = _reference(model, windows)
@@ -32,10 +32,20 @@ def compare_quality(text: str, settings: Settings) -> None:
                 divergence = _mean_kl(worker, windows, reference)
             if quant == "f16" and not divergence < F16_TOLERANCE:
                 sys.exit(f"The f16 GGUF is not the {model.name} model: its KL is {divergence:.5f}.")
+            found[model.name, name, quant] = divergence, worker.size
             weights = quant if name == LMCAST else GGUF_TYPES[quant]
             rows.append([model.name, f"{name} {weights}", f"{worker.size:,}", f"{divergence:.5f}"])
     print(f"\n{describe(settings)}. Mean KL from float32 over {WINDOWS} x {WINDOW} tokens.")
     print_table(["SmolLM2", "Weights", "Bytes", "KL"], rows)
+    for name in (SMOL_135M.name, SMOL_360M.name):
+        ours, theirs = (found.get((name, contender, "int4")) for contender in (LMCAST, LLAMA))
+        if ours and theirs:
+            kl, size = np.divide(ours, theirs)
+            missed = " (missed)" * bool(kl > 1 or size > 1.03)
+            print(
+                f"{name} int4: {kl:.2f} of Q4_0's KL at {size:.2f} of its size; "
+                f"the targets are 1 and 1.03{missed}"
+            )
 
 
 def _windows(model: Model, text: str) -> list[list[int]]:

@@ -8,6 +8,8 @@ from benchmarks.report import describe, figure, print_table
 from benchmarks.speed import DECODE, PREFILL
 from benchmarks.timing import context_for, medians, time_once, warm_up
 
+TARGET = 0.4
+
 
 def compare_sharing(settings: Settings) -> None:
     """Alternate between one process alone and two that start the same run together."""
@@ -28,6 +30,7 @@ def compare_sharing(settings: Settings) -> None:
                 rounds.append([solo, *(future.result() for future in pair)])
             alone, *shared = (medians(samples)[phase] for samples in zip(*rounds, strict=True))
             kept = [f"{speed:.1f} ({speed / alone:.0%})" for speed in shared]
-            rows.append([phase, figure(alone), *kept])
+            target = f"{TARGET:.0%}" + " (missed)" * (min(shared) < TARGET * alone)
+            rows.append([phase, figure(alone), *kept, target])
     print(f"\n{describe(settings)}. SmolLM2-360M int4, tokens a second and the share kept.")
-    print_table(["Phase", "Alone", "First of two", "Second of two"], rows)
+    print_table(["Phase", "Alone", "First of two", "Second of two", "Target"], rows)

@@ -26,7 +26,8 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Tests share one kernel cache, and never touch the user's."""
     with pytest.MonkeyPatch.context() as patch:
-        folder = tmp_path_factory.mktemp("cache")
+        own = tmp_path_factory.getbasetemp()
+        folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
         patch.setenv("LMCAST_CACHE", str(folder))
         patch.setenv("ZIG_GLOBAL_CACHE_DIR", str(folder / "zig"))
         patch.delenv("CC", raising=False)

@@ -85,9 +85,10 @@ def png_header(width, height):
         (saved(PHOTO, "JPEG")[:-200], "cut off"),
         (saved(PHOTO)[:-200], "cut off"),
         (png_header(16_000, 16_000), "16,000 × 16,000 pixels"),
+        (png_header(50_000_000, 1), "along a side"),
         (png_header(16_320, 12_240), "cut off"),  # a phone's 200 megapixels pass the limit
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, content, cause):
     (tmp_path / "photo.jpg").write_bytes(content)

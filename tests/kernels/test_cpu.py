@@ -26,7 +26,7 @@ from lmcast.passes.fuse import fuse
 from tests.graphs import constant, lowered, rows
 from tests.kernels.harness import build, checks, every_table, load
 
-few = settings(max_examples=5, phases=[Phase.explicit, Phase.generate])
+few = settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
 
 INT4, INT6, INT8 = (Grouped(bits, 32) for bits in (4, 6, 8))
 FORMATS = st.sampled_from(

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from lmcast.runtime.sampling import Sampling
 from lmcast.runtime.scheduler import Sequence
 from lmcast.tools.verify import verify
 from tests.checkpoints import reference_logits, relative_error
+from tests.graphs import planned
 from tests.vision import IMAGE, VISION, asking, picture, processed
 
 WIDE, TALL, SMALL = picture(131, 67), picture(40, 101), picture(30, 21)
@@ -203,3 +205,18 @@ def test_the_commands_take_pictures(cli, exact, tmp_path):
     assert "28 tokens" in cli("bench", bundle, "-p", 0, "-n", 0, "--image", path).stdout
     planned = cli("plan", bundle, "--image", path, "--html", tmp_path / "plan.html").stdout
     assert "tower_36" in planned and "3 × 2 tiles" in planned
+
+
+def test_bos_follows_the_pictures_that_open_a_raw_prompt_for_cross_attention(exact):
+    with lmcast.load(exact("mllama")) as model:
+        ids = model.tokenize(asking(SMALL, TALL, "a")[0]["content"])
+        assert ids == [IMAGE, IMAGE, *model.tokenize("<s>a")]
+        with pytest.warns(UserWarning, match="carry no picture"):
+            model.logits(ids)
+
+
+def test_an_image_token_past_the_embedding_table_is_refused(family, tmp_path):
+    config = json.loads((family("mllama") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"image_token_index": 309}))
+    with pytest.raises(lmcast.SourceError, match="not in the embedding table"):
+        planned(tmp_path)

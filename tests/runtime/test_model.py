@@ -8,6 +8,7 @@ import lmcast
 from lmcast import UsageError
 from lmcast.devices.cpu import host
 from lmcast.kernels.tables import TABLES
+from lmcast.runtime.blocks import BlockManager
 from tests.checkpoints import editing_json, random_ids, reference_logits, relative_error
 from tests.graphs import interpreted_logits, lowered
 
@@ -166,3 +167,22 @@ def test_a_closed_model_says_so(model):
     for call in (lambda: next(stream), lambda: model.generate("abc")):
         with pytest.raises(UsageError, match="closed"):
             call()
+
+
+@pytest.mark.parametrize("place", ["grow", "shrink"])
+def test_ctrl_c_in_the_middle_of_scheduling_loses_no_slot_and_no_answer(
+    compiled, monkeypatch, place
+):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with lmcast.load(compiled(batch=3, chunk=2)) as model:
+        expected = model.generate(FULL[:9], max_tokens=9, **GREEDY).tokens
+        stream = model.stream(FULL[:9], max_tokens=9, **GREEDY)
+        pieces = [next(stream)]
+        for _ in range(4):
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(BlockManager, place, interrupt)
+                model.generate([1], max_tokens=1)
+        assert model.generate(FULL[:9], max_tokens=9, **GREEDY).tokens == expected
+        assert [piece.tokens[0] for piece in (*pieces, *stream)] == expected

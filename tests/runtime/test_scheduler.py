@@ -58,7 +58,7 @@ def test_every_sequence_finishes_and_steps_fit_a_program_and_the_pool(batch, chu
         assert len(set(slots)) == len(slots) <= batch
         for sequence, stop in step:
             assert sequence.computed < stop <= min(len(sequence.tokens), sequence.computed + chunk)
-            scheduler.blocks.grow(sequence.slot, stop)
+            assert len(blocks.tables[sequence.slot]) * 4 >= stop
             rows += stop - sequence.computed
             sequence.computed = stop
             if stop == len(sequence.tokens):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from lmcast.cli.shared import note
 from lmcast.errors import UsageError
 from lmcast.runtime.chat import Chat
+from lmcast.runtime.prompts import PromptTooLong, TooManyImages
 from lmcast.runtime.requests import Piece
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
@@ -79,6 +80,9 @@ class Terminal:
                     self._take_turn(line)
             except UsageError as error:
                 note(f"error: {error}")
+                if self._attached and isinstance(error, PromptTooLong | TooManyImages):
+                    self._attached.clear()
+                    note("The pictures for that message were dropped.")
             except KeyboardInterrupt:
                 print(flush=True)
 

@@ -5,7 +5,6 @@ import contextlib
 import io
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from lmcast.files import refuse_lfs_pointer
 
 # Above the 16,320 × 12,240 of a 200-megapixel phone. Decoding takes 4 bytes a pixel, or more.
 MOST_PIXELS = 250_000_000
+LONGEST_SIDE = 1_000_000
 
 # Pillow knows others, and opens one of them by running Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -28,17 +28,20 @@ def decode(source: object) -> Image.Image:
     """From a path, a `data:` URL, a file's bytes or a Pillow image. Nothing is fetched."""
     name, file = _locate(source)
     try:
-        with _own_pixel_limit(), contextlib.ExitStack() as opened:
+        with contextlib.ExitStack() as held:
             if not isinstance(file, Image.Image):
-                Image.init()
-                file = opened.enter_context(
-                    Image.open(file, formats=[f for f in FORMATS if f in Image.OPEN])
-                )
-            if not 0 < file.width * file.height <= MOST_PIXELS:
+                with _no_pillow_limit():
+                    Image.init()
+                    formats = [format for format in FORMATS if format in Image.OPEN]
+                    file = held.enter_context(Image.open(file, formats=formats))
+            pixels = file.width * file.height
+            if not 0 < pixels <= MOST_PIXELS or max(file.size) > LONGEST_SIDE:
                 raise UsageError(
-                    f"{name} has {file.width:,} × {file.height:,} pixels; "
-                    f"lmcast takes from 1 to {MOST_PIXELS:,} in all"
+                    f"{name} has {file.width:,} × {file.height:,} pixels; lmcast takes from 1 to "
+                    f"{MOST_PIXELS:,} in all, and {LONGEST_SIDE:,} along a side"
                 )
+            if pixels > (Image.MAX_IMAGE_PIXELS or 0):  # some decoders check it again
+                held.enter_context(_no_pillow_limit())
             file.load()
             return _on_white(ImageOps.exif_transpose(file))
     except UsageError:
@@ -73,7 +76,7 @@ def _locate(source: object) -> tuple[str, Path | io.BytesIO | Image.Image]:
     if text[:8].lower().startswith(("http://", "https://")):
         raise UsageError("lmcast fetches no images; download it, and give its path or a data URL")
     if text[:5].lower() != "data:":
-        return text, Path(text).expanduser()
+        return text, Path(os.path.expanduser(text))  # noqa: PTH111  (never raises)
     header, _, data = text.partition(",")
     try:
         if header.lower().endswith(";base64"):
@@ -86,9 +89,9 @@ def _locate(source: object) -> tuple[str, Path | io.BytesIO | Image.Image]:
 
 
 @contextlib.contextmanager
-def _own_pixel_limit() -> Iterator[None]:
-    """Pillow's limit is lower than ours, and global. Its warnings are about metadata."""
-    with _LIMIT_LOCK, warnings.catch_warnings(action="ignore"):
+def _no_pillow_limit() -> Iterator[None]:
+    """Pillow's limit is lower than ours. It is global, so it is lifted as briefly as can be."""
+    with _LIMIT_LOCK:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
             yield
@@ -115,8 +118,9 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _grey_bytes(image: Image.Image) -> np.typing.NDArray[np.uint8]:
-    """Pillow would clip these at 255. White is 65,535 in integers, and 1 or 255 in floats."""
+    """Pillow would clip these at 255. Only 16-bit modes say which value is white."""
     values = np.nan_to_num(np.asarray(image, np.float32))
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    whites = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
+    white = next((white for white in whites if values.max() <= white), 65535)
     values[values == image.info.get("transparency")] = white
     return np.asarray(np.rint(np.clip(values * (255 / white), 0, 255)), np.uint8)

@@ -91,7 +91,9 @@ def read_vision(checkpoint: Checkpoint) -> Vision | None:
         config = TOWERS[fields["model_type"]].model_validate(fields)
     spell(config.image_token_id)
     with _blaming("the image processor's config"):
-        tiler = config.tiler(checkpoint.processor, spell)
+        tiler = config.tiler(
+            checkpoint.processor or fields, spell
+        )  # older configs hold its settings
         if tiler.capacity[0] > _MOST_PATCHES:
             raise ValueError(f"a tile has more than {_MOST_PATCHES:,} patches")
     return Vision(config, tiler)
@@ -107,6 +109,8 @@ def build_graphs(
     net = Network(weights, limits)
     graphs = {STEP: Graph({"logits": FAMILIES[config.model_type].logits(net, config)})}
     if vision:
+        if vision.config.crosses and vision.config.image_token_id >= config.table_rows:
+            raise SourceError("in config.json, the image's token is not in the embedding table")
         # A tower's keys and values last for one layer, so int8 would save nothing.
         tower = Tower(weights, F32 if limits.kv == F32 else F16, vision.tiler.capacity[0])
         results = vision.config.tower(tower, vision.tiler, config.hidden_size)

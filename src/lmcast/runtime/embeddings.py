@@ -37,7 +37,10 @@ class Placed:
 
 def checked_rows(values: object, width: int) -> Array:
     """A float32 copy."""
-    rows = np.asarray(values)
+    try:
+        rows = np.asarray(values)
+    except ValueError as cause:
+        raise UsageError("the rows of the embeddings differ in length") from cause
     if rows.ndim != 2 or rows.shape[1] != width or not np.can_cast(rows.dtype, np.float64):
         raise UsageError(
             f"embeddings are floats of shape [tokens, {width}], "

@@ -1,8 +1,10 @@
 """Runs programs: schedules a step, calls the program that fits, and hands out the results."""
 
+import contextlib
 import threading
+import weakref
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,14 +50,14 @@ class Engine:
         self.session, self._manifest = session, session.manifest
         self.logits = session.view("logits")
         self.profile: Profile | None = None
-        self._blocks, self._retention = open_state(session)
         self._capacities = [program.rows for program in self._manifest.programs_of("step")]
         self._programs = {program.graph: i for i, program in enumerate(self._manifest.programs)}
-        chunk = self._manifest.settings.chunk
-        self._scheduler = Scheduler(self._blocks, chunk, self._capacities[-1], self._retention)
         self._columns = Columns(session)
         self._requests: dict[Sequence, Request] = {}
         self._lock = threading.RLock()
+        self._known: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        self._is_torn = False  # whether Ctrl-C came in the middle of a change to the schedule
+        self._start_schedule()
 
     def add(self, request: Request) -> None:
         with self._lock:
@@ -63,18 +65,23 @@ class Engine:
                 raise UsageError(
                     "the last answer is still being generated; finish or close it first"
                 )
-            self._requests[request.sequence] = request
             prompt = request.prompt
-            self._scheduler.add(request.sequence, prompt.tokens, self._columns.spans(prompt))
+            with self._rescheduling():
+                self._known.add(request.sequence)
+                self._scheduler.add(request.sequence, prompt.tokens, self._columns.spans(prompt))
+                self._requests[request.sequence] = request
 
     def reusable(self, sequence: Sequence, prompt: Encoded) -> int:
-        return self._retention.reusable(sequence, prompt.tokens, self._columns.spans(prompt))
+        return self._scheduler.retention.reusable(
+            sequence, prompt.tokens, self._columns.spans(prompt)
+        )
 
     def remove(self, request: Request) -> None:
         with self._lock:
             if self._requests.get(request.sequence) is request:
-                del self._requests[request.sequence]
-                self._scheduler.remove(request.sequence, request.parks)
+                with self._rescheduling():
+                    del self._requests[request.sequence]
+                    self._scheduler.remove(request.sequence, request.parks)
 
     def close(self) -> None:
         with self._lock:
@@ -85,10 +92,11 @@ class Engine:
             self._require_open()
             columns, shares, traces = self._columns, [], False
             columns.clear()
-            for sequence, stop in self._scheduler.next_step():
+            with self._rescheduling():
+                step = self._scheduler.next_step()
+            for sequence, stop in step:
                 request, row, wanted = self._requests[sequence], columns.rows, columns.wanted
                 assert sequence.slot is not None
-                self._blocks.grow(sequence.slot, stop)
                 if not sequence.computed and "cross" in self._programs:
                     self._keep_images(request.prompt, sequence.slot)
                 columns.add(sequence, stop, request.prompt, request.wants_every_row)
@@ -125,6 +133,25 @@ class Engine:
             if self.profile:
                 self.profile.record("tower", inputs["lasts"].tolist(), [0] * rows, range(wanted))
             return self.session.view("tower.results")[:wanted].copy()
+
+    @contextlib.contextmanager
+    def _rescheduling(self) -> Iterator[None]:
+        if self._is_torn:
+            self._start_schedule()
+        self._is_torn = True
+        yield
+        self._is_torn = False
+
+    def _start_schedule(self) -> None:
+        """From the requests alone. Whatever was computed for them is computed again."""
+        blocks, retention = open_state(self.session)
+        chunk = self._manifest.settings.chunk
+        self._scheduler = Scheduler(blocks, chunk, self._capacities[-1], retention)
+        for sequence in self._known:
+            sequence.slot = None
+            sequence.forget()
+        for sequence in self._requests:
+            self._scheduler.add(sequence, sequence.tokens, sequence.spans)
 
     def _keep_images(self, prompt: Encoded, slot: int) -> None:
         """Compute the keys and values that a sequence's cross-attention reads."""

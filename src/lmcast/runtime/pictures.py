@@ -1,5 +1,6 @@
 """The pictures in prompts, and a memory of what the tower made of them."""
 
+import operator
 import threading
 import time
 from collections import OrderedDict
@@ -14,7 +15,7 @@ from lmcast.bundle.manifest import Manifest
 from lmcast.errors import LmcastError, UsageError
 from lmcast.formats import Array
 from lmcast.images import read_tiler
-from lmcast.images.decode import decode
+from lmcast.images.decode import LONGEST_SIDE, decode
 from lmcast.images.tiler import Layout, Run
 from lmcast.runtime.embeddings import EncodedImage, Source, checked_rows, digest_of
 
@@ -87,11 +88,13 @@ class Pictures:
 
     def _adopt(self, encoded: EncodedImage) -> Picture:
         rows = checked_rows(encoded.embeddings, self._width)
-        match encoded.size:
-            case (int(width), int(height)) if width > 0 < height:
-                layouts = list(self.tiler.layouts((width, height)))
-            case _:
-                raise UsageError(f"an image's size is a width and a height, not {encoded.size!r}")
+        try:
+            width, height = map(operator.index, encoded.size)
+        except (TypeError, ValueError):
+            width = height = 0
+        if not (0 < width <= LONGEST_SIDE and 0 < height <= LONGEST_SIDE):
+            raise UsageError(f"an image's size is a width and a height, not {encoded.size!r}")
+        layouts = list(self.tiler.layouts((width, height)))
         for layout in layouts:
             if layout.tokens == len(rows):
                 return Picture(digest_of(rows) ^ hash(layout.grid), rows, (width, height), layout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -81,7 +82,7 @@ class Prompts:
         return self.pictures.open(source, low_detail)
 
     def _ids(self, items: Sequence[Any]) -> list[int]:
-        vocabulary = self.manifest.vocabulary
+        vocabulary, images = self.manifest.vocabulary, self.manifest.images
         for id in items:
             if not isinstance(id, int | np.integer) or isinstance(id, bool):
                 raise UsageError(
@@ -91,6 +92,10 @@ class Prompts:
                 raise UsageError(
                     f"token id {id} is out of range: the vocabulary has 0 to {vocabulary - 1}"
                 )
+        if images and images.placeholder in items:
+            warnings.warn(
+                "token ids carry no picture, so their placeholders are empty", stacklevel=1
+            )
         return [int(id) for id in items]
 
     def _embeddings(self, values: Array) -> Encoded:
@@ -128,6 +133,9 @@ class Prompts:
                 raise PromptTooLong(
                     f"{least} tokens of images", context, "lower --image-max-tokens"
                 )
+        bos = tokenizer.special_tokens.get("bos_token")
+        if is_raw and bos and pictures and images and images.attention == "cross":
+            text, is_raw = _bos_after_images(text, marks.text, bos), False
         # A template writes its own special tokens.
         tokens, runs = marks.encode(text, [picture.layout.parts for picture in pictures], is_raw)
         if not tokens:
@@ -135,3 +143,11 @@ class Prompts:
         self._ids([token for token in tokens if token != marks.id])
         placed = (Placed(run.start, run.count, pictures[run.image], run.offset) for run in runs)
         return Encoded(tokens, tuple(placed), tuple(pictures))
+
+
+def _bos_after_images(text: str, placeholder: str, bos: str) -> str:
+    """As the processor has it, so that BOS sees the images that open a raw prompt."""
+    rest = text
+    while rest.startswith(placeholder):
+        rest = rest.removeprefix(placeholder)
+    return text if bos in text else text.removesuffix(rest) + bos + rest

@@ -103,7 +103,7 @@ class Scheduler:
             sequence.forget()
 
     def next_step(self) -> list[tuple[Sequence, int]]:
-        """Each sequence that runs, and up to which token. There are free blocks for all of it."""
+        """Each sequence that runs, and up to which token. It has the blocks for that."""
         while self.waiting and self._has_room(self.waiting[0]):
             if not self._free_slots:
                 self.remove(self.parked[0])
@@ -121,6 +121,7 @@ class Scheduler:
                 self.remove(youngest := self.running[-1])
                 self.waiting.appendleft(youngest)
         for sequence, stop in step:
+            self.blocks.grow(sequence.slot or 0, stop)
             sequence.written = max(sequence.written, stop)
         return step
 

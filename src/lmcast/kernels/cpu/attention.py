@@ -14,7 +14,7 @@ from lmcast.ir.graph import Region
 from lmcast.ir.paged import Attention
 from lmcast.kernels.arithmetic import LOG2_E, exp2, fma, maximum, minimum
 from lmcast.kernels.cpu.cache import Cache
-from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, Temporary
+from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, Temporary, band_for_threads
 from lmcast.kernels.cpu.loops import fold, pieces, tiles
 from lmcast.kernels.cpu.row_ops import compute
 from lmcast.kernels.cpu.span import LOWEST, SPAN, Heads, span_function
@@ -104,7 +104,8 @@ class _Attention:
 
     def _result_phase(self) -> Phase:
         def band(f: Entry) -> Expr:
-            return f.let("band", where(f.rows <= FEW_ROWS, I64(1), self.band))
+            most = where(f.rows <= FEW_ROWS, I64(1), self.band)
+            return band_for_threads(f, most, 1, self.kv_heads)
 
         count = Entry("count", self.region)
         count.returns(ceil_div(count.rows, band(count)) * self.kv_heads)

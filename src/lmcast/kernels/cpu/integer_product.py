@@ -21,8 +21,8 @@ from lmcast.kernels.function import Function
 from lmcast.kernels.tables import Table
 from lmcast.kernels.tables.dot import Block
 
-# A stage leaves almost half of a 32 KiB L1 cache to the activations and the sums.
-STAGE_BYTES = 18 * 1024
+# A stage leaves almost half of the L1 cache to the activations and the sums.
+STAGE_SHARE = 9 / 16
 
 # For each block that it reads, a staged tile asks for this many lines of the next stage's weights.
 LINES_AHEAD = 3
@@ -47,7 +47,7 @@ def integer_product(table: Table, layout: Panels, stride: int) -> Function:
             f.call(narrow.packed(size), x + row * row_bytes, out + row * stride + column, panel)
 
     wide = _Tiles(table, layout, layout.format, stride, tile.panels)
-    stages = -(-layout.blocks // (STAGE_BYTES // wide.staged_bytes))
+    stages = -(-layout.blocks // int(STAGE_SHARE * table.l1_bytes / wide.staged_bytes))
     length = -(-layout.blocks // stages)
     with (
         f.otherwise(),

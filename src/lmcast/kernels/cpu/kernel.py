@@ -12,8 +12,10 @@ from lmcast.ir.graph import Region
 from lmcast.ir.paged import storage
 from lmcast.ir.tensor import Columns, Tensor
 from lmcast.kernels.arithmetic import stored_type
-from lmcast.kernels.expression import I64, U8, Expr
+from lmcast.kernels.expression import I64, U8, Expr, Operand, ceil_div
 from lmcast.kernels.function import Function
+
+TASKS_A_THREAD = 3
 
 
 def arguments(region: Region) -> list[Tensor]:
@@ -57,6 +59,15 @@ class Task(Entry):
         super().__init__(name, region)
         self.index = self.parameter("task", I64)
         self.workspace = self.parameter("workspace", U8.pointer)
+
+
+def band_for_threads(f: Entry, most: Operand, least: int, tasks_a_band: int) -> Expr:
+    """The rows in a band: halved from `most` until every thread has a few tasks."""
+    band = f.let("band", I64(most))
+    too_few = ceil_div(f.rows, band) * tasks_a_band < f.threads * TASKS_A_THREAD
+    with f.repeat_while(too_few & (band > least)):
+        f.set(band, band // 2)
+    return band
 
 
 @dataclass(frozen=True)

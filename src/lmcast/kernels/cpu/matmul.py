@@ -15,10 +15,10 @@ from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import minimum
 from lmcast.kernels.cpu.float_product import float_product
 from lmcast.kernels.cpu.integer_product import integer_product
-from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task
+from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, band_for_threads
 from lmcast.kernels.cpu.row_ops import compute
 from lmcast.kernels.cpu.strip import Strip
-from lmcast.kernels.expression import F32, I64, U8, Expr, ceil_div
+from lmcast.kernels.expression import F32, U8, Expr, ceil_div
 from lmcast.kernels.tables import Table
 
 # The most rows in a band: enough that unpacking the weights is about 1% of the work.
@@ -26,7 +26,6 @@ BAND = 128
 
 # Bands are halved, down to this, until every thread has a few tasks.
 SMALLEST_BAND = 16
-TASKS_A_THREAD = 3
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,12 @@ def matmul_kernel(region: Region, table: Table) -> Kernel:
     strips = sum(branch.strips for branch in branches)
 
     count = Entry("count", region)
-    count.returns(ceil_div(count.rows, _band(count, strips)) * strips)
+    count.returns(
+        ceil_div(count.rows, band_for_threads(count, BAND, SMALLEST_BAND, strips)) * strips
+    )
 
     f = Task("task", region)
-    band = _band(f, strips)
+    band = band_for_threads(f, BAND, SMALLEST_BAND, strips)
     first = f.let("first", f.index // strips * band)
     rows = f.let("band_rows", minimum(band, f.rows - first))
     strip = f.let("strip", f.index % strips)
@@ -89,14 +90,6 @@ def _branches(region: Region, tile: int) -> list[Branch]:
     return [
         Branch(part, tile) for part in sorted(ordered, key=lambda p: region.tensors.index(p[0]))
     ]
-
-
-def _band(f: Entry, strips: int) -> Expr:
-    band = f.let("band", I64(BAND))
-    too_few = ceil_div(f.rows, band) * strips < f.threads * TASKS_A_THREAD
-    with f.repeat_while(too_few & (band > SMALLEST_BAND)):
-        f.set(band, band // 2)
-    return band
 
 
 def _compute_strip(

@@ -22,6 +22,7 @@ class Table:
     dot: BlockDot
     integer_tile: Tile
     float_tile: Tile
+    l1_bytes: int = 32 << 10  # the smallest data cache among the CPUs that have these instructions
     machine: str | None = None  # None: whichever machine compiles
     features: tuple[str, ...] = ()  # as the compiler's -m flags spell them
     headers: tuple[str, ...] = ()

@@ -22,7 +22,8 @@
 #define SPIN_SECONDS 20e-6
 #define AWAKE_SECONDS 2e-3
 
-/* A worker looks at this many other shares, and the caller at all of them. */
+/* A worker looks at this many other shares, and the caller at all of them. A worker's are spread
+ * out, because slow tasks tend to lie side by side. */
 #define NEIGHBOURS 4
 
 typedef struct {
@@ -82,10 +83,10 @@ static void drain(Worker *self, Worker *owner) {
     if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
-static void work(Worker *self, int64_t others) {
+static void work(Worker *self, int64_t others, int64_t stride) {
     Pool *pool = self->pool;
     for (int64_t step = 0; step <= others && step < pool->threads; step++)
-        drain(self, &pool->workers[(self - pool->workers + step) % pool->threads]);
+        drain(self, &pool->workers[(self - pool->workers + step * stride) % pool->threads]);
 }
 
 typedef struct {
@@ -127,8 +128,9 @@ static void wake(Worker *worker) {
 
 static void *serve(void *argument) {
     Worker *self = argument;
+    int64_t stride = (self->pool->threads + NEIGHBOURS) / (NEIGHBOURS + 1);
     for (Wait wait = {0}; !atomic_load(&self->pool->closing);) {
-        if (has_tasks(self)) work(self, NEIGHBOURS);
+        if (has_tasks(self)) work(self, NEIGHBOURS, stride);
         else if (linger(&wait)) continue;
         else sleep_until_woken(self);
         wait = (Wait){0};
@@ -156,7 +158,7 @@ void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows) {
     for (int64_t index = 1; index < used; index++)
         if (atomic_load(&pool->workers[index].asleep)) wake(&pool->workers[index]);
 
-    work(&pool->workers[0], used - 1);
+    work(&pool->workers[0], used - 1, 1);
     for (Wait wait = {0}; atomic_load(&pool->unfinished);)
         if (!linger(&wait)) nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
 }
