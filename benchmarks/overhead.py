@@ -30,7 +30,7 @@ def compare_overhead(settings: Settings) -> None:
         for name, options in SAMPLINGS.items():
             samples = [_time_steps(runner, options) for _ in range(settings.repetitions)]
             step, sampler, python = map(median, zip(*samples, strict=True))
-            target = f"{TARGET:.0%}" + " (missed)" * (python > TARGET * step)
+            target = f"{TARGET:.0%}" + " (missed)" * bool(python > TARGET * step)
             times = (f"{seconds * 1e3:.3f}" for seconds in (step, sampler, python))
             rows.append([name, *times, f"{python / step:.1%}", target])
     print(f"\n{describe(settings)}. SmolLM2-360M int4 decode, milliseconds a step.")

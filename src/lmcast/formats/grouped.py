@@ -43,9 +43,10 @@ class Grouped:
         """[rows, width] as codes [rows, groups, group] and scales [rows, groups]."""
         groups = split_rows(values, self.group)
         # With one group in each column, every sum below is an addition of long vectors.
-        columns = np.ascontiguousarray(groups.reshape(-1, self.group).T)
+        columns = groups.reshape(-1, self.group).T.copy()
         scales = F16.encode(self._best_scales(columns))
-        codes = self._nearest(columns, scales.astype(np.float32)) + np.float32(self.zero)
+        codes = self._nearest(columns, scales.astype(np.float32), out=columns)
+        codes += np.float32(self.zero)
         return codes.astype(np.uint8).T.reshape(groups.shape), scales.reshape(groups.shape[:2])
 
     def decode(self, codes: Array, scales: Array, width: int) -> Array:
@@ -55,9 +56,10 @@ class Grouped:
     def round(self, values: Array) -> Array:
         return self.decode(*self.encode(values), values.shape[1])
 
-    def _nearest(self, columns: Array, scales: Array) -> Array:
+    def _nearest(self, columns: Array, scales: Array, out: Array | None = None) -> Array:
         usable = np.abs(scales) > 1e-30
-        codes: Array = columns * np.divide(1, scales, out=np.zeros_like(scales), where=usable)
+        inverses = np.divide(1, scales, out=np.zeros_like(scales), where=usable)
+        codes: Array = np.multiply(columns, inverses, out=out)
         np.rint(codes, out=codes)
         np.clip(codes, -self.zero, self.zero - 1, out=codes)
         return codes
@@ -68,8 +70,9 @@ class Grouped:
         if self.bits > _SEARCHED_BITS:
             return np.asarray(largest / np.float32(-self.zero))
         best, best_gain = np.zeros_like(largest), np.zeros_like(largest)
+        codes = None  # its memory is used again: fresh pages cost more than the arithmetic
         for stretch in _STRETCHES:
-            codes = self._nearest(columns, largest / np.float32(-self.zero - stretch))
+            codes = self._nearest(columns, largest / np.float32(-self.zero - stretch), codes)
             # For fixed codes the least-squares scale is Σ c·w / Σ c², and it takes
             # scale × Σ c·w off the squared error.
             overlap = np.einsum("kg,kg->g", codes, columns)

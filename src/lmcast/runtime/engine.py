@@ -1,10 +1,9 @@
 """Runs programs: schedules a step, calls the program that fits, and hands out the results."""
 
-import contextlib
 import threading
 import weakref
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -66,10 +65,11 @@ class Engine:
                     "the last answer is still being generated; finish or close it first"
                 )
             prompt = request.prompt
-            with self._rescheduling():
-                self._known.add(request.sequence)
-                self._scheduler.add(request.sequence, prompt.tokens, self._columns.spans(prompt))
-                self._requests[request.sequence] = request
+            self._begin_change()
+            self._known.add(request.sequence)
+            self._scheduler.add(request.sequence, prompt.tokens, self._columns.spans(prompt))
+            self._requests[request.sequence] = request
+            self._is_torn = False
 
     def reusable(self, sequence: Sequence, prompt: Encoded) -> int:
         return self._scheduler.retention.reusable(
@@ -79,21 +79,24 @@ class Engine:
     def remove(self, request: Request) -> None:
         with self._lock:
             if self._requests.get(request.sequence) is request:
-                with self._rescheduling():
-                    del self._requests[request.sequence]
-                    self._scheduler.remove(request.sequence, request.parks)
+                self._begin_change()
+                del self._requests[request.sequence]
+                self._scheduler.remove(request.sequence, request.parks)
+                self._is_torn = False
 
     def close(self) -> None:
         with self._lock:
             self.session.close()
 
     def step(self) -> None:
+        """Reading the weights empties the CPU's caches, so each call here costs microseconds."""
         with self._lock:
             self._require_open()
             columns, shares, traces = self._columns, [], False
             columns.clear()
-            with self._rescheduling():
-                step = self._scheduler.next_step()
+            self._begin_change()
+            step = self._scheduler.next_step()
+            self._is_torn = False
             for sequence, stop in step:
                 request, row, wanted = self._requests[sequence], columns.rows, columns.wanted
                 assert sequence.slot is not None
@@ -134,13 +137,10 @@ class Engine:
                 self.profile.record("tower", inputs["lasts"].tolist(), [0] * rows, range(wanted))
             return self.session.view("tower.results")[:wanted].copy()
 
-    @contextlib.contextmanager
-    def _rescheduling(self) -> Iterator[None]:
+    def _begin_change(self) -> None:
         if self._is_torn:
             self._start_schedule()
         self._is_torn = True
-        yield
-        self._is_torn = False
 
     def _start_schedule(self) -> None:
         """From the requests alone. Whatever was computed for them is computed again."""

@@ -104,6 +104,8 @@ class Scheduler:
 
     def next_step(self) -> list[tuple[Sequence, int]]:
         """Each sequence that runs, and up to which token. It has the blocks for that."""
+        if not self.waiting and (step := self._steady()):
+            return step
         while self.waiting and self._has_room(self.waiting[0]):
             if not self._free_slots:
                 self.remove(self.parked[0])
@@ -123,6 +125,21 @@ class Scheduler:
         for sequence, stop in step:
             self.blocks.grow(sequence.slot or 0, stop)
             sequence.written = max(sequence.written, stop)
+        return step
+
+    def _steady(self) -> list[tuple[Sequence, int]]:
+        """Most steps are one more row for each sequence, in the block and regime of the last."""
+        step, switch = [], self.retention.regime_length
+        for sequence in self.running:
+            position = sequence.computed
+            if (
+                position + 1 != len(sequence.tokens)
+                or position == switch
+                or not position % self.blocks.cells
+            ):
+                return []
+            sequence.written = max(sequence.written, position + 1)
+            step.append((sequence, position + 1))
         return step
 
     def _has_room(self, newcomer: Sequence) -> bool:

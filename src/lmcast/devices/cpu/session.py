@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from ctypes import c_double, c_int32, c_void_p
 from functools import partial
+from typing import Any
 
 from lmcast.bundle.manifest import ABI, BUFFERS, WEIGHTS_FILE, Library
 from lmcast.bundle.read import Bundle
@@ -12,10 +13,10 @@ from lmcast.devices.cpu.memory import allocate
 from lmcast.errors import BundleError
 from lmcast.formats import F32, I32, Array
 
-_SIGNATURES = {
+_SIGNATURES: dict[str, tuple[Any, Any]] = {
     "lmcast_open": (c_void_p, [c_void_p, c_int32]),
     "lmcast_close": (None, [c_void_p]),
-    "lmcast_run_part": (c_int32, [c_void_p, *[c_int32] * 5]),
+    "lmcast_run_part": (c_int32, None),  # a handle and ints need no converters, which are slow
     "lmcast_time": (None, [c_void_p, c_void_p]),
     "lmcast_sample": (c_int32, [c_void_p, c_int32, c_double, c_int32, *[c_double] * 3]),
 }

@@ -45,15 +45,19 @@ int32_t lmcast_run_part(lmcast_session *session, int32_t program, int32_t rows, 
     const Program *chosen = &model.programs[program];
     if (wanted < 0 || wanted > rows || rows > chosen->rows || wanted > chosen->wanted) return -1;
     const Place *place = chosen->places;
+    double start = session->seconds ? seconds_now() : 0;
     for (int32_t index = 0; index < end && index < chosen->launch_count; index++) {
         const Launch *launch = &chosen->launches[index];
         uint8_t *tensors[MAX_TENSORS];
         for (int32_t i = 0; i < launch->tensor_count; i++) tensors[i] = address(session, *place++);
         if (index < first) continue;
-        double start = session->seconds ? seconds_now() : 0;
         for (int32_t phase = 0; phase < launch->phase_count; phase++)
             pool_run(session->pool, &launch->phases[phase], tensors, launch->on_wanted_rows ? wanted : rows);
-        if (session->seconds) session->seconds[launch - model.launches] += seconds_now() - start;
+        if (session->seconds) {
+            double now = seconds_now();
+            session->seconds[launch - model.launches] += now - start;
+            start = now;
+        }
     }
     return 0;
 }
