@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from benchmarks.checkpoints import SMOL_135M, SMOL_360M
 from benchmarks.contenders import CONTENDERS, LMCAST, Settings
 from benchmarks.image import IMAGE_CONTENDERS, compare_image
 from benchmarks.sharing import compare_sharing
@@ -69,7 +70,8 @@ def speed(
     The first run builds the peers and their models, in lmcast's cache folder ($LMCAST_CACHE).
     lmcast compiles afresh each time. The contenders stay loaded and take turns on the same random
     prompts, after one warm-up, and medians count. Prefill ends at the first new token; decode
-    includes greedy sampling. llama.cpp runs Q4_0 or Q8_0, with and without flash attention.
+    includes greedy sampling. llama.cpp runs Q4_0 or Q8_0, with and without flash attention. In a
+    row that is named after one of its types, lmcast compiles llama.cpp's own file.
 
     The ratio is to the fastest peer. The limit is the probed read bandwidth for one sequence's
     decode, and the probed arithmetic peaks for prefill and batches.
@@ -100,6 +102,30 @@ def quality(
 
     settings = Settings(_pick(only, CONTENDERS), threads, target.value, repetitions=1)
     compare_quality(text.read_text(encoding="utf-8"), settings)
+
+
+@app.command()
+def sizes(
+    text: Annotated[
+        Path, Option(exists=True, dir_okay=False, help="Prose, of 6144 tokens or more.")
+    ],
+    models: Annotated[str, Option(help="135m, 360m or both, with commas.")] = "*",
+    plot: Annotated[Path | None, Option(help="Also draw an SVG here.", callback=_writable)] = None,
+    threads: Threads = 2,
+    target: TargetOption = Target.NATIVE,
+    repetitions: Repetitions = 5,
+) -> None:
+    """Compare --calibrate --size with llama.cpp's types, each with an importance matrix.
+
+    The KL is taken as by the quality command, on the text and on Python's argparse module. lmcast
+    calibrates on what the model writes, and llama.cpp on the next eight windows of both texts.
+    """
+    from benchmarks.sizes import compare_sizes  # PyTorch takes seconds to import.
+
+    known = {model.name.lower(): model for model in (SMOL_135M, SMOL_360M)}
+    chosen = [known[name] for name in _pick(models, list(known))]
+    settings = Settings(CONTENDERS, threads, target.value, repetitions)
+    compare_sizes(text.read_text(encoding="utf-8"), chosen, settings, plot)
 
 
 @app.command()

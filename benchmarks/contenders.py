@@ -53,9 +53,12 @@ class Worker:
 
 @contextmanager
 def start(
-    name: str, model: Model, quant: str, context: int, settings: Settings
+    name: str, model: Model, quant: str, context: int, settings: Settings, **changes: object
 ) -> Iterator[Worker]:
-    """Load one contender, setting it up first if need be."""
+    """Load one contender, setting it up first if need be. `changes` go to its worker.
+
+    If `quant` is one of llama.cpp's types, lmcast compiles llama.cpp's own file.
+    """
     target = settings.target
     with tempfile.TemporaryDirectory(prefix="lmcast-benchmark-") as scratch:
         options: dict[str, object] = {"threads": settings.threads}
@@ -63,11 +66,15 @@ def start(
             python, module, path = Path(sys.executable), "lmcast_worker", checkpoint(model)
             options |= {"bundle": f"{scratch}/bundle", "context": context}
             options |= {"quant": quant, "target": target}
+            if quant.isupper():
+                path, options["quant"] = peers.gguf_file(model, quant, target), None
         elif name == ORT:
             python, module, path = peers.ort_python(), "ort_worker", peers.ort_folder(model)
         else:
             python, module = peers.llama_python(target), "llama_worker"
-            path = peers.gguf_file(model, GGUF_TYPES[quant], target)
+            path = changes.get("path") or peers.gguf_file(
+                model, GGUF_TYPES.get(quant, quant), target
+            )
             options |= {"context": context, "flash": name == LLAMA_FLASH}
 
         with subprocess.Popen(
@@ -75,7 +82,7 @@ def start(
                 python,
                 "-m",
                 f"benchmarks.workers.{module}",
-                json.dumps(options | {"path": str(path)}),
+                json.dumps(options | {"path": str(path)} | changes),
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

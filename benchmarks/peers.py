@@ -49,17 +49,19 @@ def ort_python() -> Path:
     return _environment(f"ort-genai-{ORT_GENAI}", *_ORT_PACKAGES, *_ORT_BUILDER_PACKAGES, _NUMPY)
 
 
-def gguf_file(model: Model, weights: str, target: str) -> Path:
-    """The model as a GGUF of `weights`: F16, or Q4_0 or Q8_0 as llama.cpp quantises them."""
+def gguf_file(model: Model, weights: str, target: str, importance: Path | None = None) -> Path:
+    """The model as a GGUF of `weights`: F16, or another type as llama.cpp quantises it."""
 
     def build(path: Path) -> None:
         if weights == "F16":
             write_gguf(checkpoint(model), path)
         else:
-            source = gguf_file(model, "F16", target)
-            _run(llama_python(target), "-m", "benchmarks.workers.quantize", source, path, weights)
+            source, guide = gguf_file(model, "F16", target), [importance] if importance else []
+            quantise = "-m", "benchmarks.workers.quantize"
+            _run(llama_python(target), *quantise, source, path, weights, *guide)
 
-    return cached(f"models/{model.name}/{weights}.gguf", build)
+    name = f"{weights}-{importance.name}" if importance else weights
+    return cached(f"models/{model.name}/{name}.gguf", build)
 
 
 def mmproj_file(model: Model) -> Path:

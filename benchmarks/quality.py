@@ -23,13 +23,13 @@ def compare_quality(text: str, settings: Settings) -> None:
     """Print each candidate's size and mean KL divergence. The F16 rows check the GGUF writer."""
     rows, found = [], {}
     for model in (SMOL_135M, SMOL_360M):
-        windows = _windows(model, text)
-        reference = _reference(model, windows)
+        scored = windows(model, text)
+        expected = reference(model, scored)
         for name, quant in CANDIDATES:
             if name not in settings.contenders:
                 continue
             with start(name, model, quant, WINDOW, settings) as worker:
-                divergence = _mean_kl(worker, windows, reference)
+                divergence = mean_kl(worker, scored, expected)
             if quant == "f16" and not divergence < F16_TOLERANCE:
                 sys.exit(f"The f16 GGUF is not the {model.name} model: its KL is {divergence:.5f}.")
             found[model.name, name, quant] = divergence, worker.size
@@ -48,21 +48,23 @@ def compare_quality(text: str, settings: Settings) -> None:
             )
 
 
-def _windows(model: Model, text: str) -> list[list[int]]:
+def windows(model: Model, text: str, count: int = WINDOWS) -> list[list[int]]:
+    """The text's first windows, as token ids."""
     ids = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json")).encode(text).ids
-    if len(ids) < WINDOWS * WINDOW:
-        sys.exit(f"The text has {len(ids)} tokens. Give one with at least {WINDOWS * WINDOW}.")
-    return [ids[index * WINDOW : (index + 1) * WINDOW] for index in range(WINDOWS)]
+    if len(ids) < count * WINDOW:
+        sys.exit(f"The text has {len(ids)} tokens. Give one with at least {count * WINDOW}.")
+    return [ids[index * WINDOW : (index + 1) * WINDOW] for index in range(count)]
 
 
-def _reference(model: Model, windows: list[list[int]]) -> list[torch.Tensor]:
+def reference(model: Model, windows: list[list[int]]) -> list[torch.Tensor]:
     """The float32 model's log-probabilities in each window."""
     network = AutoModelForCausalLM.from_pretrained(checkpoint(model), dtype=torch.float32)
     with torch.inference_mode():
         return [network(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in windows]
 
 
-def _mean_kl(worker: Worker, windows: list[list[int]], reference: list[torch.Tensor]) -> float:
+def mean_kl(worker: Worker, windows: list[list[int]], reference: list[torch.Tensor]) -> float:
+    """Of the worker's model from the reference, over every position."""
     total = 0.0
     with tempfile.TemporaryDirectory() as scratch:
         path = f"{scratch}/logits.npy"

@@ -50,6 +50,11 @@ ROWS = (
     Row("360m-int8-decode", SMOL_360M, "int8", DECODE, "decode", 1.2),
     Row("1.1b-int4-prefill-512", RANDOM_1B, "int4", PREFILL, "prefill", 2.0),
     Row("1.1b-int4-decode", RANDOM_1B, "int4", DECODE, "decode", 1.3),
+    *(
+        Row(f"{model.name}-{type}-{name}".lower(), model, type, run, name.split("-")[0], 1.0)
+        for model, type in [(SMOL_360M, "Q4_0"), (SMOL_360M, "Q4_K_M"), (RANDOM_1B, "Q4_K_M")]
+        for name, run in {"prefill-512": PREFILL, "decode": DECODE}.items()
+    ),
 )
 QUICK_ROWS = ROWS[:2]
 

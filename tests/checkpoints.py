@@ -95,6 +95,12 @@ def relative_error(found, expected):
     return np.abs(found - expected).max() / np.ptp(expected)
 
 
+def divergence(found, expected):
+    """The mean KL divergence between two sets of logits."""
+    q, p = (torch.tensor(logits).double().log_softmax(1) for logits in (found, expected))
+    return float((p.exp() * (p - q)).sum(1).mean())
+
+
 @contextmanager
 def editing_json(path):
     content = json.loads(path.read_text())

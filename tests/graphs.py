@@ -3,9 +3,9 @@
 import numpy as np
 
 from lmcast.api import manifest_of
-from lmcast.compiler.lowering import lower
+from lmcast.compiler.lowering import float_model, lower
 from lmcast.compiler.options import read_options
-from lmcast.formats import F32
+from lmcast.formats import F32, Stored
 from lmcast.ir.interpreter import empty_state, interpret
 from lmcast.ir.leaves import BlockTable, Constant, Input, Regimes
 from lmcast.ir.tensor import Rows, Type
@@ -15,7 +15,7 @@ from lmcast.tools.plan import Report
 
 def constant(name, values, format=F32):
     values = np.asarray(values, np.float32)
-    return Constant(name, Type(values.shape, format), values.__getitem__)()
+    return Constant(name, Type(values.shape, format), Stored.of(values))()
 
 
 def rows(name, *inner, format=F32):
@@ -25,6 +25,12 @@ def rows(name, *inner, format=F32):
 def lowered(folder, **options):
     options = read_options({"quant": "f32", "batch": 1, **options})
     return lower(open_source(folder), options).graphs["step"]
+
+
+def constants_of(source, mmproj=None):
+    """The values of all that the model's graphs read, by name."""
+    graphs = float_model(open_source(source, mmproj), read_options({})).graphs.values()
+    return {name: op.stored.read() for graph in graphs for name, op in graph.constants.items()}
 
 
 def planned(model, **options):

@@ -2,9 +2,13 @@
 
 import json
 
+import numpy as np
 import transformers
 
 import lmcast
+from benchmarks.checkpoints import SMOL_135M, checkpoint
+from benchmarks.gguf_writer import write_gguf
+from lmcast.sources import open_source
 from tests.checkpoints import reference_logits, relative_error
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,3 +41,16 @@ def test_int4_answers_and_verifies(cli, tmp_path):
     report = json.loads(cli("verify", tmp_path, "--json").stdout)
     assert report["passed"]
     assert 0.01 < report["kl"] < 0.2
+
+
+def test_a_gguf_from_another_writer_has_the_same_tokens_and_weights(tmp_path):
+    source = open_source(SMOLLM2)
+    write_gguf(checkpoint(SMOL_135M), tmp_path / "f16.gguf")
+    converted, text = (
+        open_source(tmp_path / "f16.gguf"),
+        "<|im_start|>user\nIt's  12345 日本 🦀\t x",
+    )
+    assert converted.tokenizer.encode(text) == source.tokenizer.encode(text)
+    assert converted.tensors.keys() == source.tensors.keys()
+    for name in (name for name in source.tensors if ".layers.7." in name):
+        assert np.allclose(converted.tensors[name].read(), source.tensors[name].read(), atol=1e-7)

@@ -116,12 +116,15 @@ VISION = {
 }
 
 
-def write_vision(folder, case):
+def write_vision(folder, case, special=_SPECIAL, **text):
     model_type, config, processor = VISION[case]
+    config = config | {"text_config": config["text_config"] | text}
+    if "layer_types" in text:
+        config["text_config"].pop("per_layer_config", None)
     write_checkpoint(
         folder, transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(config)))
     )
-    _tokenizer().save(str(folder / "tokenizer.json"))
+    _tokenizer(special).save(str(folder / "tokenizer.json"))
     with editing_json(folder / "tokenizer_config.json") as settings:
         settings["chat_template"] = _TEMPLATE
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
@@ -165,9 +168,9 @@ def processed(case, *content):
     return ids, {name: torch.tensor(np.array(values)) for name, values in inputs.items()}
 
 
-def _tokenizer():
+def _tokenizer(special=_SPECIAL):
     tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.add_special_tokens(special)
     return tokenizer
 
 

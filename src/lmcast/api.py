@@ -1,6 +1,7 @@
 """`compile` and `load`. The compiler is imported only when it is needed."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.read import DamagedBundle, looks_like_bundle, open_bundle
 from lmcast.errors import UsageError
 from lmcast.runtime.model import Model
+from lmcast.runtime.own_text import sample
 from lmcast.runtime.runner import Runner
 from lmcast.units import in_units, read_size
 
@@ -20,10 +22,9 @@ def compile(
     progress: bool = False,
     **options: object,
 ) -> Path:
-    """Compile a Hugging Face id or a checkpoint folder into the bundle folder `output`.
+    """Compile a Hugging Face id, a folder or a GGUF file into the bundle folder `output`.
 
-    The options are `quant`, `group`, `kv`, `context`, `batch`, `chunk`, `images`, `kv_tokens`,
-    `memory`, `target` and `jobs`.
+    The options are those of `lmcast compile`, with `_` for `-`, and `jobs` for `-j`.
     """
     from lmcast.bundle.write import check_destination
     from lmcast.compiler.options import read_options
@@ -36,7 +37,9 @@ def compile(
             f"{source} is a bundle already; compile takes the checkpoint that it came from"
         )
     check_destination(destination)
-    compile_bundle(open_source(_name(source)), destination, chosen, progress)
+    compile_bundle(
+        open_source(source_name(source), chosen.mmproj), destination, chosen, progress, sample
+    )
     return destination
 
 
@@ -72,9 +75,9 @@ def open_runner(
 
     chosen = read_options(options)
     try:
-        return start(cached_bundle(_name(model), chosen, progress))
+        return start(cached_bundle(source_name(model), chosen, progress, sample))
     except DamagedBundle:
-        return start(cached_bundle(_name(model), chosen, progress, rebuild=True))
+        return start(cached_bundle(source_name(model), chosen, progress, sample, rebuild=True))
 
 
 def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) -> Manifest:
@@ -88,11 +91,15 @@ def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) ->
     from lmcast.compiler.options import read_options
     from lmcast.sources import open_outline
 
-    chosen, checkpoint = read_options(options), open_outline(_name(model))
+    chosen = read_options(options)
+    checkpoint = open_outline(source_name(model), chosen.mmproj)
+    if chosen.size:
+        message = "a plan spreads --size evenly; compile measures where the bytes help most"
+        warnings.warn(message, stacklevel=1)
     return describe(checkpoint, plan_within_memory(checkpoint, chosen))
 
 
-def _name(source: str | os.PathLike[str]) -> str | Path:
+def source_name(source: str | os.PathLike[str]) -> str | Path:
     """Only a string can be a Hugging Face id."""
     return source if isinstance(source, str) else Path(source)
 
@@ -107,6 +114,8 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
         if "memory" in given:
             _check_budget(folder, sum(manifest.buffers.values()), given.pop("memory"))
         for name, value in given.items():
+            if name in ("calibrate", "size", "recipe", "mmproj"):
+                raise UsageError(f"{folder} is compiled already; {name} goes with its source")
             if name not in fixed:
                 raise UsageError(f"bad compile option: {name} is not known")
             value = value[0] if isinstance(value, list) and len(value) == 1 else value

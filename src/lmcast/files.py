@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -61,6 +62,18 @@ def naming(path: Path) -> Iterator[None]:
     except OSError as error:
         error.filename = error.filename or path
         raise
+
+
+@contextlib.contextmanager
+def writing(destination: Path) -> Iterator[None]:
+    """Turns the system's errors into the user's."""
+    try:
+        yield
+    except OSError as cause:
+        where = cause.filename or destination
+        if cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise LmcastError(f"the disk is full: no space left for {where}; free some") from cause
+        raise LmcastError(f"cannot write {where}: {cause.strerror or cause}") from cause
 
 
 def cache_folder() -> Path:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lmcast.formats import F16, I32, Grouped, Paged
+from lmcast.formats import F16, I32, Q8, Grouped, Paged
 from lmcast.ir import ops, paged
 from lmcast.ir.check import check_graph, check_regions
 from lmcast.ir.graph import Graph, Region
@@ -17,7 +17,11 @@ from tests.graphs import constant, rows
     [
         (lambda: ops.Add()(rows("a", 4), rows("b", 5)), "operands match"),
         (lambda: ops.Matmul()(rows("a", 4), constant("w", np.ones((3, 5)))), "depths"),
-        (lambda: ops.Matmul()(rows("a", 4), constant("w", np.ones((3, 4)), Grouped(4, 32))), "q8"),
+        (lambda: ops.Matmul()(rows("a", 4, format=Q8), constant("w", np.ones((3, 4)))), "take f32"),
+        (
+            lambda: ops.Matmul()(rows("a", 4, format=Q8), constant("w", [[1] * 4], Grouped(4, 16))),
+            "take halves",
+        ),
         (lambda: ops.Rope()(rows("a", 2, 4), rows("angles", 6)), "fit a head"),
         (lambda: Columns(3, 4)(rows("a", 6)), "must exist"),
         (

@@ -75,6 +75,16 @@ def test_matmul_with_bias_and_residual(table, format, outputs, depth, row_counts
 
 
 @every_table
+@pytest.mark.parametrize("name", ["nl4g32k", "iq4g32", "int2g16km", "int5g128z-f32"])
+def test_each_kind_of_format_with_each_kind_of_activations(table, name):
+    matrix, x = weights("w", 47, 603, format=Grouped.named(name)), rows("x", 603)
+    order = constant("order", np.random.default_rng(0).permutation(603))
+    rounded = ops.Quantise(halves="g16" in name)(ops.Reorder()(x, order))
+    embedded = ops.Embed()(matrix, rows("tokens", format=I32))
+    run(table, [ops.Matmul()(rounded, matrix), ops.Matmul()(x, matrix), embedded], (1, 2, 3, 8, 29))
+
+
+@every_table
 @pytest.mark.parametrize("format", [INT4, INT6, INT8], ids=lambda format: format.name)
 def test_the_largest_codes_and_activations_do_not_saturate(table, format):
     signs = np.where(np.arange(32) % 2, 1.0, -1.0)[:, None]
@@ -249,7 +259,7 @@ def test_weights_and_logits_past_4_gib_use_64_bit_offsets(table):
         embedded: np.empty(depth, np.float32),
     }
     assert min(buffers[matrix].nbytes, buffers[y].nbytes) > 1 << 32
-    buffers[matrix][layout.size(outputs - 32) :] = layout.pack(last.read(slice(None)))
+    buffers[matrix][layout.size(outputs - 32) :] = layout.pack(INT8.encode(last.stored.read()))
     matmul, embed = unpacked_checks(table, y, embedded)
     call_tasks(matmul, buffers, count, slice(-2, None))
     call_tasks(embed, buffers, 1)

@@ -114,7 +114,7 @@ def test_a_tied_model_loads_as_in_transformers(checkpoint, head):
         ({"rope_scaling": {"rope_type": "linear"}}, "needs factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"num_hidden_layers": 3}, "num_hidden_layers = 3.* 2 layers"),
         ({"num_hidden_layers": 1}, "num_hidden_layers = 1.* 2 layers"),
         ({"num_key_value_heads": 4}, "not a multiple"),

@@ -1,6 +1,7 @@
 """The manifest: all that the runtime must know about a bundle. `docs/bundle.md` describes it."""
 
 import json
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 import xxhash
@@ -14,6 +15,10 @@ MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.bin"
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
+RECIPE_FILE = "recipe.toml"
+
+# The `quant` of a bundle whose matrices have the formats in which the source stores them.
+KEPT = "source"
 
 # In the order in which the library takes them.
 BUFFERS = ("weights", "inputs", "outputs", "scratch", "state")
@@ -26,7 +31,8 @@ class Entry(BaseModel):
 
 
 class Source(Entry):
-    name: str  # a Hugging Face id, or the absolute path of a folder
+    name: str  # a Hugging Face id, or an absolute path
+    mmproj: str | None
     revision: str | None
     family: str
 
@@ -36,6 +42,9 @@ class Settings(Entry):
 
     quant: str
     group: int
+    activations: str
+    calibrated: bool
+    size: int | None
     kv: str
     context: int
     batch: int
@@ -166,6 +175,20 @@ class Manifest(Entry):
 
     def programs_of(self, graph: str) -> list[ProgramEntry]:
         return [program for program in self.programs if program.graph == graph]
+
+    @property
+    def matrix_formats(self) -> Counter[str]:
+        """The bytes of the weight matrices, by format."""
+        sizes = Counter[str]()
+        for tensor in self.tensors.values():
+            if tensor.buffer == "weights" and len(tensor.shape) == 2:
+                sizes[tensor.format] += tensor.size
+        return sizes
+
+    @property
+    def weights_label(self) -> str:
+        """The formats, from the one that takes the most bytes."""
+        return " + ".join(name for name, _ in self.matrix_formats.most_common())
 
     def to_json(self) -> str:
         content = self.model_dump()

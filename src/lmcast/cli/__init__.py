@@ -8,8 +8,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lmcast.cli import bench, compile, plan, run, verify
-from lmcast.cli.shared import note
+from lmcast.cli import bench, compile, export, plan, run, verify
+from lmcast.cli.shared import note, with_optional_values
 from lmcast.errors import LmcastError
 from lmcast.version import __version__
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (compile.compile, run.run, plan.plan, verify.verify, bench.bench):
+for command in (compile.compile, run.run, plan.plan, verify.verify, bench.bench, export.export):
     app.command()(command)
 
 
@@ -45,7 +45,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         try:
-            app(prog_name="lmcast")
+            app(with_optional_values(sys.argv[1:]), prog_name="lmcast")
         finally:
             sys.stdout.flush()
     except LmcastError as error:

@@ -4,19 +4,18 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from lmcast import api
+from lmcast.bundle.manifest import RECIPE_FILE
 from lmcast.bundle.read import open_bundle
-from lmcast.cli.shared import note, with_compile_options
+from lmcast.cli.shared import SourceArgument, note, with_compile_options
 
 
 @with_compile_options
 def compile(
     options: dict[str, object],
-    source: Annotated[
-        str, Argument(metavar="SOURCE", help="A Hugging Face id or a checkpoint folder.")
-    ],
+    source: SourceArgument,
     output: Annotated[
         Path, Option("-o", "--output", metavar="BUNDLE", help="The folder to write.")
     ],
@@ -26,6 +25,8 @@ def compile(
     api.compile(source, folder, progress=True, **options)
     manifest = open_bundle(folder).manifest
     note(
-        f"Wrote {output} in {time.perf_counter() - start:.1f} s: {manifest.settings.quant}, "
+        f"Wrote {output} in {time.perf_counter() - start:.1f} s: {manifest.weights_label}, "
         f"{manifest.buffers['weights'] / 1e6:.1f} MB of weights, for {manifest.libraries[0].target}"
     )
+    if RECIPE_FILE in manifest.files:
+        note(f"The formats are in {output / RECIPE_FILE}, which --recipe takes")

@@ -4,12 +4,16 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Annotated
 
 from typer import Argument, Option
 
 from lmcast.errors import UsageError
 
+SourceArgument = Annotated[
+    str, Argument(metavar="SOURCE", help="A Hugging Face id, a folder or a GGUF file.")
+]
 ModelArgument = Annotated[
     str | None,
     Argument(metavar="MODEL", help="A bundle, or a source to compile into the cache on first use."),
@@ -33,12 +37,29 @@ _COMPILE_OPTIONS = {
     "quant": Annotated[
         str | None,
         Option(
-            help="Weights: f32, f16, bf16, int8 or int4. Default: int8 under 1B parameters, "
-            "else int4."
+            help="Weights: f32, f16, bf16, int8, int6, int5 or int4. Default: int8 under 1B "
+            "parameters, else int4; a GGUF, ONNX or quantised source keeps its values."
         ),
     ],
     "group": Annotated[
         int | None, Option(help="Weights that share a scale: 32 (default), 64 or 128.")
+    ],
+    "activations": Annotated[
+        str | None, Option(help="For matmuls on quantised weights: int8 (default) or float.")
+    ],
+    "calibrate": Annotated[
+        str | None,
+        Option(metavar="[FILE]", help="Round to suit a text. Without one, the model writes it."),
+    ],
+    "size": Annotated[
+        str | None,
+        Option(metavar="BYTES", help="Mix formats, for the best quality whose weights fit."),
+    ],
+    "recipe": Annotated[
+        str | None, Option(metavar="FILE", help="Options, and formats by matrix, as TOML.")
+    ],
+    "mmproj": Annotated[
+        str | None, Option(metavar="FILE", help="A GGUF's image tower. Default: the one beside it.")
     ],
     "kv": Annotated[
         str | None,
@@ -78,12 +99,26 @@ _COMPILE_OPTIONS = {
 }
 
 
+# No real argument can hold this character.
+_NO_FILE = "\0"
+
+
+def with_optional_values(arguments: list[str]) -> list[str]:
+    """The parser has no option whose value may be left out, so a bare `--calibrate` gets one."""
+    return [
+        f"{word}={_NO_FILE}" if word == "--calibrate" and following.startswith("-") else word
+        for word, following in pairwise([*arguments, "-"])
+    ]
+
+
 def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the compile options to a command, which gets them as one dict named `options`."""
 
     @functools.wraps(command)
     def wrapper(**arguments: object) -> None:
         options = {name: arguments.pop(name) for name in _COMPILE_OPTIONS}
+        if options["calibrate"] == _NO_FILE:
+            options["calibrate"] = True
         command(options=options, **arguments)
 
     signature = inspect.signature(command)
@@ -99,7 +134,7 @@ def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def one_model(argument: str | None, option: str | None) -> str:
     if (argument is None) == (option is None):
-        raise UsageError("name one model: a bundle, a checkpoint folder or a Hugging Face id")
+        raise UsageError("name one model: a bundle, a folder, a GGUF file or a Hugging Face id")
     return argument or option or ""
 
 

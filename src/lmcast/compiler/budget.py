@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from lmcast.compiler.lowering import Planned, plan_model
+from lmcast.compiler.lowering import UNTUNED, Planned, Tuning, plan_model
 from lmcast.compiler.options import Options
 from lmcast.devices.cpu.plan import size_of
 from lmcast.errors import UsageError
@@ -23,16 +23,20 @@ _SHORTEST_CONTEXT = 256
 Changes = tuple[tuple[str, object], ...]
 
 
-def plan_within_memory(checkpoint: Checkpoint, options: Options) -> Planned:
+def plan_within_memory(
+    checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED
+) -> Planned:
     """With `memory` and no `kv_tokens`, the pool gets what is left, up to its full size."""
-    planned = plan_model(checkpoint, options)
+    planned = plan_model(checkpoint, options, tuning)
     if options.memory is None or planned.total <= options.memory:
         return planned
     settings, block = planned.settings, _block_bytes(planned)
     if options.kv_tokens is None and block:
         excess = -(-(planned.total - options.memory) // block) * CELLS
         while (tokens := settings.kv_tokens - excess) >= settings.context:
-            fitted = plan_model(checkpoint, options.model_copy(update={"kv_tokens": tokens}))
+            fitted = plan_model(
+                checkpoint, options.model_copy(update={"kv_tokens": tokens}), tuning
+            )
             if fitted.total <= options.memory:
                 return fitted
             excess += CELLS  # alignment took a little back

@@ -25,7 +25,12 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
     regimes = (tensor.op for tensor in plan.places if isinstance(tensor.op, Regimes))
     return Manifest(
         producer=f"lmcast {__version__}",
-        source=entries.Source(name=checkpoint.name, revision=checkpoint.revision, family=family),
+        source=entries.Source(
+            name=checkpoint.name,
+            mmproj=checkpoint.mmproj,
+            revision=checkpoint.revision,
+            family=family,
+        ),
         settings=planned.settings,
         vocabulary=plan.logits.width,
         end_tokens=list(checkpoint.end_tokens),

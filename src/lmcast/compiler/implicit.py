@@ -4,35 +4,28 @@ import re
 import shutil
 from pathlib import Path
 
-import xxhash
-
-from lmcast.compiler.cache import key_of
+from lmcast.compiler.cache import compiler_digest, key_of
 from lmcast.compiler.options import Options
 from lmcast.compiler.pipeline import compile_bundle
-from lmcast.files import cache_folder
+from lmcast.compiler.tuning.text import Sampler
+from lmcast.errors import UsageError
+from lmcast.files import cache_folder, read_text
 from lmcast.sources import open_source
 
 
-def cached_bundle(source: str | Path, options: Options, show: bool, rebuild: bool = False) -> Path:
+def cached_bundle(
+    source: str | Path, options: Options, show: bool, sample: Sampler, rebuild: bool = False
+) -> Path:
     """A bundle of this source's present files, from this compiler, for this CPU's instructions."""
-    checkpoint = open_source(source)
-    chosen = options.model_dump(exclude={"jobs", "target"})
-    key = key_of(
-        checkpoint.name, checkpoint.fingerprint, chosen, options.table.name, _compiler_digest()
-    )
+    checkpoint = open_source(source, options.mmproj)
+    chosen = options.model_dump(mode="json", exclude={"jobs", "target"})
+    text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
+    inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text
+    key = key_of(*inputs, options.table.name, compiler_digest())
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name)[:64]
     folder = cache_folder() / "bundles" / f"{label}-{key[:16]}"
     if rebuild:
         shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
-        compile_bundle(checkpoint, folder, options, show)
+        compile_bundle(checkpoint, folder, options, show, sample)
     return folder
-
-
-def _compiler_digest() -> str:
-    package = Path(__file__).parents[1]
-    digest = xxhash.xxh3_64()
-    for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".c", ".h"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

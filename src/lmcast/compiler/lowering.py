@@ -1,29 +1,37 @@
 """From a checkpoint to a plan: the passes, in order. No weight is encoded, and no C is compiled."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from lmcast.bundle.manifest import Images, Settings
 from lmcast.compiler.options import Options
+from lmcast.compiler.weight_formats import Costs, Formats, weight_formats
 from lmcast.devices.cpu.plan import Plan, plan
+from lmcast.formats import Stored
 from lmcast.ir.check import check_graph
 from lmcast.ir.graph import CROSS, STEP, TOWER, Graph
-from lmcast.ir.leaves import Constant
 from lmcast.ir.tensor import Capacity
-from lmcast.models import build_graphs, read_config, read_vision
+from lmcast.models import Vision, build_graphs, read_config, read_vision
+from lmcast.models.config import Config
+from lmcast.models.state import Limits
 from lmcast.passes.narrow import narrow
-from lmcast.passes.quantise import (
-    Formats,
-    choose_formats,
-    choose_tower_formats,
-    choose_wide_formats,
-    quantise,
-)
+from lmcast.passes.quantise import quantise, substitute
 from lmcast.sources import Checkpoint
 
 # Rows of the tower's results whose keys and values are computed in one run.
 _CROSS_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What running the model on text has given. Without it, `--size` spreads its bytes evenly."""
+
+    costs: Costs = field(default_factory=dict)
+    constants: Mapping[str, Stored] = field(default_factory=dict)
+
+
+UNTUNED = Tuning()
 
 
 @dataclass(frozen=True)
@@ -34,12 +42,14 @@ class Lowered:
     capacities: Mapping[str, list[Capacity]]  # of each graph's programs
     settings: Settings
     images: Images | None
+    formats: Formats
 
 
 @dataclass(frozen=True)
 class Planned:
     settings: Settings
     images: Images | None
+    formats: Formats
     plan: Plan
 
     @property
@@ -47,34 +57,41 @@ class Planned:
         return sum(self.plan.sizes.values())
 
 
-def lower(checkpoint: Checkpoint, options: Options) -> Lowered:
-    config = read_config(checkpoint.config)
+@dataclass(frozen=True)
+class FloatModel:
+    config: Config
+    vision: Vision | None
+    limits: Limits
+    graphs: Mapping[str, Graph]
+
+
+def float_model(checkpoint: Checkpoint, options: Options) -> FloatModel:
+    config = read_config(checkpoint)
     vision = read_vision(checkpoint) if options.images else None
-    patches, results = vision.tiler.capacity if vision else (0, 0)
-    crosses = bool(vision and vision.config.crosses)
+    results = vision.tiler.capacity[1] if vision else 0
     limits = options.limits(
         config.rope_parameters.context,
         results * config.images_go_both_ways,
-        results * crosses,
+        results * bool(vision and vision.config.crosses),
         max(config.window(i) or math.inf for i in range(config.num_hidden_layers)),
     )
-    graphs = build_graphs(checkpoint, config, vision, limits)
-    constants = (t for g in graphs.values() for t in g.tensors if isinstance(t.op, Constant))
-    settings = options.settle(limits, sum(c.dim(0) * c.width for c in constants))
+    return FloatModel(config, vision, limits, build_graphs(checkpoint, config, vision, limits))
 
-    def quantised(choose: Callable[[Graph, str, int], Formats]) -> Callable[[Graph], Graph]:
-        return lambda graph: quantise(graph, choose(graph, settings.quant, settings.group))
 
-    passes = {
-        STEP: (narrow, quantised(choose_formats)),
-        TOWER: (quantised(choose_tower_formats),),
-        CROSS: (quantised(choose_wide_formats),),
-    }
-    for name in graphs:
-        for transform in passes[name]:
-            graphs[name] = transform(graphs[name])
-            check_graph(graphs[name])
+def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) -> Lowered:
+    model = float_model(checkpoint, options)
+    vision, limits = model.vision, model.limits
+    shapes = (c.stored.shape for graph in model.graphs.values() for c in graph.constants.values())
+    settings = options.settle(limits, sum(map(math.prod, shapes)), checkpoint.keeps_values)
 
+    graphs = {**model.graphs, STEP: narrow(model.graphs[STEP])}
+    formats = weight_formats(graphs, settings, options.formats, tuning.costs)
+    for name, graph in graphs.items():
+        graph = substitute(graph, tuning.constants)
+        graphs[name] = quantise(graph, formats, settings.activations == "int8")
+        check_graph(graphs[name])
+
+    patches, results = vision.tiler.capacity if vision else (0, 0)
     powers = (1 << exponent for exponent in range(settings.batch.bit_length()))
     steps = sorted({*powers, settings.batch, settings.chunk, limits.rows})
     capacities = {
@@ -84,14 +101,18 @@ def lower(checkpoint: Checkpoint, options: Options) -> Lowered:
     }
     images = vision and Images(
         placeholder=vision.config.image_token_id,
-        filler=config.filler_token,
-        attention="cross" if crosses else "both ways" if limits.together else "causal",
+        filler=model.config.filler_token,
+        attention="cross"
+        if vision.config.crosses
+        else "both ways"
+        if limits.together
+        else "causal",
         tiler=vision.tiler.model_dump(mode="json"),
     )
-    return Lowered(graphs, capacities, settings, images or None)
+    return Lowered(graphs, capacities, settings, images or None, formats)
 
 
-def plan_model(checkpoint: Checkpoint, options: Options) -> Planned:
-    lowered = lower(checkpoint, options)
+def plan_model(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) -> Planned:
+    lowered = lower(checkpoint, options, tuning)
     planned = plan(lowered.graphs, options.table, lowered.capacities)
-    return Planned(lowered.settings, lowered.images, planned)
+    return Planned(lowered.settings, lowered.images, lowered.formats, planned)

@@ -1,15 +1,29 @@
 """The compile options, their limits and their defaults."""
 
+import difflib
 import math
+import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    field_validator,
+)
 
-from lmcast.bundle.manifest import Settings
+from lmcast.bundle.manifest import KEPT, Settings
+from lmcast.compiler.recipe import read_recipe
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError, explain
+from lmcast.formats import weight_format
 from lmcast.formats.paged import ELEMENTS
 from lmcast.kernels.tables import TABLES, Table
 from lmcast.models.state import CELLS, Limits
@@ -19,18 +33,33 @@ from lmcast.units import read_size
 LONGEST_CONTEXT = 1 << 24
 
 
+def _known_format(name: str) -> str:
+    if not weight_format(name):
+        raise ValueError("expected a format such as f16, int8, int5g64 or nl4g32k")
+    return name
+
+
+Bytes = Annotated[int, BeforeValidator(read_size)]
+File = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    quant: Literal["f32", "f16", "bf16", "int8", "int4"] | None = None
+    quant: Literal["f32", "f16", "bf16", "int8", "int6", "int5", "int4"] | None = None
     group: Literal[32, 64, 128] = 32
+    activations: Literal["int8", "float"] = "int8"
+    calibrate: StrictBool | File = False
+    size: Bytes | None = None
+    formats: dict[str, Annotated[str, AfterValidator(_known_format)]] = {}  # a recipe's
+    mmproj: File | None = None
     kv: Literal["f32", "f16", "int8"] | None = None
     context: int | None = Field(default=None, ge=1, le=LONGEST_CONTEXT)
     batch: int = Field(default=8, ge=1, le=1024)
     chunk: int = Field(default=128, ge=1, le=8192)
     images: int = Field(default=4, ge=0, le=64)
     kv_tokens: int | None = Field(default=None, ge=1, lt=2**35)
-    memory: Annotated[int, BeforeValidator(read_size)] | None = None
+    memory: Bytes | None = None
     target: str = "native"
     jobs: int | None = Field(default=None, ge=1, le=1024)
 
@@ -86,10 +115,14 @@ class Options(BaseModel):
             kv, context, self.batch, rows, tokens, together, self.images * image_positions
         )
 
-    def settle(self, limits: Limits, parameters: int) -> Settings:
+    def settle(self, limits: Limits, parameters: int, is_converted: bool) -> Settings:
         """Fill in the defaults that depend on the model."""
+        keeps = is_converted and not (self.calibrate or self.size)
         return Settings(
-            quant=self.quant or ("int8" if parameters < 1e9 else "int4"),
+            quant=self.quant or (KEPT if keeps else "int8" if parameters < 1e9 else "int4"),
+            activations=self.activations,
+            calibrated=bool(self.calibrate),
+            size=self.size,
             group=self.group,
             kv=limits.kv.name,
             context=limits.context,
@@ -101,7 +134,28 @@ class Options(BaseModel):
 
 
 def read_options(given: Mapping[str, object]) -> Options:
+    """Options that are given take the place of a recipe's."""
+    chosen = {name: value for name, value in given.items() if value is not None}
+    if "formats" in chosen:
+        raise UsageError("bad compile option: formats belongs in a recipe")
+    if (recipe := chosen.pop("recipe", None)) is not None:
+        if not isinstance(recipe, str | os.PathLike):
+            raise UsageError(f"bad compile option: recipe is {recipe!r}, and not a file's path")
+        written = read_recipe(Path(recipe).expanduser())
+        _checked(written, f"in the recipe {recipe},")
+        chosen = written | chosen
+    return _checked(chosen, "bad compile option:")
+
+
+def _checked(options: Mapping[str, object], opening: str) -> Options:
+    for name in options.keys() - Options.model_fields.keys():
+        near = difflib.get_close_matches(name, list(Options.model_fields), 1)
+        hint = f"; is {near[0]} meant?" if near else ""
+        raise UsageError(f"{opening} {name} is not known{hint}")
+    if isinstance(formats := options.get("formats"), dict):
+        for name in (name for name, value in formats.items() if isinstance(value, dict)):
+            raise UsageError(f"{opening} the name that begins with {name} needs quotes around it")
     try:
-        return Options.model_validate({k: v for k, v in given.items() if v is not None})
+        return Options.model_validate(options)
     except ValidationError as cause:
-        raise UsageError(f"bad compile option: {explain(cause)}") from cause
+        raise UsageError(f"{opening} {explain(cause)}") from cause

@@ -1,7 +1,7 @@
 """The stages of a compile, in order."""
 
+import contextlib
 import ctypes
-import errno
 import os
 import shutil
 import warnings
@@ -17,40 +17,82 @@ from lmcast.bundle.write import publishing
 from lmcast.compiler.budget import plan_within_memory
 from lmcast.compiler.cache import key_of
 from lmcast.compiler.describe import describe
+from lmcast.compiler.lowering import UNTUNED, Planned, Tuning, lower
 from lmcast.compiler.options import Options
 from lmcast.compiler.progress import Workers
+from lmcast.compiler.recipe import recipe_text
 from lmcast.compiler.toolchain import find_toolchain
+from lmcast.compiler.tuning import Tuner, open_tuner
+from lmcast.compiler.tuning.text import BATCH, FileText, OwnText, Sampler
+from lmcast.compiler.weight_formats import ladder
 from lmcast.devices.cpu import host, library
 from lmcast.devices.cpu.check import KernelCheck
 from lmcast.devices.cpu.plan import Launch, Plan
 from lmcast.devices.cpu.weights import Slab, all_slabs
-from lmcast.errors import LmcastError
+from lmcast.errors import LmcastError, UsageError
+from lmcast.files import writing
+from lmcast.formats import Grouped
 from lmcast.ir.leaves import Constant
 from lmcast.kernels.tables import Table
 from lmcast.sources import Checkpoint
 
 
-def compile_bundle(checkpoint: Checkpoint, destination: Path, options: Options, show: bool) -> None:
+def compile_bundle(
+    checkpoint: Checkpoint, destination: Path, options: Options, show: bool, sample: Sampler
+) -> None:
     workers = Workers(options.jobs or host.default_threads(), show)
-    lowered = plan_within_memory(checkpoint, options)
-    planned = lowered.plan
-    try:
+    planned, tuning = plan_within_memory(checkpoint, options), UNTUNED  # refusals come first
+    if options.calibrate and not any(isinstance(f, Grouped) for f in planned.formats.values()):
+        raise UsageError("--calibrate rounds integer weights, and these options give none")
+    with writing(destination), contextlib.ExitStack() as stack:
+        if options.size or options.calibrate:
+            tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
+            if options.size:
+                tuning = Tuning(tuner.costs(ladder(options.group), bool(options.calibrate)))
+            if options.calibrate:
+                formats = lower(checkpoint, options, tuning).formats
+                tuning = Tuning(tuning.costs, stack.enter_context(tuner.calibrated(formats)))
+            planned = plan_within_memory(checkpoint, options, tuning)
         with publishing(destination) as folder:
-            _require_room(folder, planned.sizes["weights"], destination)
-            library_file = _write_library(planned, folder, workers)
-            _write_weights(planned, folder / entries.WEIGHTS_FILE, workers)
-            if not host.lacking(planned.table.machine, planned.table.features):
-                _check_kernels(planned, folder, library_file, workers)
-            _write_tokenizer(checkpoint, folder)
-            manifest = _completed(
-                describe(checkpoint, lowered), planned.table, folder, library_file
-            )
-            (folder / entries.MANIFEST_FILE).write_text(manifest.to_json())
-    except OSError as cause:
-        where = cause.filename or destination
-        if cause.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise LmcastError(f"the disk is full: no space left for {where}; free some") from cause
-        raise LmcastError(f"cannot write {where}: {cause.strerror or cause}") from cause
+            if options.size:
+                recipe = _recipe(options, planned, tuning)
+                (folder / entries.RECIPE_FILE).write_text(recipe, encoding="utf-8")
+            _require_room(folder, planned.plan.sizes["weights"], destination)
+            _write_bundle(checkpoint, planned, folder, workers)
+
+
+def tuner_for(
+    checkpoint: Checkpoint, text: Path | bool, workers: Workers, sample: Sampler
+) -> contextlib.AbstractContextManager[Tuner]:
+    """On a file's text, or else on what an int8 bundle of the model writes."""
+    if isinstance(text, Path):
+        return open_tuner(checkpoint, FileText.read(text, checkpoint), workers)
+
+    def compile_draft(folder: Path, context: int) -> None:
+        options = Options(quant="int8", context=context, batch=BATCH, images=0, jobs=workers.jobs)
+        with warnings.catch_warnings(action="ignore"):
+            compile_bundle(checkpoint, folder, options, workers.show, sample)
+
+    return open_tuner(checkpoint, OwnText(checkpoint, compile_draft, sample), workers)
+
+
+def _write_bundle(checkpoint: Checkpoint, planned: Planned, folder: Path, workers: Workers) -> None:
+    plan = planned.plan
+    library_file = _write_library(plan, folder, workers)
+    _write_weights(plan, folder / entries.WEIGHTS_FILE, workers)
+    if not host.lacking(plan.table.machine, plan.table.features):
+        _check_kernels(plan, folder, library_file, workers)
+    _write_tokenizer(checkpoint, folder)
+    manifest = _completed(describe(checkpoint, planned), plan.table, folder, library_file)
+    (folder / entries.MANIFEST_FILE).write_text(manifest.to_json())
+
+
+def _recipe(options: Options, planned: Planned, tuning: Tuning) -> str:
+    """All that decided the weights, with the formats in place of the size."""
+    chosen = options.model_dump(include={"activations", "calibrate"}, exclude_defaults=True)
+    names = {matrix: format.name for matrix, format in planned.formats.items()}
+    known = {m: costs[names[m]] for m, costs in tuning.costs.items() if names[m] in costs}
+    return recipe_text(chosen | ({} if options.images else {"images": 0}), names, known)
 
 
 def _require_room(folder: Path, size: int, destination: Path) -> None:

@@ -1,6 +1,6 @@
 """Parallel work with a progress bar on standard error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -21,7 +21,20 @@ class Workers:
         self, title: str, work: Callable[[Item], Result], items: Sequence[Item]
     ) -> list[Result]:
         """The results in order. The first failure cancels what has not started."""
-        bar = progress.Progress(
+        pool = ThreadPoolExecutor(self.jobs)
+        try:
+            with self._bar(title) as bar:
+                return list(bar.track(pool.map(work, items), total=len(items)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def each(self, title: str, items: Sequence[Item]) -> Iterator[Item]:
+        """For work that is done in turn."""
+        with self._bar(title) as bar:
+            yield from bar.track(items)
+
+    def _bar(self, title: str) -> progress.Progress:
+        return progress.Progress(
             progress.TextColumn(f"{title:<18}"),
             progress.BarColumn(bar_width=30),
             progress.MofNCompleteColumn(),
@@ -30,9 +43,3 @@ class Workers:
             disable=not self.show,
             redirect_stdout=False,
         )
-        pool = ThreadPoolExecutor(self.jobs)
-        try:
-            with bar:
-                return list(bar.track(pool.map(work, items), total=len(items)))
-        finally:
-            pool.shutdown(cancel_futures=True)

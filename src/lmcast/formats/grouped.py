@@ -1,84 +1,163 @@
-"""Integer weights with one float16 scale for each group along a row."""
+"""Integer weights, in groups along a row. In a group, weight = step × level + base."""
 
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal, cast
 
 import numpy as np
 
-from lmcast.formats.plain import F16, Array, join_rows, split_rows
+from lmcast.formats.levels import CODEBOOKS, Codebook, Levels
+from lmcast.formats.plain import F16, F32, I8, U8, Array, Plain, join_rows, split_rows
 
-# The search maps each group's largest weight to the code −(zero + stretch), and keeps the stretch
-# with the least squared error. A positive stretch clips that weight to give the rest finer steps.
-_STRETCHES = (0.0, 0.4, -0.4, 0.8, -0.8, 1.2)
+# In a factored format, the weights that share a float scale.
+SPAN = 256
 
-# Finer formats gain too little from the search to pay for its time.
-_SEARCHED_BITS = 5
+_NAME = re.compile(r"(int|nl|iq)([2-8])(?:g(16|32|64|128))?(k?)([mz]?)(-f32)?")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A number that is stored once for `every` so many weights of a row."""
+
+    name: str
+    element: Plain
+    every: int
 
 
 @dataclass(frozen=True)
 class Grouped:
-    """weight = (code − zero) × scale, with unsigned codes.
+    """A code stands for a level, and the fields give each group's step and base.
 
-    The scale is signed, so that a group's largest weight can take the one code that has no
-    mirror image (−8 in int4).
+    The step is the `scale`, times a `factor` if the format is factored. With no offset the base is
+    0 and levels are signed. So is the step, so that a group's largest weight can take the one
+    level that has no mirror image (−8 in int4). With an offset, levels count up from 0, and the
+    base is a stored `minimum` ("m"), or −step × a stored `zero` ("z").
     """
 
     bits: int
     group: int
+    offset: Literal["", "m", "z"] = ""
+    factored: bool = False
+    codebook: Codebook | None = None
+    scale: Plain = F16
+
+    @classmethod
+    def named(cls, name: str, group: int = 32) -> Grouped | None:
+        """The inverse of `name`, which may leave the group out."""
+        if not (found := _NAME.fullmatch(name)):
+            return None
+        kind, bits, size, factored, offset, wide = found.groups()
+        if kind in CODEBOOKS and (bits != "4" or offset):
+            return None
+        how = cast(Literal["", "m", "z"], offset), bool(factored), CODEBOOKS.get(kind)
+        return cls(int(bits), int(size or group), *how, F32 if wide else F16)
 
     @property
     def name(self) -> str:
-        return f"int{self.bits}g{self.group}"
+        kind = self.codebook.name if self.codebook else "int"
+        suffix = "k" * self.factored + self.offset + "-f32" * (self.scale == F32)
+        return f"{kind}{self.bits}g{self.group}{suffix}"
 
     @property
-    def zero(self) -> int:
-        return 1 << (self.bits - 1)
+    def levels(self) -> Levels:
+        if self.codebook:
+            return self.codebook
+        return Levels(self.bits, 0 if self.offset else -(1 << self.bits - 1))
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        floats = ("scale", "minimum")[: 1 + (self.offset == "m")]
+        factors = ("factor", "minimum_factor")[: len(floats) * self.factored]
+        return (
+            *(Field(name, self.scale, SPAN if self.factored else self.group) for name in floats),
+            *(Field(name, I8, self.group) for name in factors),
+            *[Field("zero", U8, self.group)] * (self.offset == "z"),
+        )
 
     @property
     def planes(self) -> tuple[tuple[int, int], ...]:
-        """The (lowest bit, width) of the fields in which a code is stored. Widths divide a byte."""
+        """The (lowest bit, width) of the pieces in which a code is stored. Widths divide a byte."""
         widths = [width for width in (8, 4, 2, 1) if self.bits & width]
         return tuple((sum(widths[:index]), width) for index, width in enumerate(widths))
 
-    def encode(self, values: Array) -> tuple[Array, Array]:
-        """[rows, width] as codes [rows, groups, group] and scales [rows, groups]."""
-        groups = split_rows(values, self.group)
-        # With one group in each column, every sum below is an addition of long vectors.
-        columns = groups.reshape(-1, self.group).T.copy()
-        scales = F16.encode(self._best_scales(columns))
-        codes = self._nearest(columns, scales.astype(np.float32), out=columns)
-        codes += np.float32(self.zero)
-        return codes.astype(np.uint8).T.reshape(groups.shape), scales.reshape(groups.shape[:2])
-
-    def decode(self, codes: Array, scales: Array, width: int) -> Array:
-        signed = codes.astype(np.float32) - np.float32(self.zero)
-        return join_rows(signed * scales.astype(np.float32)[..., None], width)
+    def encode(self, values: Array, importance: Array | None = None) -> Coded:
+        """[rows, width] with the least squared error, which may be weighted for each column."""
+        columns = self._columns(values)
+        weights = None if importance is None else self._columns(importance[None])
+        fields = self._fields(*self.levels.search(columns, weights))
+        steps, bases = self.lines(fields)
+        codes = self.levels.codes(self.levels.nearest(columns, steps, bases, out=columns))
+        return Coded(self, join_rows(codes.transpose(1, 2, 0), values.shape[1]), fields)
 
     def round(self, values: Array) -> Array:
-        return self.decode(*self.encode(values), values.shape[1])
+        return self.encode(values).decode()
 
-    def _nearest(self, columns: Array, scales: Array, out: Array | None = None) -> Array:
-        usable = np.abs(scales) > 1e-30
-        inverses = np.divide(1, scales, out=np.zeros_like(scales), where=usable)
-        codes: Array = np.multiply(columns, inverses, out=out)
-        np.rint(codes, out=codes)
-        np.clip(codes, -self.zero, self.zero - 1, out=codes)
-        return codes
+    def lines(self, fields: Mapping[str, Array]) -> tuple[Array, Array | None]:
+        """Each group's step and base."""
 
-    def _best_scales(self, columns: Array) -> Array:
-        high, low = columns.max(axis=0), columns.min(axis=0)
-        largest = np.where(high > -low, high, low)
-        if self.bits > _SEARCHED_BITS:
-            return np.asarray(largest / np.float32(-self.zero))
-        best, best_gain = np.zeros_like(largest), np.zeros_like(largest)
-        codes = None  # its memory is used again: fresh pages cost more than the arithmetic
-        for stretch in _STRETCHES:
-            codes = self._nearest(columns, largest / np.float32(-self.zero - stretch), codes)
-            # For fixed codes the least-squares scale is Σ c·w / Σ c², and it takes
-            # scale × Σ c·w off the squared error.
-            overlap = np.einsum("kg,kg->g", codes, columns)
-            scales = overlap / np.maximum(np.einsum("kg,kg->g", codes, codes), 1)
-            with np.errstate(over="ignore"):
-                gain = scales * overlap
-            best = np.where(gain > best_gain, scales, best)
-            best_gain = np.maximum(gain, best_gain)
-        return np.asarray(best)
+        def product(name: str, factor: str) -> Array:
+            number = fields[name].astype(np.float32)
+            if not self.factored:
+                return number
+            spread = np.repeat(number, SPAN // self.group, axis=1)[:, : fields[factor].shape[1]]
+            return np.asarray(spread * fields[factor])
+
+        steps = product("scale", "factor")
+        if self.offset == "m":
+            return steps, product("minimum", "minimum_factor")
+        return steps, -steps * fields["zero"] if self.offset else None
+
+    def _columns(self, values: Array) -> Array:
+        """[group, rows, groups], so that every sum over a group adds long vectors."""
+        return split_rows(values, self.group).transpose(2, 0, 1).copy()
+
+    def _fields(self, steps: Array, bases: Array | None) -> dict[str, Array]:
+        fields = self._store(steps, "scale", "factor")
+        if bases is not None and self.offset == "m":
+            return fields | self._store(-bases, "minimum", "minimum_factor", sign=-1)
+        if bases is not None:
+            zeros = self.levels.nearest(-bases, steps, None)
+            fields["zero"] = zeros.astype(np.uint8)
+        return fields
+
+    def _store(self, numbers: Array, name: str, factor: str, sign: int = 1) -> dict[str, Array]:
+        if not self.factored:
+            return {name: self.scale.encode(numbers * sign)}
+        # With an offset, factors are not negative and fit six bits, so that GGUF can hold them.
+        most = 63 if self.offset else 127
+        spans = split_rows(numbers, SPAN // self.group)
+        # Half of float16's least step keeps a small scale from being rounded down.
+        scales = self.scale.encode(np.abs(spans).max(axis=2) / most + np.float32(2**-25))
+        factors = Levels(8, -128).nearest(spans, scales.astype(np.float32)[..., None], None)
+        factors = join_rows(np.clip(factors, -most, most), numbers.shape[1])
+        return {name: scales * sign, factor: factors.astype(np.int8)}
+
+
+@dataclass(frozen=True)
+class Coded:
+    """Some rows of a matrix, in a format."""
+
+    format: Grouped
+    codes: Array  # uint8 [rows, width]
+    fields: Mapping[str, Array]  # each [rows, width ÷ every]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Coded]) -> Coded:
+        fields = {name: np.concatenate([p.fields[name] for p in parts]) for name in parts[0].fields}
+        return cls(parts[0].format, np.concatenate([part.codes for part in parts]), fields)
+
+    def __getitem__(self, rows: slice | Array) -> Coded:
+        fields = {name: numbers[rows] for name, numbers in self.fields.items()}
+        return Coded(self.format, self.codes[rows], fields)
+
+    def decode(self) -> Array:
+        with np.errstate(invalid="ignore"):
+            steps, bases = self.format.lines(self.fields)
+            values = split_rows(self.format.levels.of(self.codes), self.format.group)
+            values *= steps[..., None]
+            if bases is not None:
+                values += bases[..., None]
+        return join_rows(values, self.codes.shape[1])

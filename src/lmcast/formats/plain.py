@@ -42,6 +42,7 @@ F16 = Plain("f16", "float16")
 BF16 = Plain("bf16", "bfloat16")
 I32 = Plain("i32", "int32", np.int32)
 I8 = Plain("int8", "int8")
+U8 = Plain("uint8", "uint8")
 
 FLOATS = {format.name: format for format in (F32, F16, BF16)}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-from lmcast.ir.leaves import Leaf
+from lmcast.ir.leaves import Constant, Leaf
 from lmcast.ir.tensor import Mark, Tensor, View
 
 # The names of a model's graphs: a step of the text model, one run of the image tower, and the keys
@@ -41,6 +41,10 @@ class Graph:
     @cached_property
     def marks(self) -> Mapping[str, Tensor]:
         return {t.op.name: t.origin for t in self.tensors if isinstance(t.op, Mark)}
+
+    @cached_property
+    def constants(self) -> Mapping[str, Constant]:
+        return {t.op.name: t.op for t in self.tensors if isinstance(t.op, Constant)}
 
     def rewrite(self, rule: Callable[[Tensor, tuple[Tensor, ...]], Tensor | None]) -> "Graph":
         """A new graph. `rule(tensor, rewritten inputs)` gives a replacement, or None to keep it."""

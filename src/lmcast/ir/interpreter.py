@@ -22,23 +22,23 @@ def interpret(graph: Graph, leaves: Mapping[str, Array]) -> dict[str, Array]:
 def evaluate(tensors: Iterable[Tensor], known: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
     """`known`, with the values of `tensors` added. Other constants are read at each use."""
     values = dict(known)
-
-    def value(tensor: Tensor) -> Array:
-        if tensor in values:
-            return values[tensor]
-        if isinstance(tensor.op, Embed) and isinstance(table := tensor.inputs[0].op, Constant):
-            return table.pick(value(tensor.inputs[1]))
-        inputs = [value(x) for x in tensor.inputs]
-        if isinstance(tensor.op, CacheWrite):
-            inputs[1] = tensor.format.round(inputs[1])  # the rest of the cache is rounded already
-        result = tensor.op.evaluate(inputs)
-        is_rounded = isinstance(tensor.op, Constant | View | CacheWrite)
-        return result if is_rounded else tensor.format.round(result)
-
     for tensor in tensors:
         if not isinstance(tensor.op, Constant):
-            values[tensor] = value(tensor)
+            values[tensor] = _value(tensor, values)
     return values
+
+
+def _value(tensor: Tensor, values: Mapping[Tensor, Array]) -> Array:
+    if tensor in values:
+        return values[tensor]
+    if isinstance(tensor.op, Embed) and isinstance(table := tensor.inputs[0].op, Constant):
+        return table.pick(_value(tensor.inputs[1], values))
+    inputs = [_value(x, values) for x in tensor.inputs]
+    if isinstance(tensor.op, CacheWrite):
+        inputs[1] = tensor.format.round(inputs[1])  # the rest of the cache is rounded already
+    result = tensor.op.evaluate(inputs)
+    is_rounded = isinstance(tensor.op, Constant | View | CacheWrite)
+    return result if is_rounded else tensor.format.round(result)
 
 
 def empty_state(graph: Graph) -> dict[str, Array]:

@@ -1,17 +1,12 @@
 """The ops that take no inputs: constants, a step's inputs, and state that outlives a step."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from lmcast.formats import Array
-from lmcast.formats.panels import PADDING
+from lmcast.formats import Array, Stored
 from lmcast.ir.tensor import Op, Tensor, Type, require
-
-# Values in a slab: 1 MiB of float32, so that NumPy's passes over it stay in the CPU's cache.
-_SLAB = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -69,26 +64,25 @@ class Transient(State):
 
 @dataclass(frozen=True)
 class Constant(Leaf):
-    """Fixed at compile time. `read` fetches a range of the first axis as float32, unrounded."""
+    """Fixed at compile time. `stored` has the values before they are rounded to the format."""
 
-    read: Callable[[slice], Array] = field(compare=False, repr=False)
+    stored: Stored = field(compare=False, repr=False)
     buffer: ClassVar[str] = "weights"
 
     def evaluate(self, inputs: list[Array]) -> Array:
-        tensor = self()
-        values = np.empty((tensor.dim(0), tensor.width), np.float32)
-        for rows in slabs(tensor):
-            values[rows] = self.type.format.round(self.read(rows).reshape(-1, tensor.width))
-        return values.reshape([tensor.dim(axis) for axis in range(len(tensor.shape))])
+        values = np.empty(self.stored.shape, np.float32)
+        for rows in self.stored.slabs():
+            values[rows] = self._rounded(rows)
+        return values
 
     def pick(self, rows: Array) -> Array:
         """Some rows of a matrix, without reading the others."""
-        return self.type.format.round(np.concatenate([self.read(slice(r, r + 1)) for r in rows]))
+        return np.concatenate([self._rounded(slice(row, row + 1)) for row in rows])
+
+    def _rounded(self, rows: slice) -> Array:
+        values = self.stored.read(rows)
+        return values if self.stored.format == self.type.format else self.type.format.round(values)
 
 
-def slabs(constant: Tensor) -> Iterator[slice]:
-    """Small ranges of whole panels that cover a constant, so that it is never read all at once."""
-    count = constant.dim(0)
-    step = max(1, _SLAB // constant.width // PADDING) * PADDING
-    for start in range(0, count, step):
-        yield slice(start, min(start + step, count))
+def constant(name: str, stored: Stored) -> Tensor:
+    return Constant(name, Type(stored.shape), stored)()

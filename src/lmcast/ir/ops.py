@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from lmcast.formats import F32, I32, Q8, Array, Grouped
+from lmcast.formats import F32, I32, Array, BlockedInt8, Grouped
 from lmcast.formats.activations import BLOCK
 from lmcast.ir.leaves import Constant
 from lmcast.ir.tensor import Op, Tensor, Type, require
@@ -181,6 +181,8 @@ class Mean(RowOp):
 class Quantise(RowOp):
     """The same values, rounded to int8 blocks."""
 
+    halves: bool = False
+
     def span(self, result: Tensor) -> int | None:
         return BLOCK
 
@@ -188,10 +190,26 @@ class Quantise(RowOp):
         (x,) = inputs
         require_activations(x)
         require(len(x.shape) == 2, "x is [rows, width]")
-        return Type(x.shape, Q8)
+        return Type(x.shape, BlockedInt8(self.halves))
 
     def evaluate(self, inputs: list[Array]) -> Array:
         return inputs[0]
+
+
+@dataclass(frozen=True)
+class Reorder(RowOp):
+    """The columns that a vector of their numbers lists."""
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        x, order = inputs
+        require_activations(x)
+        require(len(x.shape) == 2 and isinstance(order.op, Constant), "the order is constant")
+        _vector(order, x)
+        return x.type
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        x, order = inputs
+        return x[:, order.astype(int)]
 
 
 @dataclass(frozen=True)
@@ -297,17 +315,26 @@ class Rope(RowOp):
 
 @dataclass(frozen=True)
 class Matmul(Op):
-    """x × weightsᵀ. Integer weights take int8 activations, and float weights take f32."""
+    """x × weightsᵀ. Any weights take f32 activations, and integer ones take int8 too."""
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:
         x, weights = inputs
         _matrix(weights)
         require(x.rows and x.shape[1:] == weights.shape[1:], "the depths must match")
         require(x.base is x.origin, "x's rows must be adjacent")
-        suited = Q8 if isinstance(weights.format, Grouped) else F32
-        require(x.format == suited, f"these weights take {suited.name} activations")
+        if isinstance(x.format, BlockedInt8) and isinstance(weights.format, Grouped):
+            require(x.format.halves or weights.format.group >= BLOCK, "these weights take halves")
+        else:
+            require(x.format == F32, "these weights take f32 activations")
         return Type((x.shape[0], weights.dim(0)))
 
     def evaluate(self, inputs: list[Array]) -> Array:
         x, weights = inputs
         return np.asarray(x @ weights.T)
+
+
+def matrix_of(use: Tensor) -> Constant:
+    """The weights of an `Embed` or a `Matmul`."""
+    matrix = use.inputs[isinstance(use.op, Matmul)].op
+    assert isinstance(matrix, Constant)
+    return matrix

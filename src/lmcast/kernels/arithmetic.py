@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 
 from lmcast import formats
-from lmcast.formats import Grouped, panels
-from lmcast.kernels.expression import F32, I8, I32, U16, U32, Expr, Type, where
+from lmcast.kernels.expression import F32, I8, I32, U8, U16, U32, Expr, Type, where
 from lmcast.kernels.function import Function, primitive
 
 LOG2_E = math.log2(math.e)
@@ -112,12 +111,14 @@ def from_bf16(f: Function, half: Expr) -> Expr:
 
 def stored_type(format: formats.Format) -> Type:
     """The element type of a pointer to values in a plain format."""
-    return {"f32": F32, "i32": I32, "f16": U16, "bf16": U16, "int8": I8}[format.name]
+    return {"f32": F32, "i32": I32, "f16": U16, "bf16": U16, "int8": I8, "uint8": U8}[format.name]
 
 
 def widen(format: formats.Format, stored: Expr) -> Expr:
-    """Stored floats as float32."""
-    return stored if format == formats.F32 else _WIDEN[format.name](stored)
+    """Stored numbers as float32."""
+    if format.name in _WIDEN:
+        return _WIDEN[format.name](stored)
+    return stored if format == formats.F32 else stored.to(I32).to(F32)
 
 
 def saturated_f16(x: Expr) -> Expr:
@@ -138,13 +139,3 @@ def across(f: Function, name: str, vector: Expr, combine: Callable[[Expr, Expr],
 
 def each_byte(mask: int) -> int:
     return mask * 0x01010101
-
-
-def unpack(format: Grouped, step: int, load: Callable[[int], Expr]) -> Expr:
-    """A step's four codes, as the bytes of each u32 lane. `load` takes an offset in the block."""
-    codes = None
-    for field in panels.fields(format, step):
-        bits = ((load(field.offset) >> field.shift) & each_byte(field.mask)) << field.low
-        codes = bits if codes is None else codes | bits
-    assert codes is not None
-    return codes

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lmcast.errors import SourceError, explain
-from lmcast.formats import F16, F32
+from lmcast.formats import F16, F32, Stored
 from lmcast.images.tiler import Tiler
 from lmcast.ir.graph import CROSS, STEP, TOWER, Graph
 from lmcast.ir.tensor import Tensor
@@ -56,22 +56,22 @@ class Vision:
     tiler: Tiler
 
 
-def read_config(fields: Mapping[str, Any]) -> Config:
+def read_config(checkpoint: Checkpoint) -> Config:
     """The text model's."""
+    with _blaming(checkpoint.config_name):
+        return _text_config(checkpoint.config)
+
+
+def _text_config(fields: Mapping[str, Any]) -> Config:
     _refuse_experts(fields)
-    if fields.get("quantization_config") is not None:
-        raise SourceError(
-            "in config.json, quantization_config is not supported; use the unquantised checkpoint"
-        )
     name = fields.get("model_type")
     known = sorted([*FAMILIES, *multimodal.WRAPPERS])
     if name not in known:
         found = f"the model family {name!r} is not supported" if name else "model_type is missing"
-        raise SourceError(f"in config.json, {found}; lmcast compiles: {', '.join(known)}")
+        raise ValueError(f"{found}; lmcast compiles: {', '.join(known)}")
     if name in multimodal.WRAPPERS:
-        return read_config(multimodal.text_config(fields))
-    with _blaming("config.json"):
-        return FAMILIES[str(name)].config.model_validate(fields)
+        return _text_config(multimodal.text_config(fields))
+    return FAMILIES[str(name)].config.model_validate(fields)
 
 
 def read_vision(checkpoint: Checkpoint) -> Vision | None:
@@ -87,7 +87,7 @@ def read_vision(checkpoint: Checkpoint) -> Vision | None:
             raise SourceError(f"config.json names the token {id}, which the tokenizer lacks")
         return text
 
-    with _blaming("config.json"):
+    with _blaming(checkpoint.config_name):
         config = TOWERS[fields["model_type"]].model_validate(fields)
     spell(config.image_token_id)
     with _blaming("the image processor's config"):
@@ -99,12 +99,16 @@ def read_vision(checkpoint: Checkpoint) -> Vision | None:
     return Vision(config, tiler)
 
 
+def named_tensors(checkpoint: Checkpoint) -> Mapping[str, Stored] | None:
+    """Under the names by which the model files take them."""
+    stored, is_wrapped = checkpoint.tensors, checkpoint.config["model_type"] in multimodal.WRAPPERS
+    return multimodal.unwrapped(stored) if stored and is_wrapped else stored
+
+
 def build_graphs(
     checkpoint: Checkpoint, config: Config, vision: Vision | None, limits: Limits
 ) -> dict[str, Graph]:
-    stored = checkpoint.tensors
-    is_wrapped = checkpoint.config["model_type"] in multimodal.WRAPPERS
-    weights = Weights(multimodal.unwrapped(stored) if stored and is_wrapped else stored)
+    weights = Weights(named_tensors(checkpoint))
     weights.check_layer_count(config.num_hidden_layers)
     net = Network(weights, limits)
     graphs = {STEP: Graph({"logits": FAMILIES[config.model_type].logits(net, config)})}
@@ -117,7 +121,7 @@ def build_graphs(
         graphs[TOWER] = Graph({"tower.results": results})
     if net.image_caches:
         graphs[CROSS] = Graph(net.image_caches)
-    if is_wrapped:
+    if checkpoint.config["model_type"] in multimodal.WRAPPERS:
         weights.ignore(*multimodal.SOUND, *(() if vision else multimodal.VISION))
     weights.check_all_used()
     return graphs

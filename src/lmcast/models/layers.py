@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lmcast.formats import Array
+from lmcast.formats import Array, Stored
 from lmcast.ir import ops
-from lmcast.ir.leaves import Constant
-from lmcast.ir.tensor import Op, Tensor, Type
+from lmcast.ir.leaves import constant
+from lmcast.ir.tensor import Op, Tensor
 from lmcast.models.weights import Weights
 
 
@@ -69,4 +69,4 @@ class Layers:
 
 def vector(name: str, values: Array) -> Tensor:
     """A constant that no checkpoint stores."""
-    return Constant(name, Type(values.shape), values.astype(np.float32).__getitem__)()
+    return constant(name, Stored.of(values))

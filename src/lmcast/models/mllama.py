@@ -16,7 +16,6 @@ _EXTRA_TOKENS = 8
 
 class MllamaTextConfig(Config):
     num_key_value_heads: Count | None = 8
-    head_dim: None = None
     max_position_embeddings: Size = 131_072
     rms_norm_eps: float = Field(default=1e-5, ge=0)
     hidden_act: Activation = "silu"

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from lmcast.errors import SourceError
-from lmcast.sources import StoredTensor
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def text_config(fields: Mapping[str, Any]) -> dict[str, Any]:
     return inner | {"model_type": model_type, "tie_word_embeddings": tied, "tie_embedding": tied}
 
 
-def unwrapped(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+def unwrapped(stored: Mapping[str, Item]) -> dict[str, Item]:
     """The text model's tensors as if it stood alone, and each tower's under its own name."""
 
     def rename(name: str) -> str:

@@ -181,7 +181,8 @@ def _longrope(rope: RopeConfig, head_size: int) -> Rotation:
     plain = rope.plain(rope.rotated(head_size))
     short, long = (plain / np.array(f, np.float32) for f in (rope.short_factor, rope.long_factor))
     scale = math.sqrt(1 + math.log(max(1, rope.stretch), rope.original_max_position_embeddings))
-    return Rotation(short, rope.attention_factor or scale, long)
+    switches = rope.short_factor != rope.long_factor
+    return Rotation(short, rope.attention_factor or scale, long if switches else None)
 
 
 # Each kind's rotation, and the fields that it needs.

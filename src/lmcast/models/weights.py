@@ -2,58 +2,46 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import numpy as np
 
 from lmcast.errors import SourceError
-from lmcast.formats import Array
-from lmcast.ir.leaves import Constant, slabs
-from lmcast.ir.tensor import Tensor, Type
-from lmcast.sources import StoredTensor
-
-Reader = Callable[[slice], Array]
+from lmcast.formats import Array, Stored
+from lmcast.ir.leaves import constant
+from lmcast.ir.tensor import Tensor
 
 
 class Weights:
     """Without `stored` tensors it takes the config's word, and its constants cannot be read."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor] | None) -> None:
+    def __init__(self, stored: Mapping[str, Stored] | None) -> None:
         self._stored = stored
         # Older checkpoints saved RoPE's frequencies. `transformers` follows the config instead.
         self._unused = {name for name in stored or () if not name.endswith("rotary_emb.inv_freq")}
 
     def take(
-        self, name: str, *shape: int, change: Callable[[Array], Array] = lambda x: x
+        self, name: str, *shape: int, change: Callable[[Array], Array] | None = None
     ) -> Tensor:
-        read = self._reader(name, shape)
-        return Constant(name, Type(shape), lambda rows: change(read(rows)))()
+        stored = self._find(name, shape)
+        return constant(name, stored.changed(change) if change else stored)
 
     def split(self, name: str, counts: Sequence[int], *inner: int) -> list[Tensor]:
         """One stored tensor, cut along its first axis."""
         if len(counts) == 1:
             return [self.take(name, *counts, *inner)]
-        read = self._reader(name, (sum(counts), *inner))
-
-        def part(start: int, stop: int) -> Tensor:
-            def read_part(rows: slice) -> Array:
-                return read(slice(start + rows.start, start + rows.stop))
-
-            return Constant(f"{name}[{start}:{stop}]", Type((stop - start, *inner)), read_part)()
-
-        return [part(*bounds) for bounds in pairwise([0, *accumulate(counts)])]
+        stored, bounds = self._find(name, (sum(counts), *inner)), pairwise([0, *accumulate(counts)])
+        return [constant(f"{name}[{a}:{b}]", stored.picked(np.arange(a, b))) for a, b in bounds]
 
     def taps(self, name: str, width: int, count: int) -> list[Tensor]:
         """A depthwise convolution's weights, as one vector for each tap."""
-        read = self._reader(name, (width, 1, count))
-
-        def tap(index: int) -> Tensor:
-            return Constant(
-                f"{name}[:,0,{index}]", Type((width,)), lambda r: read(r)[:, 0, index]
-            )()
-
-        return [tap(index) for index in range(count)]
+        stored = self._find(name, (width, 1, count))
+        return [
+            constant(f"{name}[:,0,{tap}]", stored.changed(itemgetter((..., 0, tap)), width))
+            for tap in range(count)
+        ]
 
     def spread(
         self,
@@ -68,12 +56,12 @@ class Weights:
 
     def whole(self, name: str, *shape: int) -> Callable[[], Array]:
         """Reads all of a tensor, for `derive`."""
-        return partial(self._reader(name, shape), slice(None))
+        return self._find(name, shape).read
 
     def derive(self, name: str, shape: tuple[int, ...], compute: Callable[[], Array]) -> Tensor:
         """A constant that is computed at its first use, and kept. It should be a small one."""
         values = cache(lambda: np.ascontiguousarray(compute(), np.float32).reshape(shape))
-        return Constant(name, Type(shape), lambda rows: values()[rows])()
+        return constant(name, Stored(shape, lambda rows: values()[rows]))
 
     def take_tied(self, first: str, second: str, *shape: int) -> tuple[Tensor, Tensor]:
         """Two tensors that should be one. As in `transformers`, they stay apart if they differ."""
@@ -82,8 +70,8 @@ class Weights:
             only = self.take((present or [first])[0], *shape)
             return only, only
         a, b = self.take(first, *shape), self.take(second, *shape)
-        one, other = self._reader(first, shape), self._reader(second, shape)
-        return a, a if all(np.array_equal(one(rows), other(rows)) for rows in slabs(a)) else b
+        one, other = self._find(first, shape), self._find(second, shape)
+        return a, a if all(np.array_equal(one.read(r), other.read(r)) for r in one.slabs()) else b
 
     def ignore(self, *prefixes: str) -> None:
         """Allow tensors that `transformers` also leaves unused."""
@@ -104,15 +92,18 @@ class Weights:
             )
 
     def check_all_used(self) -> None:
-        if left := sorted(self._unused):
+        """Some quantisers give every matrix a bias of zeros, which does no harm."""
+        stored = self._stored or {}
+        needless = {n for n in self._unused if n.endswith(".bias") and not stored[n].read().any()}
+        if left := sorted(self._unused - needless):
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise SourceError(
                 f"the checkpoint has tensors that its config does not use: {left[0]}{more}"
             )
 
-    def _reader(self, name: str, shape: tuple[int, ...]) -> Reader:
+    def _find(self, name: str, shape: tuple[int, ...]) -> Stored:
         if self._stored is None:
-            return _unreadable
+            return Stored(shape, _unreadable)
         if name not in self._stored:
             raise SourceError(f"the checkpoint has no tensor {name}, which its config calls for")
         stored = self._stored[name]
@@ -121,7 +112,7 @@ class Weights:
                 f"{name} has the shape {list(stored.shape)}, but the config calls for {list(shape)}"
             )
         self._unused.discard(name)
-        return stored.read
+        return stored
 
 
 def _unreadable(rows: slice) -> Array:

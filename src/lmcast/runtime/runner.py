@@ -21,7 +21,11 @@ MOST_THREADS = 1024
 
 class Runner:
     def __init__(
-        self, folder: Path, threads: int | None = None, image_max_tokens: int | None = None
+        self,
+        folder: Path,
+        threads: int | None = None,
+        image_max_tokens: int | None = None,
+        map_weights: bool = False,
     ) -> None:
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
             raise UsageError(f"threads must be from 1 to {MOST_THREADS}, not {threads!r}")
@@ -33,7 +37,7 @@ class Runner:
         self.folder, self.manifest = folder, bundle.manifest
         self.threads = threads or host.default_threads()
         self.tokenizer = bundle.tokenizer()
-        self.engine = Engine(Session(bundle, self.threads))
+        self.engine = Engine(Session(bundle, self.threads, map_weights))
         self.pictures = None
         if self.manifest.images:
             from lmcast.runtime.pictures import Pictures  # a text model never imports Pillow

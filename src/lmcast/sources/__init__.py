@@ -1,7 +1,39 @@
 """Checkpoints: a config, tensors that are read on demand, and a tokenizer."""
 
-from lmcast.sources.checkpoint import Checkpoint, StoredTensor
-from lmcast.sources.huggingface import open_huggingface as open_source
-from lmcast.sources.huggingface import open_outline
+from dataclasses import replace
+from pathlib import Path
 
-__all__ = ["Checkpoint", "StoredTensor", "open_outline", "open_source"]
+from lmcast.errors import SourceError, UsageError
+from lmcast.files import read_json
+from lmcast.sources.checkpoint import Checkpoint
+from lmcast.sources.gguf import find_gguf, open_gguf
+from lmcast.sources.huggingface import open_huggingface
+from lmcast.sources.onnx import is_genai_folder, open_genai
+
+__all__ = ["Checkpoint", "open_outline", "open_source"]
+
+
+def open_source(source: str | Path, mmproj: Path | None = None, whole: bool = True) -> Checkpoint:
+    """If it need not be `whole`, the hub is not asked for its tokenizer."""
+    path = Path(source).expanduser()
+    if str(source) and (file := find_gguf(path)):
+        return open_gguf(file, mmproj)
+    if mmproj:
+        raise UsageError(f"--mmproj goes with a GGUF file, and {source} is not one")
+    if str(source) and is_genai_folder(path):
+        return open_genai(path)
+    return open_huggingface(source, whole)
+
+
+def open_outline(source: str | Path, mmproj: Path | None = None) -> Checkpoint:
+    """A source or a config file, to be planned. Weights are used only if they are at hand."""
+    path = Path(source).expanduser()
+    if not path.is_dir() and (path.suffix == ".json" or (path.exists() and not find_gguf(path))):
+        config = read_json(path, SourceError)
+        return Checkpoint(str(path.resolve()), None, "", config, None, (), lambda: None)
+    checkpoint = open_source(source, mmproj, whole=False)
+    try:
+        tensors = checkpoint.tensors if path.exists() else None
+    except SourceError:
+        tensors = None
+    return replace(checkpoint, open_tensors=lambda: tensors)

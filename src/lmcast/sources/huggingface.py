@@ -2,52 +2,41 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lmcast.errors import SourceError
 from lmcast.files import read_json
-from lmcast.sources.checkpoint import Checkpoint, StoredTensor
-from lmcast.sources.safetensors import open_safetensors
-from lmcast.sources.tokenizer import TOKENIZER_FILES, read_tokenizer
+from lmcast.formats import Stored
+from lmcast.sources.checkpoint import Checkpoint, stamps
+from lmcast.sources.packed import Packing, read_packing, unpacked
+from lmcast.sources.safetensors import View, open_safetensors
+from lmcast.sources.tokenizer import TOKENIZER_FILES, end_tokens, read_tokenizer
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_SMALL_FILES = (*_CONFIG_FILES, *_PROCESSOR_FILES, _INDEX, *TOKENIZER_FILES)
+_PACKING_FILES = ("quantize_config.json", "quant_config.json")
+_OUTLINE_FILES = (*_CONFIG_FILES, *_PROCESSOR_FILES, *_PACKING_FILES)
+_SMALL_FILES = (*_OUTLINE_FILES, _INDEX, *TOKENIZER_FILES)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def open_huggingface(source: str | Path, small_files: Sequence[str] = _SMALL_FILES) -> Checkpoint:
+def open_huggingface(source: str | Path, with_tokenizer: bool) -> Checkpoint:
     path = Path(source).expanduser()
     if path.is_dir() and str(source):
         return _open_folder(path, str(path.resolve()), None, lambda names: None)
     if path.exists():
         raise SourceError(
-            f"{path} is a file; give the folder that holds config.json and the weights"
+            f"{path} is a file, and not a GGUF; give the folder that holds config.json"
         )
     if isinstance(source, Path) or not _HUB_ID.fullmatch(source):
         raise SourceError(f"there is no folder {str(source)!r}, and it is not a Hugging Face id")
-    folder = _download(source, None, small_files)
+    folder = _download(source, None, _SMALL_FILES if with_tokenizer else _OUTLINE_FILES)
     return _open_folder(
         folder, source, folder.name, lambda names: _download(source, folder.name, names)
     )
-
-
-def open_outline(source: str | Path) -> Checkpoint:
-    """A source or a config file, to be planned. Weights are used only if they are at hand."""
-    path = Path(source).expanduser()
-    if path.is_file() or (path.suffix == ".json" and not path.is_dir()):
-        config = read_json(path, SourceError)
-        return Checkpoint(str(path.resolve()), None, "", config, None, (), lambda: None)
-    checkpoint = open_huggingface(source, (*_CONFIG_FILES, *_PROCESSOR_FILES))
-    try:
-        tensors = checkpoint.tensors if path.is_dir() else None
-    except SourceError:
-        tensors = None
-    return replace(checkpoint, open_tensors=lambda: tensors)
 
 
 def _open_folder(
@@ -56,27 +45,27 @@ def _open_folder(
     if not (folder / "config.json").exists():
         raise SourceError(f"{name} has no config.json, so it is neither a checkpoint nor a bundle")
     config = read_json(folder / "config.json", SourceError)
-    tokenizer = read_tokenizer(folder)
+    tokenizer, packing = read_tokenizer(folder), _packing(folder, config)
+    configs = {p: read_json(p, SourceError) for n in _CONFIG_FILES if (p := folder / n).exists()}
 
-    end_tokens = [id for file in _CONFIG_FILES for id in _end_tokens(folder / file)]
-    if tokenizer:
-        texts = (tokenizer.special_tokens.get(role) for role in ("eos_token", "eot_token"))
-        end_tokens += [
-            id for text in texts if text and (id := tokenizer.token_id(text)) is not None
-        ]
-
-    def open_tensors() -> Mapping[str, StoredTensor]:
-        names = _weight_files(folder)
+    def open_tensors() -> Mapping[str, Stored]:
+        names = _weight_files(folder, packing)
         if not all((folder / name).exists() for name in names):
             fetch(names)
-        return _read_weights(folder, names)
+        views = _read_weights(folder, names)
+        return unpacked(views, packing) if packing else {k: v.stored() for k, v in views.items()}
 
-    files = (path for path in sorted(folder.iterdir()) if path.is_file())
-    stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files if _is_read(p.name)]
-    fingerprint = revision or repr(stamps)
-    ends = tuple(sorted(set(end_tokens)))
     return Checkpoint(
-        name, revision, fingerprint, config, tokenizer, ends, open_tensors, _processor(folder)
+        name=name,
+        revision=revision,
+        fingerprint=revision
+        or stamps(p for p in folder.iterdir() if _is_read(p.name) and p.is_file()),
+        config=config,
+        tokenizer=tokenizer,
+        end_tokens=end_tokens(configs, tokenizer),
+        open_tensors=open_tensors,
+        processor=_processor(folder),
+        is_converted=packing is not None,
     )
 
 
@@ -95,17 +84,17 @@ def _is_read(name: str) -> bool:
     return name in _SMALL_FILES or name.endswith(".safetensors")
 
 
-def _end_tokens(path: Path) -> list[int]:
-    outer = read_json(path, SourceError) if path.exists() else {}
-    parts = (part for part in (outer, outer.get("text_config")) if isinstance(part, dict))
-    found = (part.get("eos_token_id") for part in parts)
-    ids = [id for x in found for id in (x if isinstance(x, list) else [x]) if id is not None]
-    if not all(isinstance(id, int) for id in ids):
-        raise SourceError(f"in {path}, eos_token_id must be a token id or a list of them")
-    return ids
+def _packing(folder: Path, config: dict[str, Any]) -> Packing | None:
+    """It takes the settings out of the config, which then describes the float model."""
+    if (fields := config.pop("quantization_config", None)) is not None:
+        return read_packing(fields, "config.json's quantization_config")
+    older = next((name for name in _PACKING_FILES if (folder / name).exists()), None)
+    return read_packing(read_json(folder / older, SourceError), older) if older else None
 
 
-def _weight_files(folder: Path) -> list[str]:
+def _weight_files(folder: Path, packing: Packing | None) -> list[str]:
+    if packing and len(found := list(folder.glob("gptq_model-*.safetensors"))) == 1:
+        return [found[0].name]
     if (folder / _WEIGHTS).exists() or not (folder / _INDEX).exists():
         return [_WEIGHTS]
     files = read_json(folder / _INDEX, SourceError).get("weight_map")
@@ -115,8 +104,8 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def _read_weights(folder: Path, names: Sequence[str]) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
+def _read_weights(folder: Path, names: Sequence[str]) -> dict[str, View]:
+    tensors: dict[str, View] = {}
     for name in names:
         if not (folder / name).is_file():
             raise SourceError(f"the weight file {folder / name} is missing{_hint(folder, name)}")

@@ -1,7 +1,7 @@
 """Lazy reads from a safetensors file."""
 
 import json
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,36 +10,49 @@ from safetensors import SafetensorError, safe_open
 
 from lmcast.errors import SourceError
 from lmcast.files import refuse_lfs_pointer
-from lmcast.formats import Array
-from lmcast.sources.checkpoint import StoredTensor
+from lmcast.formats import FLOATS, Array, Stored
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
-def open_safetensors(path: Path) -> dict[str, StoredTensor]:
+@dataclass(frozen=True)
+class View:
+    """A tensor in a file. Indexing `raw` reads a part of it, in its own type."""
+
+    name: str
+    raw: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.raw.get_shape())
+
+    @property
+    def dtype(self) -> str:
+        return str(self.raw.get_dtype())
+
+    def stored(self) -> Stored:
+        return Stored(self.shape, self.floats, FLOATS.get(self.dtype.lower()))
+
+    def floats(self, part: slice | tuple[slice, ...]) -> Array:
+        if self.dtype not in _FLOATS:
+            raise SourceError(
+                f"{self.name} is stored as {self.dtype}; lmcast reads {', '.join(_FLOATS)}"
+            )
+        if self.dtype == "BF16":
+            import ml_dtypes  # noqa: F401  (teaches NumPy the type)
+        with np.errstate(over="ignore"):
+            return np.asarray(self.raw[part if self.shape else ...], np.float32)
+
+
+def open_safetensors(path: Path) -> dict[str, View]:
     try:
         file: Any = safe_open(path, framework="numpy")
     except SafetensorError as cause:
         raise SourceError(f"{path} {_diagnose(path, cause)}; download it again") from cause
     except OSError as cause:
         raise SourceError(f"cannot read {path}: {cause}") from cause
-    views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-    return {
-        name: StoredTensor(tuple(view.get_shape()), partial(_read, name, view))
-        for name, view in views.items()
-    }
-
-
-def _read(name: str, view: Any, rows: slice) -> Array:
-    if view.get_dtype() not in _FLOATS:
-        raise SourceError(
-            f"{name} is stored as {view.get_dtype()}; lmcast reads {', '.join(_FLOATS)}"
-        )
-    if view.get_dtype() == "BF16":
-        import ml_dtypes  # noqa: F401  (teaches NumPy the type)
-    with np.errstate(over="ignore"):
-        return np.asarray(view[rows if view.get_shape() else ...], np.float32)
+    return {name: View(name, file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
 
 
 def _diagnose(path: Path, cause: SafetensorError) -> str:

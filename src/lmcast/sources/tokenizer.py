@@ -1,5 +1,6 @@
 """Gathers a tokenizer from the several files over which a Hugging Face checkpoint spreads it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,21 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     source = _template_source(folder, config)
     template = ChatTemplate(source, special_tokens) if source else None
     return Tokenizer(inner.to_str(), special_tokens, template)
+
+
+def end_tokens(configs: Mapping[Path, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """All that the configs and the tokenizer name."""
+    ids = []
+    for path, outer in configs.items():
+        parts = (part for part in (outer, outer.get("text_config")) if isinstance(part, dict))
+        found = (part.get("eos_token_id") for part in parts)
+        ids += [id for x in found for id in (x if isinstance(x, list) else [x]) if id is not None]
+        if not all(isinstance(id, int) for id in ids):
+            raise SourceError(f"in {path}, eos_token_id must be a token id or a list of them")
+    if tokenizer:
+        texts = (tokenizer.special_tokens.get(role) for role in ("eos_token", "eot_token"))
+        ids += [id for text in texts if text and (id := tokenizer.token_id(text)) is not None]
+    return tuple(sorted(set(ids)))
 
 
 def _optional(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import Any
 
 from lmcast.errors import LmcastError, SourceError
 from lmcast.formats import Array
+from lmcast.models import named_tensors
+from lmcast.models.multimodal import unwrapped
+from lmcast.sources import Checkpoint, open_source
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Trace:
 
 
 class Reference:
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, mmproj: str | None) -> None:
         try:
             import torch
             import transformers
@@ -29,21 +33,28 @@ class Reference:
                 "verify needs PyTorch and transformers; install lmcast's `verify` extra, "
                 "or run `pip install torch transformers`"
             ) from cause
-        if Path(name).is_absolute() and not Path(name).is_dir():
+        if Path(name).is_absolute() and not Path(name).exists():
             raise SourceError(
                 f"the bundle's source, {name}, is gone; say where it is with --source"
             )
         where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+        checkpoint = open_source(name, Path(mmproj) if mmproj else None, whole=False)
         try:
-            has_tower = hasattr(
-                transformers.AutoConfig.from_pretrained(name, **where), "vision_config"
-            )
+            if checkpoint.is_converted:
+                config = transformers.AutoConfig.for_model(**deepcopy(dict(checkpoint.config)))
+            else:
+                config = transformers.AutoConfig.from_pretrained(name, **where)
             kind: Any = (
                 transformers.AutoModelForImageTextToText
-                if has_tower
+                if hasattr(config, "vision_config")
                 else transformers.AutoModelForCausalLM
             )
-            model = kind.from_pretrained(name, dtype=torch.float32, use_safetensors=True, **where)
+            if checkpoint.is_converted:
+                model = _filled(kind.from_config(config, dtype=torch.float32).eval(), checkpoint)
+            else:
+                model = kind.from_pretrained(
+                    name, dtype=torch.float32, use_safetensors=True, **where
+                )
         except Exception as cause:  # transformers passes on the errors of many libraries
             reason = str(cause).strip().partition("\n")[0]
             raise SourceError(f"transformers cannot load {name}: {reason}") from cause
@@ -77,3 +88,12 @@ class Reference:
         for index in range(1, len(self._layers) + 1):  # a layer that was skipped changed nothing
             found.setdefault(index, (found if forced is None else forced)[index - 1])
         return Trace([found[index] for index in sorted(found)], logits)
+
+
+def _filled(model: Any, checkpoint: Checkpoint) -> Any:
+    """With the values as lmcast reads them, so this checks the kernels and not the reading."""
+    stored = named_tensors(checkpoint) or {}
+    for name, parameter in unwrapped(model.state_dict()).items():
+        if name in stored:
+            parameter.numpy()[...] = stored[name].read()
+    return model

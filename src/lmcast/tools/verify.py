@@ -3,16 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lmcast.bundle.manifest import KEPT, Manifest
 from lmcast.errors import SourceError, UsageError
-from lmcast.formats import Array
+from lmcast.formats import Array, Grouped
 from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
 from lmcast.text.parts import with_images
-from lmcast.tools.reference import Reference, Trace
+
+if TYPE_CHECKING:
+    from lmcast.tools.reference import Trace
 
 WINDOW = 512
 WINDOWS = 4
@@ -76,10 +80,12 @@ def verify(
     images: Sequence[str] = (),
 ) -> Report:
     """With a `tolerance` of the caller's, the KL alone decides whether the bundle passes."""
+    from lmcast.tools.reference import Reference, Trace  # other commands need no model files
+
     manifest = runner.manifest
     cases = [_answer(runner, text or QUESTION, images)] if images else _windows(runner, text)
     name, revision = (source, None) if source else (manifest.source.name, manifest.source.revision)
-    reference = Reference(name, revision)
+    reference = Reference(name, revision, manifest.source.mmproj)
     results = runner.layers(cases[0].prompt)
     if reference.shape != (manifest.vocabulary, results.shape[2], len(results) - 1):
         raise SourceError("the source has another vocabulary, width or depth than the bundle")
@@ -102,8 +108,7 @@ def verify(
             measures.append((divergence, p.argmax() == q.argmax(), -q[following], -p[following]))
     kl, top1, loss, reference_loss = map(float, np.mean(measures, axis=0))
 
-    formats = (TOLERANCES[name] for name in (manifest.settings.quant, manifest.settings.kv))
-    allowed = max(formats, key=lambda each: each.kl)
+    allowed = _tolerance(manifest)
     bad = next((layer.name for layer in layers if not layer.own_error <= allowed.layer), None)
     return Report(
         tokens=len(measures),
@@ -119,7 +124,18 @@ def verify(
     )
 
 
-def _compare(names: list[str], ours: Trace, free: Trace, forced: Trace) -> list[LayerError]:
+def _tolerance(manifest: Manifest) -> Tolerance:
+    """That of the coarsest format. A matrix that keeps its source's values adds only int8's."""
+    names = [manifest.settings.kv]
+    for name in manifest.matrix_formats:
+        if format := Grouped.named(name):
+            is_fine = format.bits == 8 or manifest.settings.quant == KEPT
+            name = "int8" if is_fine else "int4"
+        names.append(name)
+    return max((TOLERANCES[name] for name in names), key=lambda each: each.kl)
+
+
+def _compare(names: list[str], ours: "Trace", free: "Trace", forced: "Trace") -> list[LayerError]:
     """`free` is the source by itself. In `forced`, each of its layers had our input."""
     found, expected, alone = ([*trace.layers, trace.logits] for trace in (ours, free, forced))
     before = [0, *ours.layers[:-1], 0]

@@ -8,8 +8,8 @@ import numpy as np
 
 from lmcast.devices.cpu.plan import Code, offset_of, size_of
 from lmcast.errors import LmcastError
-from lmcast.formats import F16, I8, Q8, Array, Grouped, Paged, Plain
-from lmcast.formats.activations import BLOCK, RECORD, offsets
+from lmcast.formats import F16, I8, Array, BlockedInt8, Grouped, Paged, Plain
+from lmcast.formats.activations import BLOCK
 from lmcast.ir.graph import Region
 from lmcast.ir.interpreter import evaluate
 from lmcast.ir.ops import Matmul
@@ -109,10 +109,12 @@ def _agrees(tensor: Tensor, memory: Array, expected: Array) -> bool:
         elif tensor.format.element == I8:  # one step of the code, and one of its scale
             allowed = allowed + np.abs(expected).max(axis=-1, keepdims=True) * (1 / 127 + 2.0**-9)
     else:
-        records = memory.view(RECORD).reshape(len(expected), -1)
-        if not np.array_equal(records["offset"], offsets(records)):
+        assert isinstance(tensor.format, BlockedInt8)
+        records = memory.view(tensor.format.record).reshape(len(expected), -1)
+        offsets = tensor.format.offsets(records)
+        if not all(np.array_equal(records[name], offsets[name]) for name in offsets):
             return False
-        found = Q8.decode(records, tensor.width)
+        found = tensor.format.decode(records, tensor.width)
         allowed = allowed + np.repeat(records["scale"], BLOCK, axis=1)[:, : tensor.width]
     untouched = np.isnan(expected) & np.isnan(found)
     return bool(np.all((np.abs(found - expected) <= allowed) | untouched))

@@ -6,6 +6,8 @@ from ctypes import c_double, c_int32, c_void_p
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from lmcast.bundle.manifest import ABI, BUFFERS, WEIGHTS_FILE, Library
 from lmcast.bundle.read import Bundle
 from lmcast.devices.cpu import host
@@ -25,12 +27,15 @@ _SIGNATURES: dict[str, tuple[Any, Any]] = {
 class Session:
     """`run` and `sample` are the library's own functions. Neither may be called after `close`."""
 
-    def __init__(self, bundle: Bundle, threads: int) -> None:
+    def __init__(self, bundle: Bundle, threads: int, map_weights: bool = False) -> None:
         self.manifest = bundle.manifest
         self.target = _choose_library(bundle)
         self._library = _load(bundle, self.target)
         self._buffers = {name: allocate(self.manifest.buffers[name], name) for name in BUFFERS}
-        bundle.read_into(WEIGHTS_FILE, self._buffers["weights"].data)
+        if map_weights:  # slower, and unchecked: only for a bundle that this process has written
+            self._buffers["weights"] = np.memmap(bundle.folder / WEIGHTS_FILE, np.uint8, "r")
+        else:
+            bundle.read_into(WEIGHTS_FILE, self._buffers["weights"].data)
 
         addresses = (c_void_p * len(BUFFERS))(*(b.ctypes.data for b in self._buffers.values()))
         self._handle = c_void_p(self._library.lmcast_open(addresses, threads))

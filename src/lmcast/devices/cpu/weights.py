@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmcast.devices.cpu.plan import Plan, panels_of
-from lmcast.errors import SourceError
-from lmcast.formats import Array
-from lmcast.ir.leaves import Constant, slabs
+from lmcast.formats import F32, Array
+from lmcast.ir.leaves import Constant
 from lmcast.ir.tensor import Tensor
 
 
@@ -23,22 +22,17 @@ class Slab:
     def encode(self) -> Array:
         constant = self.tensor.op
         assert isinstance(constant, Constant)
-        values = constant.read(self.rows)
-        if not np.isfinite(values).all():
-            raise SourceError(f"{constant.name} holds NaN or infinity; the checkpoint is damaged")
         panels = panels_of(self.tensor)
-        try:
-            return panels.pack(values) if panels else np.ascontiguousarray(values).view(np.uint8)
-        except OverflowError:
-            raise SourceError(
-                f"{constant.name} holds {np.abs(values).max():g}, which is too large for "
-                f"{self.tensor.format.name}; use --quant bf16 or f32"
-            ) from None
+        encoded = constant.stored.encoded(
+            self.rows, panels.format if panels else F32, constant.name
+        )
+        return panels.pack(encoded) if panels else np.ascontiguousarray(encoded).view(np.uint8)
 
 
 def slabs_of(tensor: Tensor, offset: int = 0) -> Iterator[Slab]:
     panels = panels_of(tensor)
-    for rows in slabs(tensor):
+    assert isinstance(tensor.op, Constant)
+    for rows in tensor.op.stored.slabs():
         yield Slab(tensor, rows, offset + (panels.size(rows.start) if panels else rows.start * 4))
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-from lmcast.formats import Q8, Grouped, panels
-from lmcast.formats.activations import RECORD
-from lmcast.formats.panels import LINE, PANEL, STEP, STEPS, Panels
-from lmcast.kernels.arithmetic import fma, from_f16, minimum, unpack
-from lmcast.kernels.cpu.layout import PREFETCH, block_address, group_offset, record_fields
+from lmcast.formats import BlockedInt8, Grouped, panels
+from lmcast.formats.activations import WEIGHT_ZERO
+from lmcast.formats.panels import LINE, PANEL, STEPS, Panels
+from lmcast.kernels.arithmetic import fma, minimum
+from lmcast.kernels.cpu.layout import PackedBlock, block_lines, record_fields
 from lmcast.kernels.cpu.loops import tile_sizes, tiles
 from lmcast.kernels.expression import F32, I64, U8, U32, Expr, where
 from lmcast.kernels.function import Function
@@ -29,24 +29,24 @@ LINES_AHEAD = 3
 
 
 @cache
-def integer_product(table: Table, layout: Panels, stride: int) -> Function:
+def integer_product(table: Table, layout: Panels, stride: int, x_format: BlockedInt8) -> Function:
     """out[rows][stride] = x × the `columns` outputs whose panels start at `weights`."""
     assert isinstance(layout.format, Grouped)
-    f, tile = Function(f"product_{layout.format.name}"), table.integer_tile
+    f, tile = Function(f"product_{_label(layout.format)}"), table.integer_tile
     x, rows = f.parameter("x", U8.pointer), f.parameter("rows", I64)
     weights, columns = f.parameter("weights", U8.pointer), f.parameter("columns", I64)
     out = f.parameter("out", F32.pointer)
-    row_bytes, sizes = Q8.row_bytes(layout.depth), tile_sizes(tile.rows)
+    row_bytes, sizes = x_format.row_bytes(layout.depth), tile_sizes(tile.rows)
     with f.loop("i", 0, rows * stride, table.lanes) as i:
         f.store(out + i, F32.x(table.lanes)(0))
 
-    narrow = _Tiles(table, layout, layout.format, stride, panels=1)
+    narrow = _Tiles(table, layout, layout.format, x_format, stride, panels=1)
     with f.when(rows <= tile.rows), f.loop("column", 0, columns, PANEL) as column:
         panel = f.let("panel", weights + column // PANEL * layout.panel_bytes)
         for row, size in tiles(f, rows, sizes):
             f.call(narrow.packed(size), x + row * row_bytes, out + row * stride + column, panel)
 
-    wide = _Tiles(table, layout, layout.format, stride, tile.panels)
+    wide = _Tiles(table, layout, layout.format, x_format, stride, tile.panels)
     stages = -(-layout.blocks // int(STAGE_SHARE * table.l1_bytes / wide.staged_bytes))
     length = -(-layout.blocks // stages)
     with (
@@ -57,16 +57,16 @@ def integer_product(table: Table, layout: Panels, stride: int) -> Function:
         stage = f.array("stage", U8, length * wide.staged_bytes)
         panel = f.let("panel", weights + column // PANEL * layout.panel_bytes)
         count = f.let("count", minimum(length, layout.blocks - first))
-        records, target = f.let("records", x + first * RECORD.itemsize), out + column
+        records, target = f.let("records", x + first * x_format.record.itemsize), out + column
         f.call(wide.staging(tile.rows), records, target, panel, first, count, stage)
 
-        onward = group_offset(layout.format, first + count)
+        onward = (first + count) * panels.block_bytes(layout.format)
         is_last = (first + count).equals(layout.blocks)
         ahead = f.let("ahead", panel + where(is_last, tile.panels * layout.panel_bytes, onward))
         for start, size in tiles(f, rows - tile.rows, sizes):
             row = f.let("row", start + tile.rows)
             # Tiles take turns, and the late ones ask again for lines that have arrived.
-            turn = minimum(start // tile.rows, wide.block_lines // LINES_AHEAD)
+            turn = minimum(start // tile.rows, block_lines(layout.format) // LINES_AHEAD)
             wanted = ahead + turn * count * (LINES_AHEAD * LINE)
             f.call(
                 wide.staged(size),
@@ -84,7 +84,7 @@ class _Weights:
     """One block of a tile's weights: their values, or their addresses in a stage."""
 
     limb: Callable[[int, int, int], Expr]  # (step, limb, vector)
-    scale: Callable[[int], Expr]  # (vector)
+    scale: Callable[[int, int, int], Expr]  # (part, term, vector)
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,7 @@ class _Tiles:
     table: Table
     layout: Panels
     format: Grouped
+    x_format: BlockedInt8
     stride: int
     panels: int
 
@@ -103,18 +104,22 @@ class _Tiles:
         return range(0, self.panels * PANEL, self.table.lanes)
 
     @property
+    def bits(self) -> int:
+        return self.format.levels.bits
+
+    @property
     def limbs(self) -> int:
-        return len(self.table.dot.limbs(U32(0), self.format.bits))
+        return len(self.table.dot.limbs(U32(0), self.bits))
+
+    @property
+    def terms(self) -> int:
+        """A part has a scale for its dot product and, with an offset, one for the sum of x."""
+        return 1 + bool(self.format.offset)
 
     @property
     def staged_bytes(self) -> int:
         """A staged block is its limbs, step by step, and then its float32 scales."""
-        return (self.limbs * STEPS + 1) * self.panels * LINE
-
-    @property
-    def block_lines(self) -> int:
-        """The cache lines that a packed block and its scales can touch."""
-        return -(-(panels.SCALE_BYTES + panels.block_bytes(self.format)) // LINE)
+        return (self.limbs * STEPS + panels.parts(self.format) * self.terms) * self.panels * LINE
 
     def packed(self, rows: int) -> Function:
         f, x, out = self._function("packed", rows)
@@ -136,7 +141,7 @@ class _Tiles:
             values, places = self._unpacked(f, panel, first + block), self._places(f, stage, block)
             return _Weights(
                 lambda *at: keep(places.limb(*at), values.limb(*at)),
-                lambda vector: keep(places.scale(vector), values.scale(vector)),
+                lambda *at: keep(places.scale(*at), values.scale(*at)),
             )
 
         self._multiply(f, rows, x, out, count, weights)
@@ -154,45 +159,46 @@ class _Tiles:
                     f.prefetch(wanted + block * (LINES_AHEAD * LINE) + at)
             places = self._places(f, stage, block)
             return _Weights(
-                lambda *at: places.limb(*at).load(lanes), lambda v: places.scale(v).load(lanes)
+                lambda *at: places.limb(*at).load(lanes), lambda *at: places.scale(*at).load(lanes)
             )
 
         self._multiply(f, rows, x, out, count, weights)
         return f
 
     def _function(self, kind: str, rows: int) -> tuple[Function, Expr, Expr]:
-        f = Function(f"{kind}_tile_{rows}_{self.format.name}")
+        f = Function(f"{kind}_tile_{rows}_{_label(self.format)}")
         return f, f.parameter("x", U8.pointer), f.parameter("out", F32.pointer)
 
     def _unpacked(self, f: Function, panel: Expr, block: Expr) -> _Weights:
-        lanes, format, columns = self.table.lanes, self.format, self.columns
-        addresses = []
+        blocks, lanes = [], self.table.lanes
         for index in range(self.panels):
-            addresses.append(
-                block_address(f, format, panel + index * self.layout.panel_bytes, block)
-            )
-            for line in range(self.block_lines):
-                f.prefetch(addresses[-1][1] + (PREFETCH + line * LINE))
+            start = panel + index * self.layout.panel_bytes
+            blocks.append(PackedBlock.find(f, self.format, start, block))
+            blocks[-1].prefetch_onward(f)
+        vectors = [blocks[column // PANEL].vector(column % PANEL, lanes) for column in self.columns]
 
         def limb(step: int, limb: int, vector: int) -> Expr:
-            index, lane = divmod(columns[vector], PANEL)
-            first = addresses[index][1] + lane * STEP
-            codes = unpack(format, step, lambda at: (first + at).pointing_to(U32).load(lanes))
-            return self.table.dot.limbs(codes, format.bits)[limb]
+            return self.table.dot.limbs(vectors[vector].bytes(step), self.bits)[limb]
 
-        def scale(vector: int) -> Expr:
-            index, lane = divmod(columns[vector], PANEL)
-            # The dot product scales codes up to a byte, and a power of two undoes that exactly.
-            return from_f16((addresses[index][0] + lane).load(lanes)) * 2.0 ** (format.bits - 8)
+        def scale(part: int, term: int, vector: int) -> Expr:
+            step = vectors[vector].step(part)
+            if term == 0:
+                # The dot product scales codes up to a byte, and a power of two undoes that exactly.
+                return step * 2.0 ** (self.bits - 8)
+            middle = fma(step, 2.0 ** (self.bits - 1), vectors[vector].floor(part))
+            return middle * (-1 / WEIGHT_ZERO)
 
         return _Weights(limb, scale)
 
     def _places(self, f: Function, stage: Expr, block: Expr) -> _Weights:
         words = f.let("words", (stage + block * self.staged_bytes).pointing_to(U32))
         columns, width = self.columns, self.columns.stop
+        scales = words.pointing_to(F32) + self.limbs * STEPS * width
         return _Weights(
             lambda step, limb, vector: words + ((limb * STEPS + step) * width + columns[vector]),
-            lambda vector: words.pointing_to(F32) + (self.limbs * STEPS * width + columns[vector]),
+            lambda part, term, vector: (
+                scales + ((part * self.terms + term) * width + columns[vector])
+            ),
         )
 
     def _multiply(
@@ -205,36 +211,51 @@ class _Tiles:
         read: Callable[[Expr], _Weights],
     ) -> None:
         lanes, vectors = self.table.lanes, len(self.columns)
-        row_bytes = Q8.row_bytes(self.layout.depth)
+        row_bytes = self.x_format.row_bytes(self.layout.depth)
         places = {
             (row, vector): out + (row * self.stride + column)
             for row in range(rows)
             for vector, column in enumerate(self.columns)
         }
         # Beside the integer sums, the weights and three spare, the float sums may not fit.
-        fit = 2 * len(places) + vectors + 3 <= self.table.registers
+        fit = 2 * len(places) + vectors * self.terms + 3 <= self.table.registers
         held = {at: f.let("acc", place.load(lanes)) for at, place in places.items() if fit}
         with f.loop("block", 0, blocks) as block:
-            weights, record = read(block), f.let("record", x + block * RECORD.itemsize)
+            weights, record = (
+                read(block),
+                f.let("record", x + block * self.x_format.record.itemsize),
+            )
             fields = [record_fields(record + row * row_bytes) for row in range(rows)]
 
             def activations(step: int, row: int) -> Expr:
                 return U32.x(lanes)(fields[row][0].pointing_to(U32)[step])
 
-            sums = self.table.dot(
-                f, Block(self.format.bits, rows, vectors, weights.limb, activations)
-            )
-            scales = [f.let("w_scale", weights.scale(vector)) for vector in range(vectors)]
-            for row, (_, scale, offset) in enumerate(fields):
-                scale = f.let("x_scale", F32.x(lanes)(scale))
-                offset = f.let("x_offset", F32.x(lanes)(offset))
-                for vector in range(vectors):
-                    at = row, vector
-                    term = fma(sums[at].to(F32), scale, offset)
-                    if fit:
-                        f.set(held[at], fma(term, scales[vector], held[at]))
-                        f.pin(held[at])
-                    else:
-                        f.store(places[at], fma(term, scales[vector], places[at].load(lanes)))
+            for part in range(parts := panels.parts(self.format)):
+                steps = range(part * STEPS // parts, (part + 1) * STEPS // parts)
+                operands = Block(self.bits, steps, rows, vectors, weights.limb, activations)
+                sums = self.table.dot(f, operands)
+                scales = [
+                    [f.let("w_scale", weights.scale(part, term, v)) for term in range(self.terms)]
+                    for v in range(vectors)
+                ]
+                for row, (_, scale, whole, first) in enumerate(fields):
+                    offset = whole if parts == 1 else (first, whole - first)[part]
+                    scale = f.let("x_scale", F32.x(lanes)(scale))
+                    offset = f.let("x_offset", F32.x(lanes)(offset))
+                    for vector in range(vectors):
+                        at = row, vector
+                        total = held[at] if fit else places[at].load(lanes)
+                        terms = fma(sums[at].to(F32), scale, offset), offset
+                        for term, factor in zip(terms, scales[vector], strict=False):
+                            total = fma(term, factor, total)
+                        if fit:
+                            f.set(held[at], total)
+                            f.pin(held[at])
+                        else:
+                            f.store(places[at], total)
         for at, total in held.items():
             f.store(places[at], total)
+
+
+def _label(format: Grouped) -> str:
+    return format.name.replace("-", "_")

@@ -7,7 +7,7 @@ them in any order. A kernel takes its row count at run time, and so serves every
 
 from dataclasses import dataclass
 
-from lmcast.formats import Q8, Plain
+from lmcast.formats import BlockedInt8, Plain
 from lmcast.ir.graph import Region
 from lmcast.ir.paged import storage
 from lmcast.ir.tensor import Columns, Tensor
@@ -45,7 +45,9 @@ class Entry(Function):
 
     def row(self, tensor: Tensor, row: Expr) -> Expr:
         """A pointer to one row of an activation."""
-        length = Q8.row_bytes(tensor.width) if tensor.format == Q8 else tensor.origin.width
+        length = tensor.origin.width
+        if isinstance(tensor.format, BlockedInt8):
+            length = tensor.format.row_bytes(tensor.width)
         return self.address(tensor) + row * length
 
     def temporary(self) -> Expr:

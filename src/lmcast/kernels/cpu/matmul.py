@@ -7,7 +7,7 @@ thread's workspace, and then runs the epilogue on each row of them.
 import math
 from dataclasses import dataclass
 
-from lmcast.formats import Grouped, Plain
+from lmcast.formats import BlockedInt8, Format, Grouped, Plain
 from lmcast.formats.panels import PANEL, Panels
 from lmcast.ir.graph import Region
 from lmcast.ir.ops import Matmul, RowOp
@@ -18,7 +18,9 @@ from lmcast.kernels.cpu.integer_product import integer_product
 from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, band_for_threads
 from lmcast.kernels.cpu.row_ops import compute
 from lmcast.kernels.cpu.strip import Strip
+from lmcast.kernels.cpu.widening_product import widening_product
 from lmcast.kernels.expression import F32, U8, Expr, ceil_div
+from lmcast.kernels.function import Function
 from lmcast.kernels.tables import Table
 
 # The most rows in a band: enough that unpacking the weights is about 1% of the work.
@@ -103,9 +105,8 @@ def _compute_strip(
         layout = Panels(weights.format, x.width)
         area = f.workspace.pointing_to(F32) + rows * (index * branch.strip)
         results[matmul] = f.let("products", area)
-        product = integer_product if isinstance(weights.format, Grouped) else float_product
         f.call(
-            product(table, layout, branch.strip),
+            _product(table, layout, branch.strip, x.format),
             f.row(x, first),
             rows,
             f.address(weights).pointing_to(U8) + start // PANEL * layout.panel_bytes,
@@ -117,3 +118,10 @@ def _compute_strip(
         with f.when(columns.equals(width)), f.loop("row", 0, rows) as row:
             values = {t: f.let("y", result + row * branch.strip) for t, result in results.items()}
             compute(Strip(f, table.lanes, first + row, start, width, values), branch.tensors)
+
+
+def _product(table: Table, layout: Panels, stride: int, x_format: Format) -> Function:
+    if isinstance(x_format, BlockedInt8):
+        return integer_product(table, layout, stride, x_format)
+    product = widening_product if isinstance(layout.format, Grouped) else float_product
+    return product(table, layout, stride)

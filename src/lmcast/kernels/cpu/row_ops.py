@@ -7,19 +7,20 @@ same whichever kernel computes it.
 import operator
 from collections.abc import Callable, Iterable, Mapping
 
-from lmcast.formats import Grouped, Plain
-from lmcast.formats.activations import BLOCK, RECORD, SMALLEST, WEIGHT_ZERO
-from lmcast.formats.panels import PANEL, STEP, STEPS, Panels
+from lmcast.formats import BlockedInt8, Grouped, Plain
+from lmcast.formats.activations import BLOCK, SMALLEST, WEIGHT_ZERO
+from lmcast.formats.panels import PANEL, STEP, Panels
 from lmcast.ir import ops, paged
 from lmcast.ir.tensor import Op, Tensor
 from lmcast.kernels import arithmetic
 from lmcast.kernels.arithmetic import ROUNDER, across, fma, widen
 from lmcast.kernels.cpu.cache import Cache
-from lmcast.kernels.cpu.layout import block_address, record_fields
+from lmcast.kernels.cpu.layout import PackedBlock, record_fields
 from lmcast.kernels.cpu.loops import copy, fold, largest_magnitude, pieces
 from lmcast.kernels.cpu.strip import Strip
-from lmcast.kernels.expression import F32, I8, I32, I64, U8, U32, Expr, math_call, where
+from lmcast.kernels.expression import F32, I8, I32, I64, U8, Expr, math_call, where
 from lmcast.kernels.pointwise import pointwise
+from lmcast.kernels.unpack import byte_of
 
 
 def compute(s: Strip, tensors: Iterable[Tensor]) -> None:
@@ -88,8 +89,9 @@ def _mean(s: Strip, tensor: Tensor) -> None:
 
 
 def _quantise(s: Strip, tensor: Tensor) -> None:
-    f, x = s.f, s.read(tensor.inputs[0])
-    records = f.let("records", f.row(tensor, s.row) + s.start // BLOCK * RECORD.itemsize)
+    assert isinstance(tensor.format, BlockedInt8)
+    f, x, size = s.f, s.read(tensor.inputs[0]), tensor.format.record.itemsize
+    records = f.let("records", f.row(tensor, s.row) + s.start // BLOCK * size)
     for i, count in pieces(f, s.width_of(tensor), BLOCK):
         starts = range(0, BLOCK, s.lanes)
         counts = [max(0, min(s.lanes, count - start)) for start in starts]
@@ -100,15 +102,15 @@ def _quantise(s: Strip, tensor: Tensor) -> None:
         largest = largest_magnitude(f, values)
         inverse = f.let("inverse", where(largest > SMALLEST, 127.0 / largest, 0.0))
         shifted = [f.let("shifted", value * inverse + ROUNDER) for value in values]
-        codes, scale, offset = record_fields(
-            f.let("record", records + i // BLOCK * RECORD.itemsize)
-        )
+        codes, scale, offset, first = record_fields(f.let("record", records + i // BLOCK * size))
         for start, value in zip(starts, shifted, strict=True):
             f.store(codes.pointing_to(I8) + start, value.bits_as(I32).to(I8))  # its low byte
-        # Summed as floats, so that a NaN reaches the offset and is not lost.
-        total = across(f, "total", fold([v - ROUNDER for v in shifted], operator.add), operator.add)
         f.set(scale, largest * (1 / 127))
-        f.set(offset, total * float(-WEIGHT_ZERO) * scale)
+        sums = [(offset, shifted), (first, shifted[: len(shifted) // 2])]
+        for target, vectors in sums[: 1 + tensor.format.halves]:
+            # Summed as floats, so that a NaN reaches the offset and is not lost.
+            total = fold([vector - ROUNDER for vector in vectors], operator.add)
+            f.set(target, across(f, "total", total, operator.add) * float(-WEIGHT_ZERO) * scale)
 
 
 def _select(s: Strip, tensor: Tensor) -> None:
@@ -132,14 +134,20 @@ def _embed(s: Strip, tensor: Tensor) -> None:
             f.set(result[i], widen(format, stored[i * PANEL + lane]))
         return
     for start, count in pieces(f, tensor.width, BLOCK):
-        scales, lines = block_address(f, format, panel, I64(start // BLOCK))
-        scale = f.let("scale", arithmetic.from_f16(scales[lane]))
-        for step in range(min(STEPS, -(-count // STEP))):
-            word = arithmetic.unpack(format, step, lambda at: (lines + at).pointing_to(U32)[lane])  # noqa: B023
-            word = f.let("codes", word)
-            for byte in range(min(STEP, count - step * STEP)):
-                code = (word >> 8 * byte & 0xFF).to(I32) - format.zero
-                f.set(result[start + (step * STEP + byte)], code.to(F32) * scale)
+        block = PackedBlock.find(f, format, panel, I64(start // BLOCK)).lane(lane)
+        for k in range(count):
+            if k % format.group == 0:
+                part = k // format.group
+                step, floor = f.let("step", block.step(part)), f.let("floor", block.floor(part))
+            if k % STEP == 0:
+                word = f.let("bytes", block.bytes(k // STEP))
+            f.set(result[start + k], byte_of(word, k % STEP) * step + floor)
+
+
+def _reorder(s: Strip, tensor: Tensor) -> None:
+    x, order, result = s.read(tensor.inputs[0]), s.whole(tensor.inputs[1]), s.write(tensor)
+    with s.f.loop("i", 0, tensor.width) as i:
+        s.f.set(result[i], x[order[i].to(I64)])
 
 
 def _choose(s: Strip, tensor: Tensor) -> None:
@@ -208,6 +216,7 @@ _EMITTERS: Mapping[type[Op], Callable[[Strip, Tensor], None]] = {
     ops.Quantise: _quantise,
     ops.Select: _select,
     ops.Embed: _embed,
+    ops.Reorder: _reorder,
     ops.Choose: _choose,
     ops.Centre: _centre,
     ops.Mean: _mean,

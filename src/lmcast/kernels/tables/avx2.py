@@ -22,6 +22,8 @@ AVX2 = Table(
         "minimum_f32x8": "_mm256_min_ps({0}, {1})",
         "from_f16_f32x8": "_mm256_cvtph_ps((__m128i){0})",
         "to_f16_u16x8": "_mm256_cvtps_ph({0}, _MM_FROUND_TO_NEAREST_INT)",
+        "look_up_u32x8": "_mm256_shuffle_epi8(_mm256_broadcastsi128_si256("
+        "_mm_setr_epi32({1}[0], {2}[0], {3}[0], {4}[0])), (__m256i){0})",
         "pair_products_i16x16": "_mm256_maddubs_epi16((__m256i){0}, (__m256i){1})",
         "pair_sums_i32x8": "_mm256_madd_epi16((__m256i){0}, (__m256i){1})",
     },

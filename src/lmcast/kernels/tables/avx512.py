@@ -6,12 +6,14 @@ from lmcast.kernels.tables.avx2 import AVX2
 from lmcast.kernels.tables.dot import PairDot, QuadDot
 from lmcast.kernels.tables.table import Table, Tile
 
-_FLOATS = {
+_SHARED = {
     "fma_f32x16": "_mm512_fmadd_ps({0}, {1}, {2})",
     "maximum_f32x16": "_mm512_max_ps({0}, {1})",
     "minimum_f32x16": "_mm512_min_ps({0}, {1})",
     "from_f16_f32x16": "_mm512_cvtph_ps((__m256i){0})",
     "to_f16_u16x16": "_mm512_cvtps_ph({0}, _MM_FROUND_TO_NEAREST_INT)",
+    "look_up_u32x16": "_mm512_shuffle_epi8("
+    "_mm512_set4_epi32({4}[0], {3}[0], {2}[0], {1}[0]), (__m512i){0})",
 }
 
 AVX512 = Table(
@@ -28,7 +30,7 @@ AVX512 = Table(
     headers=("immintrin.h",),
     vector_constraint="v",
     instructions={
-        **_FLOATS,
+        **_SHARED,
         "pair_products_i16x32": "_mm512_maddubs_epi16((__m512i){0}, (__m512i){1})",
         "pair_sums_i32x16": "_mm512_madd_epi16((__m512i){0}, (__m512i){1})",
     },
@@ -42,7 +44,7 @@ AVX512_VNNI = replace(
     integer_tile=Tile(rows=8, panels=2),
     features=(*AVX512.features, "avx512vnni"),
     instructions={
-        **_FLOATS,
+        **_SHARED,
         "quad_sums_i32x16": "_mm512_dpbusd_epi32((__m512i){0}, (__m512i){1}, (__m512i){2})",
     },
 )

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from lmcast.formats.panels import STEPS
 from lmcast.kernels.arithmetic import each_byte
 from lmcast.kernels.expression import I16, I32, U16, Expr
 from lmcast.kernels.function import Function, primitive
@@ -19,9 +18,10 @@ Sums: TypeAlias = dict[tuple[int, int], Expr]
 
 @dataclass(frozen=True)
 class Block:
-    """A tile's operands for one block."""
+    """A tile's operands for one block, or for a part of it."""
 
     bits: int
+    steps: range
     rows: int
     vectors: int
     weights: Callable[[int, int, int], Expr]  # (step, limb, vector), from `BlockDot.limbs`
@@ -77,9 +77,9 @@ class QuadDot:
 
     def __call__(self, f: Function, block: Block) -> Sums:
         sums: Sums = {}
-        for step in range(STEPS):
+        for step in block.steps:
             for at, w, a in block.operands(f, step, 0):
-                if step == 0:
+                if step == block.steps.start:
                     sums[at] = f.let("sum", I32.x(w.type.lanes)(0))
                 f.set(sums[at], quad_sums(sums[at], w, a))
                 f.pin(sums[at])
@@ -102,10 +102,10 @@ class PairDot:
     def __call__(self, f: Function, block: Block) -> Sums:
         sums: Sums = {}
         for limb, (low, width) in enumerate(self._fields(block.bits)):
-            run = min(STEPS, 0x7FFF // (2 * 127 * ((1 << width) - 1)))
-            for start in range(0, STEPS, run):
+            run = 0x7FFF // (2 * 127 * ((1 << width) - 1))
+            for start in range(0, len(block.steps), run):
                 pairs: Sums = {}
-                for step in range(start, min(start + run, STEPS)):
+                for step in block.steps[start : start + run]:
                     for at, w, a in block.operands(f, step, limb):
                         _add(f, "pairs", pairs, at, pair_products(w, a))
                 for at, pair in pairs.items():

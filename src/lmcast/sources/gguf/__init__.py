@@ -1,0 +1,87 @@
+"""A GGUF file as a checkpoint, with its splits and its `mmproj`."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lmcast.errors import SourceError
+from lmcast.sources.checkpoint import Checkpoint, stamps
+from lmcast.sources.gguf.config import ROPE_TENSORS, text_config
+from lmcast.sources.gguf.file import MAGIC, SPLIT, File, read_file
+from lmcast.sources.gguf.tensors import from_gguf
+from lmcast.sources.gguf.vision import PROJECTORS, projector_of, read_tower
+from lmcast.sources.gguf.vocabulary import end_tokens, read_vocabulary
+
+# What the names of a model and of its mmproj need not share.
+_NOISE = re.compile(r"mmproj|model|\.gguf$|(?<![a-z0-9])(b?f16|f32|i?q\d\w*|ud)(?![a-z0-9])")
+
+
+def find_gguf(path: Path) -> Path | None:
+    """The file itself, whatever its name, or the one model in a folder that has no other source."""
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                return path if path.suffix.lower() == ".gguf" or file.read(4) == MAGIC else None
+        if path.suffix.lower() == ".gguf" and not path.exists():
+            raise SourceError(f"there is no file {path}")
+        if not path.is_dir() or any(path.glob("*.safetensors")) or any(path.glob("*.onnx")):
+            return None
+        files = sorted(file for file in path.glob("*.gguf") if "mmproj" not in file.name.lower())
+    except OSError as cause:
+        raise SourceError(f"cannot read {path}: {cause.strerror}") from cause
+    models = {SPLIT.sub("", file.name): file for file in files}
+    if len(models) > 1:
+        names = ", ".join(file.name for file in models.values())
+        raise SourceError(f"{path} holds several GGUF models; name one of {names}")
+    return files[0] if files else None
+
+
+def open_gguf(path: Path, mmproj: Path | None) -> Checkpoint:
+    file = read_file(path)
+    if file.get("general.type", str, "") in ("mmproj", "projector") or file.architecture == "clip":
+        raise SourceError(f"{path} is an image tower; give the model, and this file with --mmproj")
+    config, tokenizer = text_config(file), read_vocabulary(file)
+    own = {name: tensor for name, tensor in file.tensors.items() if name not in ROPE_TENSORS}
+    tower = read_file(mmproj) if mmproj else _tower_beside(file)
+    if file.get(f"{file.architecture}.vision.block_count", int, 0):  # Ollama keeps all in one file
+        own = {name: tensor for name, tensor in own.items() if not name.startswith(("v.", "mm."))}
+        if not (tower := tower or (file if file.architecture == "mllama" else None)):
+            warnings.warn(f"only the text model of {path.name} is used", stacklevel=1)
+    tensors, processor = from_gguf(own, file.architecture, config), dict[str, Any]()
+    if tower:
+        config, processor, tower_tensors = read_tower(tower, file, config, tokenizer)
+        tensors |= tower_tensors
+    second = tower if tower is not file else None
+    return Checkpoint(
+        name=str(file.paths[0].absolute()),
+        revision=None,
+        fingerprint=stamps([*file.paths, *(second.paths if second else ())]),
+        config=config,
+        tokenizer=tokenizer,
+        end_tokens=end_tokens(file, tokenizer),
+        open_tensors=lambda: tensors,
+        processor=processor,
+        config_name=f"the metadata of {path.name}",
+        is_converted=True,
+        mmproj=str(second.paths[0].absolute()) if second else None,
+    )
+
+
+def _tower_beside(model: File) -> File | None:
+    """An mmproj with the model's name or with none, if it suits the model: the smallest such."""
+
+    def label(path: Path) -> str:
+        return re.sub(r"[\W_]", "", _NOISE.sub("", SPLIT.sub("", path.name.lower())))
+
+    own, width = model.paths[0], model.get(f"{model.architecture}.embedding_length", int)
+    found = (path for path in own.parent.glob("*mmproj*.gguf") if path.is_file() and path != own)
+    for path in sorted(found, key=lambda path: (not label(path), path.stat().st_size, path)):
+        if label(path) in ("", label(own)):
+            tower = read_file(path)
+            suits = PROJECTORS.get(projector_of(tower)) == model.architecture
+            if suits and tower.get("clip.vision.projection_dim", int, width) == width:
+                if not label(path):
+                    warnings.warn(f"taking {path.name} as the image tower", stacklevel=1)
+                return tower
+    return None

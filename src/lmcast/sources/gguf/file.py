@@ -1,0 +1,200 @@
+"""The GGUF container. Every count, size and offset is held to the file before it is used.
+
+The `gguf` package's reader checks none of them, and takes many seconds over a large vocabulary.
+"""
+
+import math
+import mmap
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar, cast
+
+import numpy as np
+
+from lmcast.errors import SourceError
+from lmcast.files import refuse_lfs_pointer
+from lmcast.formats import Array, Coded, Stored
+from lmcast.sources.gguf.blocks import TYPES, TensorType, type_name
+
+MAGIC = b"GGUF"
+SPLIT = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+
+# Many times what the largest vocabularies need.
+_LARGEST_HEADER = 1 << 28
+_LONGEST_LIST = 1 << 23
+
+_NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _LIST = 8, 9
+_REQUIRED: Any = object()
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class File:
+    paths: tuple[Path, ...]
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Stored]
+
+    @property
+    def architecture(self) -> str:
+        return self.get("general.architecture", str)
+
+    def get(self, key: str, kind: type[Value], default: Value = _REQUIRED) -> Value:
+        value = self.metadata.get(key, default)
+        if value is _REQUIRED:
+            self.fail(f"{key} is missing")
+        if not isinstance(value, int | float if kind is float else kind):
+            self.fail(f"{key} is {value!r:.60}, and not of type {kind.__name__}")
+        return cast(Value, value)
+
+    def each(self, key: str, kind: type[Value], default: list[Value] = _REQUIRED) -> list[Value]:
+        """A list, whose items are all of one type."""
+        values = self.get(key, list, default)
+        if values and not isinstance(values[0], kind):
+            self.fail(f"{key} is not a list of {kind.__name__}")
+        return values
+
+    def shape(self, name: str, rank: int = 2) -> tuple[int, ...]:
+        if name not in self.tensors or len(self.tensors[name].shape) != rank:
+            raise SourceError(f"{self.paths[0]} has no tensor {name} with {rank} axes")
+        return self.tensors[name].shape
+
+    def fail(self, finding: str) -> NoReturn:
+        raise SourceError(f"in the metadata of {self.paths[0].name}, {finding}")
+
+
+def read_file(path: Path) -> File:
+    """With all its splits, whichever of them is named."""
+    named = _read_one(path)
+    if (count := named.get("split.count", int, 1)) <= 1:
+        return named
+    if not SPLIT.search(path.name):
+        raise SourceError(
+            f"{path} is one of {count} splits; give them their names back, "
+            f"which end in -00001-of-{count:05}.gguf and so on"
+        )
+    parts: list[File] = []
+    tensors: dict[str, Stored] = {}
+    for index in range(count):
+        other = path.with_name(SPLIT.sub(f"-{index + 1:05}-of-{count:05}", path.name))
+        if not other.is_file():
+            raise SourceError(f"split {index + 1} of {count}, {other}, is missing; download it")
+        parts.append(part := named if other == path else _read_one(other))
+        if part.get("split.no", int) != index or part.tensors.keys() & tensors.keys():
+            raise SourceError(f"{other} is not split {index + 1} of this model; download it again")
+        tensors |= part.tensors
+    if len(tensors) != (whole := parts[0].get("split.tensors.count", int, len(tensors))):
+        raise SourceError(f"the splits of {path} hold {len(tensors)} of its {whole} tensors")
+    return File(tuple(part.paths[0] for part in parts), parts[0].metadata, tensors)
+
+
+def _read_one(path: Path) -> File:
+    try:
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, start := file.read(64), SourceError)
+            if not MAGIC.startswith(start[:4]):
+                raise SourceError(f"{path} is not a GGUF file: it does not begin with GGUF")
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else b""
+    except OSError as cause:
+        raise SourceError(f"cannot read {path}: {cause.strerror}") from cause
+    header = _Header(path, data)
+    if (version := header.numbers("I", 2)[1]) not in (2, 3):
+        kind = "big-endian" if version >> 16 else f"of version {version}"
+        raise SourceError(f"{path} is a GGUF {kind}; lmcast reads little-endian versions 2 and 3")
+    tensors, keys = header.count(24), header.count(13)
+    metadata = {header.text(): header.value(header.numbers("I")[0]) for _ in range(keys)}
+    entries = [header.tensor() for _ in range(tensors)]
+
+    alignment = File((path,), metadata, {}).get("general.alignment", int, 32)
+    if alignment <= 0 or alignment & (alignment - 1):
+        header.fail(f"its alignment, {alignment}, is not a power of two")
+    first, found = header.at + -header.at % alignment, dict[str, Stored]()
+    for name, shape, type, offset in entries:
+        size = math.prod(shape) // type.size * type.layout.itemsize
+        if (end := first + offset + size) > len(data):
+            raise SourceError(
+                f"{path} is cut off or damaged: {name} would end at byte {end:,}, "
+                f"and the file has {len(data):,}; download it again"
+            )
+        if offset % alignment or name in found:
+            header.fail(f"{name} is misaligned, or there twice")
+        rows = np.frombuffer(data, np.uint8, size, first + offset).reshape(shape[0], -1)
+        format = type.format if len(shape) == 2 else None
+        found[name] = Stored(shape, partial(_fetch, rows, type, shape), format)
+    return File((path,), metadata, found)
+
+
+def _fetch(data: Array, type: TensorType, shape: tuple[int, ...], rows: slice) -> Array | Coded:
+    if len(shape) == 2:
+        return type.unpack(data[rows])
+    found = type.unpack(data[rows])
+    return (found.decode() if isinstance(found, Coded) else found).reshape(-1, *shape[1:])
+
+
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
+        self.path, self.data, self.at = path, data, 0
+
+    def fail(self, finding: str) -> NoReturn:
+        raise SourceError(f"{self.path} is damaged: {finding}; download it again")
+
+    def require(self, size: int) -> None:
+        if self.at + size > len(self.data):
+            raise SourceError(
+                f"{self.path} is cut off or damaged: its header claims {size:,} more bytes at "
+                f"byte {self.at:,}, and the file has {len(self.data):,}; download it again"
+            )
+        if self.at + size > _LARGEST_HEADER:
+            self.fail(f"its header is longer than {_LARGEST_HEADER:,} bytes")
+
+    def take(self, size: int) -> bytes:
+        self.require(size)
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(f"<{code}")))
+
+    def count(self, least: int) -> int:
+        """Of items that each take at least so many bytes."""
+        self.require(least * (count := int.from_bytes(self.take(8), "little")))
+        if count > _LONGEST_LIST:
+            self.fail(f"it claims a list of {count:,} items")
+        return count
+
+    def text(self) -> str:
+        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _LIST:
+            (kind,) = self.numbers("I")
+            if kind in _NUMBERS:
+                return list(self.numbers(_NUMBERS[kind], self.count(1)))
+            if kind == _STRING:
+                return [self.text() for _ in range(self.count(8))]
+        elif kind in _NUMBERS:
+            return self.numbers(_NUMBERS[kind])[0]
+        elif kind == _STRING:
+            return self.text()
+        self.fail(f"its metadata has a value of type {kind} at byte {self.at:,}")
+
+    def tensor(self) -> tuple[str, tuple[int, ...], TensorType, int]:
+        name, (rank,) = self.text(), self.numbers("I")
+        if rank > 4:
+            self.fail(f"{name:.80} claims {rank} axes")
+        shape = self.numbers("Q", rank)[::-1] or (1,)
+        (id,), (offset,) = self.numbers("I"), self.numbers("Q")
+        if id not in TYPES:
+            known = ", ".join(type.name for type in TYPES.values())
+            raise SourceError(
+                f"in {self.path}, {name:.80} has the type {type_name(id)}, which is not "
+                f"supported; lmcast reads {known}"
+            )
+        if not all(shape) or shape[-1] % TYPES[id].size or (rank == 1 and TYPES[id].size > 1):
+            self.fail(f"{name:.80} has the shape {list(shape)}, which {TYPES[id].name} cannot hold")
+        return name, shape, TYPES[id], offset

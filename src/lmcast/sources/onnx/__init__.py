@@ -1,0 +1,47 @@
+"""A folder from ONNX Runtime GenAI's model builder, as a checkpoint."""
+
+from pathlib import Path
+
+from lmcast.errors import SourceError
+from lmcast.files import read_json
+from lmcast.sources.checkpoint import Checkpoint, stamps
+from lmcast.sources.tokenizer import end_tokens, read_tokenizer
+
+_CONFIG = "genai_config.json"
+
+
+def is_genai_folder(path: Path) -> bool:
+    if path.suffix == ".onnx" and path.is_file():
+        raise SourceError(f"give the folder that holds {path.name} and its {_CONFIG}")
+    return path.is_dir() and (path / _CONFIG).exists() and not any(path.glob("*.safetensors"))
+
+
+def open_genai(folder: Path) -> Checkpoint:
+    try:
+        from lmcast.sources.onnx.config import read_settings, text_config
+        from lmcast.sources.onnx.graph import read_graph
+        from lmcast.sources.onnx.tensors import read_tensors
+    except ImportError as cause:
+        raise SourceError(
+            "reading ONNX needs the onnx package; install lmcast's `onnx` extra, "
+            "or run `pip install onnx`"
+        ) from cause
+    fields = read_json(folder / _CONFIG, SourceError)
+    settings = read_settings(fields, folder / _CONFIG)
+    graph = read_graph(folder, settings.decoder.filename)
+    decoder, tokenizer = settings.decoder, read_tokenizer(folder)
+    counts = decoder.num_attention_heads, *[decoder.num_key_value_heads] * 2
+    tensors = read_tensors(graph, settings.type, [count * decoder.head_size for count in counts])
+    config = text_config(graph, settings, tensors)
+    graph.check_all_used()
+    return Checkpoint(
+        name=str(folder.resolve()),
+        revision=None,
+        fingerprint=stamps(path for path in folder.iterdir() if path.is_file()),
+        config=config,
+        tokenizer=tokenizer,
+        end_tokens=end_tokens({folder / _CONFIG: fields["model"]}, tokenizer),
+        open_tensors=lambda: tensors,
+        config_name=f"{_CONFIG} or the graph",
+        is_converted=True,
+    )

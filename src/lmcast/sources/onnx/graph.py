@@ -1,0 +1,117 @@
+"""An ONNX file's nodes and constants. External data is mapped, and held to the size of its file."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from lmcast.errors import SourceError
+from lmcast.files import refuse_lfs_pointer
+from lmcast.formats import Array
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: Mapping[str, Any]
+
+    def input(self, index: int) -> str:
+        """Empty if it is left out."""
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+
+class Graph:
+    def __init__(self, path: Path, proto: onnx.GraphProto) -> None:
+        self.path, self.nodes = path, list(map(_node, proto.node))
+        self.producers = {output: node for node in self.nodes for output in node.outputs}
+        self._constants, self._files = dict(_constants(proto)), dict[str, Array]()
+        # Integers are shapes and axes.
+        self._unused = {t.name for t in proto.initializer if t.data_type != onnx.TensorProto.INT64}
+
+    def refuse(self, finding: str) -> NoReturn:
+        raise SourceError(f"the graph in {self.path} is not supported: {finding}")
+
+    def of(self, *ops: str) -> list[Node]:
+        return [node for node in self.nodes if node.op in ops]
+
+    def is_constant(self, name: str) -> bool:
+        return name in self._constants
+
+    def constant(self, name: str) -> Array:
+        if name not in self._constants:
+            self.refuse(f"{name or 'an input'} is not a constant")
+        self._unused.discard(name)
+        tensor = self._constants[name]
+        try:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                return np.asarray(onnx.numpy_helper.to_array(tensor))
+            where = {entry.key: entry.value for entry in tensor.external_data}
+            dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), list(tensor.dims)
+            start, size = int(where.get("offset", 0)), math.prod(shape) * dtype.itemsize
+            if start < 0 or min(shape, default=1) <= 0 or int(where.get("length", size)) != size:
+                raise ValueError("its shape, offset and length disagree")
+            data = self._file(where["location"])
+        except (ValueError, KeyError, TypeError) as cause:
+            raise SourceError(f"in {self.path}, {name} cannot be read: {cause}") from cause
+        if start + size > len(data):
+            raise SourceError(
+                f"{self.path.with_name(where['location'])} is cut off: {name} would end at byte "
+                f"{start + size:,}, and the file has {len(data):,}; copy it again"
+            )
+        return data[start : start + size].view(dtype).reshape(shape)
+
+    def check_all_used(self) -> None:
+        if self._unused:
+            self.refuse(f"lmcast does not know the part that {min(self._unused)} plays")
+
+    def _file(self, name: str) -> Array:
+        if name not in self._files:
+            path = beside(self.path.parent, name)
+            mapped = np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, "u1")
+            self._files[name] = np.asarray(mapped)
+        return self._files[name]
+
+
+def read_graph(folder: Path, name: str) -> Graph:
+    path = beside(folder, name)
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        return Graph(path, model.graph)
+    except (DecodeError, ValueError) as cause:
+        raise SourceError(f"{path} is cut off, or is not an ONNX file; copy it again") from cause
+
+
+def beside(folder: Path, name: str) -> Path:
+    """A file that another one names."""
+    if Path(name).name != name:
+        raise SourceError(f"{folder} refers to {name!r}, which is not a file beside the others")
+    try:
+        with (folder / name).open("rb") as file:
+            refuse_lfs_pointer(folder / name, file.read(64), SourceError)
+    except OSError as cause:
+        raise SourceError(f"cannot read {folder / name}: {cause.strerror}") from cause
+    return folder / name
+
+
+def _node(proto: onnx.NodeProto) -> Node:
+    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in proto.attribute}
+    return Node(proto.op_type, proto.name, list(proto.input), list(proto.output), attributes)
+
+
+def _constants(proto: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """Those inside branches too."""
+    yield from ((tensor.name, tensor) for tensor in proto.initializer)
+    for node in proto.node:
+        for attribute in node.attribute:
+            if node.op_type == "Constant" and attribute.HasField("t") and node.output:
+                yield node.output[0], attribute.t
+            elif attribute.HasField("g"):
+                yield from _constants(attribute.g)

@@ -1,0 +1,113 @@
+"""GPTQ and AWQ checkpoints, in which a matrix is `qweight`, `qzeros` and `scales`.
+
+Both store it transposed, as codes in 32-bit words. GPTQ packs along the inputs, and may list each
+input's group in `g_idx`. AWQ packs along the outputs, with the even ones of each word first.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_validator
+
+from lmcast.errors import SourceError, explain
+from lmcast.formats import Array, Stored
+from lmcast.sources.integers import integer_matrix, unpack_bits
+from lmcast.sources.safetensors import View
+
+_PARTS = ("qweight", "qzeros", "scales", "g_idx")
+
+
+class Packing(BaseModel):
+    quant_method: Literal["gptq", "awq"]
+    checkpoint_format: Literal["gptq", "gptq_v2", "gemm"] = Field(
+        default="gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+    )
+    version: Literal["gemm"] = "gemm"
+    bits: Literal[2, 3, 4, 8] = Field(validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: int = Field(ge=-1, validation_alias=AliasChoices("group_size", "q_group_size"))
+
+    @field_validator("quant_method", "checkpoint_format", "version", mode="before")
+    @classmethod
+    def _lower(cls, name: object) -> object:
+        return name.lower() if isinstance(name, str) else name
+
+
+def read_packing(fields: Any, where: str) -> Packing:
+    if not isinstance(fields, dict):
+        raise SourceError(f"{where} must be an object of settings")
+    if (method := fields.get("quant_method", "gptq")) not in ("gptq", "awq"):
+        raise SourceError(
+            f"in {where}, the method {method!r} is not supported; lmcast reads gptq and awq, "
+            "or use the unquantised checkpoint"
+        )
+    given = {name: value for name, value in fields.items() if value is not None}
+    try:
+        return Packing.model_validate(
+            {"quant_method": "awq" if "w_bit" in given else "gptq"} | given
+        )
+    except ValidationError as cause:
+        raise SourceError(f"in {where}, {explain(cause)}") from cause
+
+
+def unpacked(views: Mapping[str, View], packing: Packing) -> dict[str, Stored]:
+    modules = [name.removesuffix(".qweight") for name in views if name.endswith(".qweight")]
+    taken = {f"{module}.{part}" for module in modules for part in _PARTS}
+    return {name: view.stored() for name, view in views.items() if name not in taken} | {
+        f"{module}.weight": _matrix(module, views, packing) for module in modules
+    }
+
+
+def _matrix(module: str, views: Mapping[str, View], packing: Packing) -> Stored:
+    for part in _PARTS[:3]:
+        if len(getattr(views.get(f"{module}.{part}"), "shape", ())) != 2:
+            raise SourceError(f"the checkpoint has {module}.qweight, but no matrix {module}.{part}")
+    words, zeros, scales = (views[f"{module}.{part}"] for part in _PARTS[:3])
+    bits, is_awq = packing.bits, packing.quant_method == "awq"
+    count, width = (
+        scales.shape[1],
+        words.shape[0] * (1 if is_awq else 32) // (1 if is_awq else bits),
+    )
+    group = packing.group_size if packing.group_size > 0 else width
+    groups, across = -(-width // max(group, 1)), count * bits / 32
+    expected = (across if is_awq else count), (groups, across), groups, "I32", "I32"
+    if (words.shape[1], zeros.shape, scales.shape[0], words.dtype, zeros.dtype) != expected or (
+        is_awq and bits != 4
+    ):
+        raise SourceError(
+            f"the shapes of {module}'s qweight, qzeros and scales do not suit "
+            f"{packing.quant_method} with {bits} bits in groups of {group}"
+        )
+
+    def by_output(view: View, rows: slice) -> Array:
+        """Every 32 outputs are `bits` whole words."""
+        first, stop = rows.start // 32, min(-(-rows.stop // 32) * bits, view.shape[1])
+        codes = unpack_bits(view.raw[:, first * bits : stop], bits)
+        if is_awq:
+            codes = codes.reshape(len(codes), -1, 2, 4).swapaxes(2, 3).reshape(len(codes), -1)
+        return codes[:, rows.start - first * 32 : rows.stop - first * 32].T
+
+    # The first GPTQ format stores each zero less one.
+    lowered = not is_awq and packing.checkpoint_format == "gptq"
+    return integer_matrix(
+        module,
+        (count, width),
+        bits,
+        group,
+        lambda r: (
+            by_output(words, r) if is_awq else unpack_bits(words.raw[:, r.start : r.stop].T, bits)
+        ),
+        lambda r: scales.floats((slice(None), slice(r.start, r.stop))).T,
+        lambda r: by_output(zeros, r) + np.uint8(lowered) & (1 << bits) - 1,
+        _order(views.get(f"{module}.g_idx"), width, group),
+    )
+
+
+def _order(view: View | None, width: int, group: int) -> Array | None:
+    """The inputs sorted by their groups, unless they are so already."""
+    if view is None:
+        return None
+    groups, plain = view.raw[...], np.arange(width) // group
+    if groups.shape != plain.shape or not np.array_equal(np.sort(groups), plain):
+        raise SourceError(f"{view.name} does not put {width} inputs into groups of {group}")
+    return None if np.array_equal(groups, plain) else np.argsort(groups, kind="stable")
