@@ -71,8 +71,8 @@ def _measure(model: Model, prose: str, settings: Settings) -> list[Point]:
         points.append(score(PLAIN, "int4", plain))
         for peer in points[:2]:
             began = perf_counter()
-            options = {"quant": None, "calibrate": True, "size": peer.size}
-            with start(LMCAST, model, "", WINDOW, settings, **options) as mixed:
+            options = {"calibrate": True, "size": peer.size}
+            with start(LMCAST, model, "int4", WINDOW, settings, **options) as mixed:
                 seconds, mixed.name = perf_counter() - began, "mixed"
                 points.append(ours := score(CALIBRATED, f"as {peer.label}", mixed))
                 speeds = race([plain, mixed], DECODE, settings.repetitions)

@@ -93,6 +93,7 @@ def write_blocky(path, types=None, architecture="llama", split_max_tensors=0, **
     for (name, count), type in zip(rows.items(), cycle(types or ALL_TYPES.split()), strict=False):
         tensors[f"{name}.weight"] = random_blocks(type, count, 256, list(name.encode())), type
     metadata = _text_keys(architecture, config) | changes
+    metadata = {key: value for key, value in metadata.items() if value is not None}
     return write_gguf(path, architecture, metadata, tensors, split_max_tensors=split_max_tensors)
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.read import DamagedBundle, looks_like_bundle, open_bundle
@@ -13,6 +14,9 @@ from lmcast.runtime.model import Model
 from lmcast.runtime.own_text import sample
 from lmcast.runtime.runner import Runner
 from lmcast.units import in_units, read_size
+
+if TYPE_CHECKING:
+    from lmcast.sources import Checkpoint
 
 
 def compile(
@@ -29,17 +33,10 @@ def compile(
     from lmcast.bundle.write import check_destination
     from lmcast.compiler.options import read_options
     from lmcast.compiler.pipeline import compile_bundle
-    from lmcast.sources import open_source
 
     chosen, destination = read_options(options), Path(output).expanduser()
-    if looks_like_bundle(Path(source).expanduser()):
-        raise UsageError(
-            f"{source} is a bundle already; compile takes the checkpoint that it came from"
-        )
-    check_destination(destination)
-    compile_bundle(
-        open_source(source_name(source), chosen.mmproj), destination, chosen, progress, sample
-    )
+    check_destination(destination, chosen.recipe)
+    compile_bundle(checkpoint_of(source, chosen.mmproj), destination, chosen, progress, sample)
     return destination
 
 
@@ -75,9 +72,9 @@ def open_runner(
 
     chosen = read_options(options)
     try:
-        return start(cached_bundle(source_name(model), chosen, progress, sample))
+        return start(cached_bundle(_name(model), chosen, progress, sample))
     except DamagedBundle:
-        return start(cached_bundle(source_name(model), chosen, progress, sample, rebuild=True))
+        return start(cached_bundle(_name(model), chosen, progress, sample, rebuild=True))
 
 
 def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) -> Manifest:
@@ -92,14 +89,22 @@ def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) ->
     from lmcast.sources import open_outline
 
     chosen = read_options(options)
-    checkpoint = open_outline(source_name(model), chosen.mmproj)
+    checkpoint = open_outline(_name(model), chosen.mmproj)
     if chosen.size:
         message = "a plan spreads --size evenly; compile measures where the bytes help most"
         warnings.warn(message, stacklevel=1)
     return describe(checkpoint, plan_within_memory(checkpoint, chosen))
 
 
-def source_name(source: str | os.PathLike[str]) -> str | Path:
+def checkpoint_of(source: str | os.PathLike[str], mmproj: Path | None) -> "Checkpoint":
+    from lmcast.sources import open_source
+
+    if looks_like_bundle(Path(source).expanduser()):
+        raise UsageError(f"{source} is a bundle already; give the checkpoint that it came from")
+    return open_source(_name(source), mmproj)
+
+
+def _name(source: str | os.PathLike[str]) -> str | Path:
     """Only a string can be a Hugging Face id."""
     return source if isinstance(source, str) else Path(source)
 

@@ -20,6 +20,11 @@ _MARKED_ENCODINGS = {
 }
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With the home folder for a leading `~`, if there is such a user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: Path, error: type[LmcastError]) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with LF line ends."""
     try:

@@ -4,6 +4,8 @@ from lmcast import UsageError
 from lmcast.compiler.options import read_options
 from tests.graphs import lowered
 
+pytestmark = pytest.mark.filterwarnings("ignore:--quant applies only")
+
 RECIPE = """version = 1
 quant = "int4"
 group = 64
@@ -37,6 +39,9 @@ def test_later_lines_and_given_options_win(tiny, tmp_path, encoding):
         ("up_proj.", "up_prj.", "nearest name is 'model.layers.0.mlp.up_proj.weight'"),
         ('"*.mlp.*"', "lm_head.weight", "lm_head needs quotes"),
         ("[formats]", "[formats", "not valid TOML.*line 7"),
+        ('"*.mlp.*" = "int5"', 'kv = "f16"', "kv is an option, and belongs above"),
+        ('"texts/é.txt"', "3", r"calibrate is 3 \(expected a file's path"),
+        ("texts/", "C:\\Users\\", "single quotes"),
         ("version = 1", "version = 2", "version 2"),
     ],
 )

@@ -153,8 +153,14 @@ def test_a_sized_bundle_fits_and_its_recipe_gives_it_again(tiny, tmp_path, cli):
     assert "Calibrating" in result.stderr
     assert 0.98 * size < (first / "weights.bin").stat().st_size <= size
     assert len(open_bundle(first).manifest.matrix_formats) > 1
-    second = lmcast.compile(tiny, tmp_path / "second", recipe=first / "recipe.toml", batch=1)
-    assert (second / "weights.bin").read_bytes() == (first / "weights.bin").read_bytes()
+
+    weights, recipe = (first / "weights.bin").read_bytes(), first / "recipe.toml"
+    recipe.write_text(edited := "# Mine.\n" + recipe.read_text())
+    lmcast.load(first).close()
+    with pytest.raises(UsageError, match=r"recipe\.toml, which is edited"):
+        lmcast.compile(tiny, first)
+    lmcast.compile(tiny, first, recipe=recipe, batch=1)
+    assert ((first / "weights.bin").read_bytes(), recipe.read_text()) == (weights, edited)
 
 
 def test_a_size_that_cannot_be_met_is_refused_with_the_least_that_can(tiny):
@@ -178,7 +184,7 @@ def test_a_text_that_is_too_short_and_float_weights_are_refused(tiny, tmp_path):
     (text := tmp_path / "text.txt").write_text("Hello")
     with pytest.raises(UsageError, match="has 5 tokens"):
         lmcast.compile(tiny, tmp_path / "out", calibrate=text)
-    with pytest.raises(UsageError, match="rounds integer weights"):
+    with pytest.raises(UsageError, match="here none are"):
         lmcast.compile(tiny, tmp_path / "out", calibrate=True, quant="f16")
 
 

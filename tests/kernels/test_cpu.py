@@ -194,7 +194,8 @@ def test_row_kernels(table, format, vocabulary, width):
 @pytest.mark.parametrize("name", TABLES)
 def test_every_table_builds_with_its_real_instructions(tiny, name):
     table = TABLES[name]
-    codes = {c.name: c for c in (generate(r, table) for r in fuse(lowered(tiny, quant="int4")))}
+    graph = lowered(tiny, quant="int4", size="135kB")
+    codes = {c.name: c for c in (generate(r, table) for r in fuse(graph))}
     source = "".join(code.source for code in codes.values())
     unused = [primitive for primitive in table.instructions if primitive not in source]
     assert unused == []

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lmcast
-from lmcast import SourceError
+from lmcast import SourceError, UsageError
 from lmcast.sources import open_source
 from lmcast.sources.gguf.blocks import TYPES, Blocks
 from lmcast.sources.gguf.file import read_file
@@ -54,6 +54,30 @@ def test_only_finer_matrices_are_rounded_again_and_a_warning_says_so(mixed):
         constants = lowered(mixed, quant="int4").constants.values()
     for matrix in (c for c in constants if getattr(c.stored.format, "bits", 99) <= 4):
         assert matrix.type.format == matrix.stored.format
+
+
+def test_a_size_or_calibration_never_spoils_values_that_could_stay(tmp_path):
+    path = write_blocky(tmp_path / "m.gguf", ["Q4_0"])
+    constants = lowered(path, quant=None, size="1GB").constants.values()
+    assert {c.type.format.name for c in constants} == {"f32", "int4g32"}
+    with pytest.raises(UsageError, match="here none are"):
+        lmcast.compile(path, tmp_path / "out", calibrate=True)
+
+
+def test_ollamas_gemma_3_gets_its_ropes_from_other_keys(tmp_path):
+    keys = {"rope.global.freq_base": 900.0, "rope.local.freq_base": 50.0, "context_length": 1 << 17}
+    keys = {f"gemma3.{key}": value for key, value in (keys | {"rope.freq_base": None}).items()}
+    config = open_source(write_blocky(tmp_path / "m", architecture="gemma3", **keys)).config
+    assert list(config["rope_parameters"].values()) == [
+        {"rope_type": "linear", "rope_theta": 900, "factor": 8},
+        {"rope_type": "default", "rope_theta": 50},
+    ]
+
+
+def test_a_damaged_mmproj_beside_a_model_is_left_out(tmp_path):
+    (tmp_path / "mmproj-m.gguf").write_bytes(b"GGUF")
+    with pytest.warns(match="tower is left out: .*cut off"):
+        assert open_source(write_blocky(tmp_path / "m.gguf")).mmproj is None
 
 
 def test_splits_read_like_one_file_and_a_missing_one_is_named(mixed, tmp_path):

@@ -1,5 +1,7 @@
 """Files from `export`, read back as sources."""
 
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -148,6 +150,8 @@ def test_only_another_gguf_is_ever_replaced(tiny, tmp_path, cli):
     assert cli("export", tiny, "--format", "gguf", "-o", path).returncode == 0
     with pytest.raises(UsageError, match="the source itself"):
         export(path, path)
+    with pytest.raises(UsageError, match="is a folder"):
+        export(tiny, Path())
     with pytest.raises(UsageError, match="cannot write Q9"):
         export(tiny, path, "q9")
     assert notes.read_text() == "mine"

@@ -17,8 +17,8 @@ TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 RECIPE_FILE = "recipe.toml"
 
-# The `quant` of a bundle whose matrices have the formats in which the source stores them.
-KEPT = "source"
+# The `quant` of a bundle whose matrices keep the source's formats, or have a recipe's or a size's.
+KEPT, MIXED = "source", "mixed"
 
 # In the order in which the library takes them.
 BUFFERS = ("weights", "inputs", "outputs", "scratch", "state")

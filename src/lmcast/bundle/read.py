@@ -69,8 +69,9 @@ def open_bundle(folder: Path) -> Bundle:
     if content.get("xxh3") != layout.checksum(content):
         raise DamagedBundle(folder, f"{MANIFEST_FILE} does not match its checksum")
     for name, entry in manifest.files.items():
-        path = folder / name
-        if not path.is_file():
+        if name == layout.RECIPE_FILE:  # the user's to edit
+            continue
+        if not (path := folder / name).is_file():
             raise DamagedBundle(folder, f"{name} is missing")
         if (size := path.stat().st_size) != entry.size:
             with path.open("rb") as file:

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 import xxhash
 
-from lmcast.bundle.manifest import MANIFEST_FILE, File
+from lmcast.bundle.manifest import MANIFEST_FILE, RECIPE_FILE, File
 from lmcast.bundle.read import read_manifest
 from lmcast.errors import BundleError, UsageError
 
@@ -22,10 +22,10 @@ _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 @contextlib.contextmanager
-def publishing(destination: Path) -> Iterator[Path]:
+def publishing(destination: Path, recipe: Path | None = None) -> Iterator[Path]:
     """Gives an empty folder beside `destination`, which takes its place if the block succeeds."""
     destination = destination.resolve()
-    check_destination(destination)
+    check_destination(destination, recipe)
     destination.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_drafts(destination.parent)
     draft = Path(tempfile.mkdtemp(prefix=_DRAFTS, dir=destination.parent))
@@ -35,13 +35,14 @@ def publishing(destination: Path) -> Iterator[Path]:
             yield draft / "new"
             for path in (*(draft / "new").iterdir(), draft / "new"):
                 _sync(path)
-            check_destination(destination)
+            check_destination(destination, recipe)
             _replace(draft / "new", destination)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def check_destination(destination: Path) -> None:
+def check_destination(destination: Path, recipe: Path | None) -> None:
+    """An edited recipe may be in it only if that is the one in use, which the new bundle keeps."""
     if not destination.exists():
         return
     if not destination.is_dir():
@@ -50,7 +51,11 @@ def check_destination(destination: Path) -> None:
     if not names:
         return
     try:
-        own = {MANIFEST_FILE, *read_manifest(destination)["files"]}
+        files = read_manifest(destination)["files"]
+        own = {MANIFEST_FILE, *files}
+        if RECIPE_FILE in names & own and not holds_recipe(destination, recipe):
+            is_edited = describe(destination / RECIPE_FILE).model_dump() != files[RECIPE_FILE]
+            own -= {RECIPE_FILE} if is_edited else set()
     except (BundleError, KeyError, TypeError):
         raise UsageError(
             f"{destination} exists and is not a bundle, so it is left alone; "
@@ -58,9 +63,14 @@ def check_destination(destination: Path) -> None:
         ) from None
     if foreign := sorted(names - own):
         raise UsageError(
-            f"{destination} holds {foreign[0]}, which is not part of the bundle and would be lost; "
+            f"{destination} holds {foreign[0]}, which is edited or not part of the bundle, and "
+            "would be lost; "
             "move it away, or choose another output folder"
         )
+
+
+def holds_recipe(folder: Path, recipe: Path | None) -> bool:
+    return recipe is not None and recipe.resolve() == (folder / RECIPE_FILE).resolve()
 
 
 def describe(path: Path) -> File:

@@ -49,7 +49,10 @@ _COMPILE_OPTIONS = {
     ],
     "calibrate": Annotated[
         str | None,
-        Option(metavar="[FILE]", help="Round to suit a text. Without one, the model writes it."),
+        Option(
+            metavar="[FILE]",
+            help="Round to suit a text, or what the model writes. Put it after the model.",
+        ),
     ],
     "size": Annotated[
         str | None,

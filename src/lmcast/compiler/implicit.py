@@ -18,7 +18,7 @@ def cached_bundle(
 ) -> Path:
     """A bundle of this source's present files, from this compiler, for this CPU's instructions."""
     checkpoint = open_source(source, options.mmproj)
-    chosen = options.model_dump(mode="json", exclude={"jobs", "target"})
+    chosen = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
     inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text
     key = key_of(*inputs, options.table.name, compiler_digest())

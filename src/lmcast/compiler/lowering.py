@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lmcast.bundle.manifest import Images, Settings
+from lmcast.bundle.manifest import MIXED, Images, Settings
 from lmcast.compiler.options import Options
 from lmcast.compiler.weight_formats import Costs, Formats, weight_formats
 from lmcast.devices.cpu.plan import Plan, plan
@@ -86,6 +86,8 @@ def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) ->
 
     graphs = {**model.graphs, STEP: narrow(model.graphs[STEP])}
     formats = weight_formats(graphs, settings, options.formats, tuning.costs)
+    if options.formats or options.size:
+        settings = settings.model_copy(update={"quant": MIXED})
     for name, graph in graphs.items():
         graph = substitute(graph, tuning.constants)
         graphs[name] = quantise(graph, formats, settings.activations == "int8")

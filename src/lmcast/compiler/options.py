@@ -14,7 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    StrictBool,
+    PlainValidator,
     ValidationError,
     field_validator,
 )
@@ -23,6 +23,7 @@ from lmcast.bundle.manifest import KEPT, Settings
 from lmcast.compiler.recipe import read_recipe
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError, explain
+from lmcast.files import expanded
 from lmcast.formats import weight_format
 from lmcast.formats.paged import ELEMENTS
 from lmcast.kernels.tables import TABLES, Table
@@ -39,8 +40,18 @@ def _known_format(name: str) -> str:
     return name
 
 
+def _file(name: object) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError("expected a file's path")
+    return expanded(name).absolute()
+
+
+def _flag_or_file(value: object) -> bool | Path:
+    return value if isinstance(value, bool) else _file(value)
+
+
 Bytes = Annotated[int, BeforeValidator(read_size)]
-File = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+File = Annotated[Path, PlainValidator(_file)]
 
 
 class Options(BaseModel):
@@ -49,7 +60,8 @@ class Options(BaseModel):
     quant: Literal["f32", "f16", "bf16", "int8", "int6", "int5", "int4"] | None = None
     group: Literal[32, 64, 128] = 32
     activations: Literal["int8", "float"] = "int8"
-    calibrate: StrictBool | File = False
+    calibrate: Annotated[bool | Path, PlainValidator(_flag_or_file)] = False
+    recipe: File | None = None
     size: Bytes | None = None
     formats: dict[str, Annotated[str, AfterValidator(_known_format)]] = {}  # a recipe's
     mmproj: File | None = None
@@ -138,13 +150,15 @@ def read_options(given: Mapping[str, object]) -> Options:
     chosen = {name: value for name, value in given.items() if value is not None}
     if "formats" in chosen:
         raise UsageError("bad compile option: formats belongs in a recipe")
-    if (recipe := chosen.pop("recipe", None)) is not None:
-        if not isinstance(recipe, str | os.PathLike):
-            raise UsageError(f"bad compile option: recipe is {recipe!r}, and not a file's path")
-        written = read_recipe(Path(recipe).expanduser())
-        _checked(written, f"in the recipe {recipe},")
-        chosen = written | chosen
-    return _checked(chosen, "bad compile option:")
+    options = _checked(chosen, "bad compile option:")
+    if options.recipe is None:
+        return options
+    written = read_recipe(options.recipe)
+    if _checked(written, f"in the recipe {options.recipe},").recipe:
+        raise UsageError(f"the recipe {options.recipe} names another; a recipe stands alone")
+    if options.quant and written.get("formats"):
+        warnings.warn("--quant applies only where the recipe gives no format", stacklevel=1)
+    return _checked(written | chosen, "bad compile option:")
 
 
 def _checked(options: Mapping[str, object], opening: str) -> Options:
@@ -155,6 +169,8 @@ def _checked(options: Mapping[str, object], opening: str) -> Options:
     if isinstance(formats := options.get("formats"), dict):
         for name in (name for name, value in formats.items() if isinstance(value, dict)):
             raise UsageError(f"{opening} the name that begins with {name} needs quotes around it")
+        for name in (name for name in formats if name.replace("-", "_") in Options.model_fields):
+            raise UsageError(f"{opening} {name} is an option, and belongs above [formats]")
     try:
         return Options.model_validate(options)
     except ValidationError as cause:

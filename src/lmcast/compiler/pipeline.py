@@ -13,7 +13,7 @@ import numpy as np
 from lmcast.bundle import manifest as entries
 from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.write import describe as describe_file
-from lmcast.bundle.write import publishing
+from lmcast.bundle.write import holds_recipe, publishing
 from lmcast.compiler.budget import plan_within_memory
 from lmcast.compiler.cache import key_of
 from lmcast.compiler.describe import describe
@@ -24,14 +24,14 @@ from lmcast.compiler.recipe import recipe_text
 from lmcast.compiler.toolchain import find_toolchain
 from lmcast.compiler.tuning import Tuner, open_tuner
 from lmcast.compiler.tuning.text import BATCH, FileText, OwnText, Sampler
-from lmcast.compiler.weight_formats import ladder
+from lmcast.compiler.weight_formats import ladder, require_rounding
 from lmcast.devices.cpu import host, library
 from lmcast.devices.cpu.check import KernelCheck
 from lmcast.devices.cpu.plan import Launch, Plan
 from lmcast.devices.cpu.weights import Slab, all_slabs
-from lmcast.errors import LmcastError, UsageError
+from lmcast.errors import LmcastError
 from lmcast.files import writing
-from lmcast.formats import Grouped
+from lmcast.ir.graph import STEP
 from lmcast.ir.leaves import Constant
 from lmcast.kernels.tables import Table
 from lmcast.sources import Checkpoint
@@ -42,8 +42,8 @@ def compile_bundle(
 ) -> None:
     workers = Workers(options.jobs or host.default_threads(), show)
     planned, tuning = plan_within_memory(checkpoint, options), UNTUNED  # refusals come first
-    if options.calibrate and not any(isinstance(f, Grouped) for f in planned.formats.values()):
-        raise UsageError("--calibrate rounds integer weights, and these options give none")
+    if options.calibrate:
+        require_rounding(planned.plan.graphs[STEP], planned.formats)
     with writing(destination), contextlib.ExitStack() as stack:
         if options.size or options.calibrate:
             tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
@@ -53,10 +53,12 @@ def compile_bundle(
                 formats = lower(checkpoint, options, tuning).formats
                 tuning = Tuning(tuning.costs, stack.enter_context(tuner.calibrated(formats)))
             planned = plan_within_memory(checkpoint, options, tuning)
-        with publishing(destination) as folder:
+        with publishing(destination, options.recipe) as folder:
             if options.size:
                 recipe = _recipe(options, planned, tuning)
                 (folder / entries.RECIPE_FILE).write_text(recipe, encoding="utf-8")
+            elif holds_recipe(destination, options.recipe):
+                shutil.copy(destination / entries.RECIPE_FILE, folder)
             _require_room(folder, planned.plan.sizes["weights"], destination)
             _write_bundle(checkpoint, planned, folder, workers)
 
@@ -140,7 +142,8 @@ def _check_kernels(planned: Plan, folder: Path, library_file: str, workers: Work
 
 def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
     if not (tokenizer := checkpoint.tokenizer):
-        message = f"{checkpoint.name} has no tokenizer.json, so the bundle takes only token ids"
+        lacks = "vocabulary" if Path(checkpoint.name).is_file() else "tokenizer.json"
+        message = f"{checkpoint.name} has no {lacks}, so the bundle takes only token ids"
         warnings.warn(message, stacklevel=1)
         return
     (folder / entries.TOKENIZER_FILE).write_bytes(tokenizer.definition.encode())

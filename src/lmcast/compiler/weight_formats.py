@@ -2,10 +2,13 @@
 
 import difflib
 import heapq
+import math
 import re
 import statistics
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeAlias
 
 from lmcast.bundle.manifest import KEPT, Settings
@@ -24,6 +27,13 @@ Formats: TypeAlias = dict[str, WeightFormat]
 Costs: TypeAlias = Mapping[str, Mapping[str, float]]
 
 _DEFAULTS = {STEP: choose.step_formats, TOWER: choose.tower_formats, CROSS: choose.wide_formats}
+
+
+@dataclass(frozen=True)
+class _Rung:
+    format: Grouped
+    size: int
+    cost: float
 
 
 def ladder(group: int) -> list[Grouped]:
@@ -51,7 +61,14 @@ def weight_formats(
         free = [constants[name] for name in choose.matrices(graphs[STEP]) if name not in pinned]
         others = (op for op in constants.values() if op not in free)
         taken = sum(_bytes(op, formats.get(op.name)) for op in others)
-        formats |= _spend(settings.size, taken, free, ladder(settings.group), costs)
+        choices = _rungs(free, ladder(settings.group), costs)
+        if (least := taken + sum(rungs[0].size for rungs in choices.values())) > settings.size:
+            named = f", with the {len(pinned)} matrices that the recipe fixes," * bool(pinned)
+            raise UsageError(
+                f"the weights cannot fit --size {settings.size:,}: at their smallest{named} they "
+                f"take {least:,} bytes; raise --size to at least that"
+            )
+        formats |= _spend(settings.size - least, choices)
     remedy = "with no --quant, --size, --calibrate or recipe they keep their form"
     warn_of_second_rounding(constants, formats, remedy)
     return formats
@@ -86,48 +103,60 @@ def _bytes(constant: Constant, format: WeightFormat | None) -> int:
     return aligned(Panels(format, *inner).size(count) if format else F32.row_bytes(count))
 
 
-def _spend(
-    size: int, taken: int, matrices: list[Constant], rungs: list[Grouped], costs: Costs
-) -> Formats:
-    """From the lowest rung, always take the step that lowers the KL most for each byte."""
-    sizes = [[_bytes(matrix, rung) for rung in rungs] for matrix in matrices]
-    if (left := size - (least := taken + sum(each[0] for each in sizes))) < 0:
-        raise UsageError(
-            f"the weights cannot fit --size {size:,}: even in {rungs[0].name} they take "
-            f"{least:,} bytes; raise --size to at least that"
-        )
-    prices, heights = _prices(matrices, rungs, costs), [0] * len(matrices)
+def _spend(left: int, choices: Mapping[str, list[_Rung]]) -> Formats:
+    """From the lowest rungs, always take the step that lowers the KL most for each byte."""
+    heights = dict.fromkeys(choices, 0)
+    offers: list[tuple[float, str, int]] = []
 
-    def offer(index: int) -> tuple[float, int, int]:
-        at = heights[index]
-        extra = sizes[index][at + 1] - sizes[index][at]
-        return (prices[index][at + 1] - prices[index][at]) / extra, index, extra
+    def offer(name: str) -> None:
+        for now, then in pairwise(choices[name][heights[name] :][:2]):
+            extra = then.size - now.size
+            heapq.heappush(offers, ((then.cost - now.cost) / extra, name, extra))
 
-    offers = sorted(map(offer, range(len(matrices))))
+    for name in choices:
+        offer(name)
     while offers:
-        _, index, extra = heapq.heappop(offers)
+        _, name, extra = heapq.heappop(offers)
         if extra <= left:
             left -= extra
-            heights[index] += 1
-            if heights[index] < len(rungs) - 1:
-                heapq.heappush(offers, offer(index))
-    return {matrix.name: rungs[height] for matrix, height in zip(matrices, heights, strict=True)}
+            heights[name] += 1
+            offer(name)
+    return {name: choices[name][height].format for name, height in heights.items()}
 
 
-def _prices(matrices: list[Constant], rungs: list[Grouped], costs: Costs) -> list[list[float]]:
+def _rungs(
+    matrices: list[Constant], formats: list[Grouped], costs: Costs
+) -> dict[str, list[_Rung]]:
     """A matrix that was not measured counts as a typical one. A bit takes ¾ off the error."""
-    counts = {matrix.name: matrix.stored.shape[0] * matrix.stored.shape[1] for matrix in matrices}
-    measured = counts.keys() & costs.keys()
+    counts = {matrix.name: math.prod(matrix.stored.shape) for matrix in matrices}
+    measured, found = counts.keys() & costs.keys(), {}
     typical = {
-        rung: statistics.median(
-            [costs[m][rung.name] / counts[m] for m in measured] or [4**-rung.bits]
-        )
-        for rung in rungs
+        f.name: statistics.median([costs[m][f.name] / counts[m] for m in measured] or [4**-f.bits])
+        for f in formats
     }
-    return [
-        [costs[name][rung.name] if name in costs else typical[rung] * count for rung in rungs]
-        for name, count in counts.items()
-    ]
+    for matrix in matrices:
+        name, own = matrix.name, matrix.stored.format
+        prices = costs.get(name) or {f: cost * counts[name] for f, cost in typical.items()}
+        found[name] = [_Rung(f, _bytes(matrix, f), prices[f.name]) for f in formats]
+        if isinstance(own, Grouped):  # nothing is better than the values that it has
+            top = _Rung(own, _bytes(matrix, own), 0)
+            lower = (r for r in found[name] if r.format.bits < own.bits and r.size < top.size)
+            found[name] = [*lower, top]
+    return found
+
+
+def rounded_to(matrix: Constant, formats: Mapping[str, WeightFormat]) -> Grouped | None:
+    """Its format, if that is an integer one and its values are not in it yet."""
+    format = formats.get(matrix.name)
+    return format if isinstance(format, Grouped) and format != matrix.stored.format else None
+
+
+def require_rounding(graph: Graph, formats: Formats) -> None:
+    if not any(rounded_to(constant, formats) for constant in graph.constants.values()):
+        raise UsageError(
+            "--calibrate chooses how weights are rounded to integers, and here none are: each "
+            "is a float, or keeps its source's values. Ask for fewer bits, or leave it out"
+        )
 
 
 def warn_of_second_rounding(

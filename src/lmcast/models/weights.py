@@ -87,7 +87,7 @@ class Weights:
         }
         if len(layers) != expected:
             raise SourceError(
-                f"config.json has num_hidden_layers = {expected}, "
+                f"the config has num_hidden_layers = {expected}, "
                 f"but the checkpoint holds the tensors of {len(layers)} layers"
             )
 

@@ -28,7 +28,7 @@ def open_source(source: str | Path, mmproj: Path | None = None, whole: bool = Tr
 def open_outline(source: str | Path, mmproj: Path | None = None) -> Checkpoint:
     """A source or a config file, to be planned. Weights are used only if they are at hand."""
     path = Path(source).expanduser()
-    if not path.is_dir() and (path.suffix == ".json" or (path.exists() and not find_gguf(path))):
+    if not path.is_dir() and (path.suffix == ".json" or _is_other_file(path)):
         config = read_json(path, SourceError)
         return Checkpoint(str(path.resolve()), None, "", config, None, (), lambda: None)
     checkpoint = open_source(source, mmproj, whole=False)
@@ -37,3 +37,7 @@ def open_outline(source: str | Path, mmproj: Path | None = None) -> Checkpoint:
     except SourceError:
         tensors = None
     return replace(checkpoint, open_tensors=lambda: tensors)
+
+
+def _is_other_file(path: Path) -> bool:
+    return path.exists() and path.suffix != ".onnx" and not find_gguf(path)

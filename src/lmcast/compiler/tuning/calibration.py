@@ -7,11 +7,12 @@ from lmcast.compiler.tuning.journal import Journal
 from lmcast.compiler.tuning.rounding import Feedback, round_with_feedback
 from lmcast.compiler.tuning.scaling import column_gains, makers
 from lmcast.compiler.tuning.stages import Pass, Stage, constant_of
-from lmcast.formats import Array, Coded, Grouped, Stored, WeightFormat
+from lmcast.compiler.weight_formats import rounded_to
+from lmcast.formats import F32, Array, Coded, Grouped, Stored, WeightFormat
 from lmcast.ir.tensor import Tensor
 
 # Rows that one task rounds: enough that NumPy's time for each call is small beside the work.
-_ROWS = 4096
+_ROWS = 2560
 
 
 def calibrate(run: Pass, formats: Mapping[str, WeightFormat]) -> dict[str, Stored]:
@@ -36,12 +37,8 @@ def calibrate(run: Pass, formats: Mapping[str, WeightFormat]) -> dict[str, Store
 def _targets(stage: Stage, formats: Mapping[str, WeightFormat]) -> dict[Tensor, Grouped]:
     """The matrices that are to be rounded."""
     matrices = (t.inputs[1] for matmuls in stage.matmuls.values() for t in matmuls)
-    return {
-        matrix: format
-        for matrix in matrices
-        if isinstance(format := formats[constant_of(matrix).name], Grouped)
-        and format != constant_of(matrix).stored.format
-    }
+    found = ((matrix, rounded_to(constant_of(matrix), formats)) for matrix in matrices)
+    return {matrix: format for matrix, format in found if format}
 
 
 def _scaled_inputs(stage: Stage, targets: Mapping[Tensor, Grouped]) -> dict[Tensor, list[Tensor]]:
@@ -84,7 +81,8 @@ def _round(
         return round_with_feedback(rows, targets[matrix], feedback[source[matrix]])
 
     tasks = [(matrix, start) for matrix in targets for start in range(0, matrix.dim(0), _ROWS)]
-    done = dict(zip(tasks, run.parallel(round_rows, tasks), strict=True))
+    memory = 4 * F32.row_bytes(_ROWS * max((matrix.width for matrix in targets), default=0))
+    done = dict(zip(tasks, run.parallel(round_rows, tasks, memory), strict=True))
     arrays = {f"vector-{index}": constants[vector] for index, vector in enumerate(vectors)}
     for index, matrix in enumerate(targets):
         coded = Coded.joined([part for task, part in done.items() if task[0] is matrix])

@@ -77,7 +77,8 @@ def _measure(run: Pass, stage: Stage, formats: list[Grouped], calibrated: bool) 
         earlier = {x: gradients[x] for x in stage.inputs if x in gradients}
         return probes, earlier, {x: values[x] for x in stage.matmuls if calibrated}
 
-    probes, earlier, seen = zip(*run.parallel(backward, run.spans), strict=True)
+    memory = 3 * run.window_bytes(stage.tensors)  # values, gradients and their squares
+    probes, earlier, seen = zip(*run.parallel(backward, run.spans, memory), strict=True)
     joined = {x: np.concatenate([each[x] for each in earlier]) for x in earlier[0]}
     run.save(f"gradients-{stage.index}", stage.inputs, joined)
     feedback = {x: Feedback.of(np.concatenate([each[x] for each in seen])) for x in seen[0]}
@@ -92,7 +93,9 @@ def _measure(run: Pass, stage: Stage, formats: list[Grouped], calibrated: bool) 
         errors = (format.encode(rows, importance).decode() - rows for format in formats)
         return [np.square(error * gradients).sum(dtype=np.float64) for error in errors]
 
-    found = np.array(run.parallel(costs, range(len(uses)))).reshape(len(uses), len(formats))
+    found = np.array(run.parallel(costs, range(len(uses)), memory=0)).reshape(
+        len(uses), len(formats)
+    )
     return np.asarray(found / (2 * run.spans[-1].stop))
 
 

@@ -1,7 +1,7 @@
 """The float model cut at its layers, so that one is in memory at a time."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import TypeAlias, TypeVar
@@ -26,6 +26,9 @@ from lmcast.sources import Checkpoint
 Values: TypeAlias = dict[Tensor, Array]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# For the tasks that run at once, so that more cores do not mean more memory.
+_WORKING_MEMORY = 1 << 29
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +96,16 @@ class Pass:
         """Each window's rows, among those of all."""
         return [slice(*ends) for ends in pairwise([0, *accumulate(map(len, self.windows))])]
 
-    def parallel(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Threads that each have one BLAS thread share NumPy's other work too."""
-        with threadpool_limits(1):
-            return replace(self.workers, show=False).map("", work, list(items))
+    def parallel(
+        self, work: Callable[[Item], Result], items: Iterable[Item], memory: int
+    ) -> list[Result]:
+        """Each item needs so much `memory`. Cores that this leaves idle go to BLAS."""
+        jobs = max(1, min(self.workers.jobs, _WORKING_MEMORY // max(memory, 1)))
+        with threadpool_limits(self.workers.jobs // jobs):
+            return Workers(jobs).map("", work, list(items))
+
+    def window_bytes(self, tensors: Iterable[Tensor]) -> int:
+        return max(map(len, self.windows)) * sum(F32.row_bytes(t.width) for t in tensors)
 
     def save(self, entry: str, tensors: Sequence[Tensor], values: Mapping[Tensor, Array]) -> None:
         self.journal.save(entry, {str(i): values[t] for i, t in enumerate(tensors) if t in values})
@@ -128,7 +137,7 @@ class Pass:
             for tensor, room in found.items():
                 room[span] = values[tensor]
 
-        self.parallel(run, self.spans)
+        self.parallel(run, self.spans, self.window_bytes(tensors))
         if not all(np.isfinite(values).all() for values in found.values()):
             raise SourceError(
                 f"the float model gives NaN or infinity after {stage.index} of its layers; "

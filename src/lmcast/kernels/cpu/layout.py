@@ -47,9 +47,9 @@ class PackedBlock:
                 at += panels.field_bytes(field)
         return cls(format, fields, f.let("lines", at))
 
-    def prefetch_onward(self, f: Function) -> None:
+    def prefetch_onward(self, f: Function, distance: int = PREFETCH) -> None:
         for line in range(block_lines(self.format)):
-            f.prefetch(self.lines + (PREFETCH + line * LINE))
+            f.prefetch(self.lines + (distance + line * LINE))
 
     def vector(self, first: int, lanes: int) -> Unpacked:
         return self._unpacked(lambda pointer: (pointer + first).load(lanes))

@@ -106,10 +106,10 @@ class _Tiles:
     ) -> Iterator[tuple[int, list[Expr]]]:
         """The weights at each of `count` depths, from the start of a block."""
         blocks, lanes = [], self.table.lanes
-        for index in range(self.table.float_tile.panels):
+        for index in range(panels := self.table.float_tile.panels):
             at = panel + index * self.layout.panel_bytes
             blocks.append(PackedBlock.find(f, self.format, at, start // BLOCK))
-            blocks[-1].prefetch_onward(f)
+            blocks[-1].prefetch_onward(f, panels * self.layout.panel_bytes)  # in the next tile
         vectors = [blocks[column // PANEL].vector(column % PANEL, lanes) for column in self.columns]
         for k in range(count):
             part, within = divmod(k, self.format.group)

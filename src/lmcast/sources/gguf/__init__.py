@@ -78,7 +78,11 @@ def _tower_beside(model: File) -> File | None:
     found = (path for path in own.parent.glob("*mmproj*.gguf") if path.is_file() and path != own)
     for path in sorted(found, key=lambda path: (not label(path), path.stat().st_size, path)):
         if label(path) in ("", label(own)):
-            tower = read_file(path)
+            try:
+                tower = read_file(path)
+            except SourceError as error:
+                warnings.warn(f"the image tower is left out: {error}", stacklevel=1)
+                continue
             suits = PROJECTORS.get(projector_of(tower)) == model.architecture
             if suits and tower.get("clip.vision.projection_dim", int, width) == width:
                 if not label(path):

@@ -1,7 +1,9 @@
 """A text model's config, from a GGUF's metadata and from which tensors it has."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from lmcast.sources.gguf.file import File
@@ -74,7 +76,7 @@ def text_config(file: File) -> Fields:
             f"the architecture {file.architecture!r} is not supported; "
             f"lmcast reads: {', '.join(_FAMILIES)}"
         )
-    keys = _Keys(file)
+    keys = _Keys(_respelt(file))
     if not keys.count("attention.causal", True):
         file.fail("attention is not causal, and lmcast compiles only models that generate text")
     is_tied = "output.weight" not in file.tensors
@@ -98,8 +100,26 @@ def text_config(file: File) -> Fields:
     return shared | _FAMILIES[file.architecture](keys, shared)
 
 
+def _respelt(file: File) -> File:
+    """Ollama's Gemma 3 has other keys for its RoPEs, and leaves out what all such models share."""
+    if file.architecture != "gemma3" or "gemma3.rope.freq_base" in file.metadata:
+        return file
+    keys = {
+        "rope.freq_base": file.get("gemma3.rope.global.freq_base", float, 1e6),
+        "rope.freq_base_swa": file.get("gemma3.rope.local.freq_base", float, 1e4),
+        "rope.scaling.factor": 8 if file.get("gemma3.context_length", int) >= 131_072 else 1,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+    return replace(file, metadata={f"gemma3.{k}": v for k, v in keys.items()} | dict(file.metadata))
+
+
 def _rope(keys: _Keys) -> Fields:
     """The defaults are llama.cpp's."""
+    if not keys.has("rope.freq_base"):
+        message = (
+            f"{keys.file.paths[0].name} has no rope.freq_base; taking 10000, as llama.cpp does"
+        )
+        warnings.warn(message, stacklevel=1)
     rope: Fields = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base", 10_000)}
     rope |= rotated_share(keys.count("rope.dimension_count", keys.head), keys.head)
     kind = keys.text("rope.scaling.type", "linear")

@@ -21,7 +21,7 @@ ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_to
 # A file names one or two end tokens, and often not the one that ends a turn.
 _ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
-    *("<end_of_turn>", "<turn|>", "<eos>", "<end_of_utterance>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<end_of_utterance>"),
 )
 
 
@@ -128,16 +128,17 @@ def _definition(file: File, style: str, tokens: list[str], special: dict[str, st
     label = f"{file.architecture} {file.get('general.name', str, '')}".lower()
     strips = style == "llama" and bool(re.search("phi-?3", label))
     marks = {Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED}
+    named = {*_ENDS, *special.values()}
     added = [
         {
             "id": id,
             "content": token,
-            "special": kinds[id] != Kind.USER_DEFINED or token in (*_ENDS, *special.values()),
+            "special": kinds[id] != Kind.USER_DEFINED or token in named,
             "rstrip": strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
         }
         | dict.fromkeys(("single_word", "lstrip", "normalized"), False)
         for id, token in enumerate(tokens)
-        if token and vocabulary[token] == id and (kinds[id] in marks or token in special.values())
+        if token and vocabulary[token] == id and (kinds[id] in marks or token in named)
     ]
     if file.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and "bos_token" in special:
         parts["post_processor"] = _opening(special["bos_token"], vocabulary)

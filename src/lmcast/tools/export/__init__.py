@@ -6,20 +6,19 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from lmcast.api import source_name
+from lmcast.api import checkpoint_of
 from lmcast.compiler.lowering import float_model
 from lmcast.compiler.options import Options, read_options
 from lmcast.compiler.pipeline import tuner_for
 from lmcast.compiler.progress import Workers
-from lmcast.compiler.weight_formats import warn_of_second_rounding
+from lmcast.compiler.weight_formats import require_rounding, warn_of_second_rounding
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError
 from lmcast.files import writing
-from lmcast.formats import Grouped, Stored
+from lmcast.formats import Stored
 from lmcast.ir.graph import STEP, TOWER
 from lmcast.models import named_tensors, read_config, read_vision
 from lmcast.runtime.own_text import sample
-from lmcast.sources import open_source
 from lmcast.tools.export.metadata import text_metadata
 from lmcast.tools.export.tensors import FILE_TYPES, TextTensors, tower_tensors
 from lmcast.tools.export.tower import tower_metadata
@@ -29,7 +28,7 @@ from lmcast.tools.export.writer import Contents, check_destination, write_files
 _BY_QUANT = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 # The other options shape a bundle.
-_OPTIONS = {"quant", "calibrate", "mmproj", "images", "jobs"}
+_OPTIONS = {"quant", "calibrate", "mmproj", "images", "jobs", "recipe"}
 
 
 def export_gguf(
@@ -38,12 +37,13 @@ def export_gguf(
     """Gives the model's file and, if it has a tower, that of the mmproj."""
     options = read_options(given)
     type = _file_type(type, options)
-    checkpoint = open_source(source_name(source), options.mmproj)
+    checkpoint = checkpoint_of(source, options.mmproj)
+    check_destination(output, checkpoint)
     config, vision = read_config(checkpoint), read_vision(checkpoint) if options.images else None
     model = text_metadata(config)
     tower = vision and tower_metadata(vision, config.hidden_size)
     paths = [output, output.with_name(f"mmproj-{output.name}")][: 1 + bool(tower)]
-    for path in paths:
+    for path in paths[1:]:
         check_destination(path, checkpoint)
     metadata = model.metadata | vocabulary_metadata(checkpoint, config, model.architecture)
 
@@ -58,8 +58,7 @@ def export_gguf(
     with writing(output), contextlib.ExitStack() as stack:
         calibrated: Mapping[str, Stored] = {}
         if options.calibrate:
-            if not any(isinstance(format, Grouped) for format in text.formats.values()):
-                raise UsageError(f"--calibrate rounds integer weights, and {type} has none")
+            require_rounding(graphs[STEP], text.formats)
             tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
             calibrated = stack.enter_context(tuner.calibrated(text.formats))
         metadata["general.file_type"] = FILE_TYPES[type]

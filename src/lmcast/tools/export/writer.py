@@ -15,7 +15,7 @@ from lmcast.errors import UsageError
 from lmcast.formats import Array, Stored
 from lmcast.sources import Checkpoint
 from lmcast.sources.gguf.blocks import TensorType
-from lmcast.sources.gguf.file import MAGIC
+from lmcast.sources.gguf.file import MAGIC, SPLIT
 
 _KINDS = {
     bool: gguf.GGUFValueType.BOOL,
@@ -53,16 +53,19 @@ def check_destination(path: Path, source: Checkpoint) -> None:
         raise UsageError(f"{path} is a folder; -o takes the name of the GGUF file")
     if not path.exists():
         return
-    if any(
-        name and Path(name).exists() and path.samefile(name)
-        for name in (source.name, source.mmproj)
-    ):
+    own = (Path(name) for name in (source.name, source.mmproj) if name)
+    if _unsplit(path) in map(_unsplit, own):
         raise UsageError(f"{path} is the source itself; choose another name")
     with path.open("rb") as file:
         if file.read(len(MAGIC)) not in (MAGIC, b""):
             raise UsageError(
                 f"{path} exists and is not a GGUF file, so it is left alone; choose another name"
             )
+
+
+def _unsplit(path: Path) -> Path:
+    """The same for every split of a model."""
+    return Path(SPLIT.sub("", str(path.resolve())))
 
 
 def write_files(files: Mapping[Path, Contents], workers: Workers) -> None:
