@@ -64,8 +64,7 @@ def check_destination(destination: Path, recipe: Path | None) -> None:
     if foreign := sorted(names - own):
         raise UsageError(
             f"{destination} holds {foreign[0]}, which is edited or not part of the bundle, and "
-            "would be lost; "
-            "move it away, or choose another output folder"
+            "would be lost; move it away, or choose another output folder"
         )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lmcast.bundle.manifest import MIXED, Images, Settings
 from lmcast.compiler.options import Options
@@ -64,6 +65,12 @@ class FloatModel:
     limits: Limits
     graphs: Mapping[str, Graph]
 
+    @property
+    def image_attention(self) -> Literal["causal", "both ways", "cross"]:
+        if self.vision and self.vision.config.crosses:
+            return "cross"
+        return "both ways" if self.limits.together else "causal"
+
 
 def float_model(checkpoint: Checkpoint, options: Options) -> FloatModel:
     config = read_config(checkpoint)
@@ -104,11 +111,7 @@ def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) ->
     images = vision and Images(
         placeholder=vision.config.image_token_id,
         filler=model.config.filler_token,
-        attention="cross"
-        if vision.config.crosses
-        else "both ways"
-        if limits.together
-        else "causal",
+        attention=model.image_attention,
         tiler=vision.tiler.model_dump(mode="json"),
     )
     return Lowered(graphs, capacities, settings, images or None, formats)
