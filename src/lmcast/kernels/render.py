@@ -22,7 +22,7 @@ def render(functions: Sequence[Function], table: Table) -> str:
     unit = _Unit(table)
     for function in functions:
         unit.function(function)
-    includes = [f"#include <{header}>" for header in ("stdint.h", *table.headers)]
+    includes = ["#include <stdint.h>", *table.prelude]
     sections = ["\n".join(includes), "\n".join(unit.types.values()), *unit.definitions.values()]
     return "\n\n".join(sections) + "\n"
 

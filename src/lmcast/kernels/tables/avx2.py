@@ -3,6 +3,20 @@
 from lmcast.kernels.tables.dot import PairDot
 from lmcast.kernels.tables.table import Table, Tile
 
+
+def intrinsics(*beyond_avx2: str) -> tuple[str, ...]:
+    """Parsing all of immintrin.h takes longer than most kernels do, so Clang gets only parts."""
+    parts = ("smm", "avx", "avx2", "f16c", "fma", *beyond_avx2)
+    return (
+        "#ifdef __clang__",
+        "#define __IMMINTRIN_H",
+        *(f"#include <{part}intrin.h>" for part in parts),
+        "#else",
+        "#include <immintrin.h>",
+        "#endif",
+    )
+
+
 AVX2 = Table(
     name="avx2",
     lanes=8,
@@ -14,7 +28,7 @@ AVX2 = Table(
     float_tile=Tile(rows=6, panels=1),
     machine="x86_64",
     features=("avx2", "fma", "f16c"),
-    headers=("immintrin.h",),
+    prelude=intrinsics(),
     vector_constraint="x",
     instructions={
         "fma_f32x8": "_mm256_fmadd_ps({0}, {1}, {2})",

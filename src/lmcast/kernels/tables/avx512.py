@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lmcast.kernels.tables.avx2 import AVX2
+from lmcast.kernels.tables.avx2 import AVX2, intrinsics
 from lmcast.kernels.tables.dot import PairDot, QuadDot
 from lmcast.kernels.tables.table import Table, Tile
 
@@ -27,7 +27,7 @@ AVX512 = Table(
     float_tile=Tile(rows=12, panels=2),
     machine="x86_64",
     features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
-    headers=("immintrin.h",),
+    prelude=intrinsics("avx512f", "avx512bw"),
     vector_constraint="v",
     instructions={
         **_SHARED,
@@ -43,6 +43,7 @@ AVX512_VNNI = replace(
     # 16 integer sums, with the float sums in memory. A batch of eight is one tile.
     integer_tile=Tile(rows=8, panels=2),
     features=(*AVX512.features, "avx512vnni"),
+    prelude=intrinsics("avx512f", "avx512bw", "avx512vnni"),
     instructions={
         **_SHARED,
         "quad_sums_i32x16": "_mm512_dpbusd_epi32((__m512i){0}, (__m512i){1}, (__m512i){2})",

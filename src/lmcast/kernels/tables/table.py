@@ -25,7 +25,7 @@ class Table:
     l1_bytes: int = 32 << 10  # the smallest data cache among the CPUs that have these instructions
     machine: str | None = None  # None: whichever machine compiles
     features: tuple[str, ...] = ()  # as the compiler's -m flags spell them
-    headers: tuple[str, ...] = ()
+    prelude: tuple[str, ...] = ()  # the lines of C that declare the instructions
     vector_constraint: str | None = None  # a vector register, in inline assembly
     instructions: Mapping[str, str] = field(default_factory=dict)  # C for a primitive, by name
 
@@ -36,7 +36,7 @@ class Table:
             name=f"{self.name}-emulated",
             machine=None,
             features=(),
-            headers=(),
+            prelude=(),
             vector_constraint=None,
             instructions={},
         )
