@@ -7,7 +7,7 @@ from typing import Literal
 
 from lmcast.bundle.manifest import MIXED, Images, Settings
 from lmcast.compiler.options import Options
-from lmcast.compiler.weight_formats import Costs, Formats, weight_formats
+from lmcast.compiler.weight_formats import Costs, weight_formats
 from lmcast.devices.cpu.plan import Plan, plan
 from lmcast.formats import Stored
 from lmcast.ir.check import check_graph
@@ -16,6 +16,7 @@ from lmcast.ir.tensor import Capacity
 from lmcast.models import Vision, build_graphs, read_config, read_vision
 from lmcast.models.config import Config
 from lmcast.models.state import Limits
+from lmcast.passes.choose_formats import Formats
 from lmcast.passes.narrow import narrow
 from lmcast.passes.quantise import quantise, substitute
 from lmcast.sources import Checkpoint

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from lmcast.bundle.manifest import KEPT, Settings
+from lmcast.compiler.progress import Workers
 from lmcast.compiler.recipe import read_recipe
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError, explain
@@ -91,6 +92,9 @@ class Options(BaseModel):
         if self.target != "native":
             return TABLES[self.target]
         return next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
+
+    def workers(self, show: bool) -> Workers:
+        return Workers(self.jobs or host.default_threads(), show)
 
     def limits(
         self,

@@ -40,7 +40,7 @@ from lmcast.sources import Checkpoint
 def compile_bundle(
     checkpoint: Checkpoint, destination: Path, options: Options, show: bool, sample: Sampler
 ) -> None:
-    workers = Workers(options.jobs or host.default_threads(), show)
+    workers = options.workers(show)
     planned, tuning = plan_within_memory(checkpoint, options), UNTUNED  # refusals come first
     if options.calibrate:
         require_rounding(planned.plan.graphs[STEP], planned.formats)

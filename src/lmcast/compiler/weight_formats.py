@@ -19,9 +19,8 @@ from lmcast.formats.panels import Panels
 from lmcast.ir.graph import CROSS, STEP, TOWER, Graph
 from lmcast.ir.leaves import Constant
 from lmcast.passes import choose_formats as choose
+from lmcast.passes.choose_formats import Formats
 from lmcast.passes.plan_memory import aligned
-
-Formats: TypeAlias = dict[str, WeightFormat]
 
 # For each matrix and the name of each format, the KL divergence that rounding to it adds.
 Costs: TypeAlias = Mapping[str, Mapping[str, float]]

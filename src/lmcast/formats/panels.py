@@ -15,9 +15,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmcast.formats import Array, Coded, Grouped, WeightFormat
 from lmcast.formats.activations import BLOCK
-from lmcast.formats.grouped import Field
+from lmcast.formats.grouped import Coded, Field, Grouped
+from lmcast.formats.plain import Array, Plain
 
 PANEL = 16
 STEP = 4
@@ -84,7 +84,7 @@ def _blocks(field: Field) -> int:
 class Panels:
     """The layout of a matrix with rows of `depth` weights, one row for each output."""
 
-    format: WeightFormat
+    format: Plain | Grouped
     depth: int
 
     @property

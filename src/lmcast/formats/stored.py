@@ -12,13 +12,11 @@ import numpy as np
 
 from lmcast.errors import SourceError
 from lmcast.formats.grouped import Coded, Grouped
+from lmcast.formats.panels import PADDING
 from lmcast.formats.plain import Array, Plain
 
 # Values in a slab: 1 MiB of float32, so that NumPy's passes over it stay in the CPU's cache.
 _SLAB = 1 << 18
-
-# A slab is whole panels, and their padding comes only at the end.
-_SLAB_ROWS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +56,8 @@ class Stored:
         return values if self.order is None else values[:, np.argsort(self.order)]
 
     def slabs(self) -> Iterator[slice]:
-        """Small ranges that cover the first axis, so that it is never read all at once."""
-        step = max(1, _SLAB // math.prod(self.shape[1:]) // _SLAB_ROWS) * _SLAB_ROWS
+        """Small ranges of whole panels that cover it, so that it is never read all at once."""
+        step = max(1, _SLAB // math.prod(self.shape[1:]) // PADDING) * PADDING
         for start in range(0, self.shape[0], step):
             yield slice(start, min(start + step, self.shape[0]))
 

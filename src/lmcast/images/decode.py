@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from lmcast.errors import UsageError
-from lmcast.files import refuse_lfs_pointer
+from lmcast.files import expanded, refuse_lfs_pointer
 
 # Above the 16,320 × 12,240 of a 200-megapixel phone. Decoding takes 4 bytes a pixel, or more.
 MOST_PIXELS = 250_000_000
@@ -76,7 +76,7 @@ def _locate(source: object) -> tuple[str, Path | io.BytesIO | Image.Image]:
     if text[:8].lower().startswith(("http://", "https://")):
         raise UsageError("lmcast fetches no images; download it, and give its path or a data URL")
     if text[:5].lower() != "data:":
-        return text, Path(os.path.expanduser(text))  # noqa: PTH111  (never raises)
+        return text, expanded(text)
     header, _, data = text.partition(",")
     try:
         if header.lower().endswith(";base64"):

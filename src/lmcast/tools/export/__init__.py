@@ -10,9 +10,7 @@ from lmcast.api import checkpoint_of
 from lmcast.compiler.lowering import float_model
 from lmcast.compiler.options import Options, read_options
 from lmcast.compiler.pipeline import tuner_for
-from lmcast.compiler.progress import Workers
 from lmcast.compiler.weight_formats import require_rounding, warn_of_second_rounding
-from lmcast.devices.cpu import host
 from lmcast.errors import UsageError
 from lmcast.files import writing
 from lmcast.formats import Stored
@@ -53,7 +51,7 @@ def export_gguf(
     type = type or ("Q8_0" if parameters < 1e9 else "Q4_K_M")
     text = TextTensors(model, config, type, graphs[STEP], stored)
     warn_of_second_rounding(graphs[STEP].constants, text.formats, "F32 holds them exactly")
-    workers = Workers(options.jobs or host.default_threads(), show)
+    workers = options.workers(show)
 
     with writing(output), contextlib.ExitStack() as stack:
         calibrated: Mapping[str, Stored] = {}
