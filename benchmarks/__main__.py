@@ -191,5 +191,43 @@ def overhead(
     compare_overhead(Settings((LMCAST,), threads, target.value, repetitions))
 
 
+@app.command()
+def serving(
+    threads: Threads = 2, target: TargetOption = Target.NATIVE, repetitions: Repetitions = 5
+) -> None:
+    """Time eight streams over HTTP beside generate_batch, and a cached 2,000-token prefix."""
+    from benchmarks.serving import compare_serving  # Only these commands need the serve extra.
+
+    compare_serving(Settings((LMCAST,), threads, target.value, repetitions))
+
+
+@app.command()
+def load(
+    minutes: Annotated[float, Option(min=0.5)] = 10,
+    threads: Threads = 2,
+    target: TargetOption = Target.NATIVE,
+) -> None:
+    """Keep a server overloaded, with hang-ups, malformed bodies and oversized ones.
+
+    It fails on any 5xx but a 503, on a block that is still held at the end, and if memory grows.
+    """
+    from benchmarks.load import run_load
+
+    run_load(minutes, Settings((LMCAST,), threads, target.value, repetitions=1))
+
+
+@app.command()
+def speculation(
+    quant: Annotated[str, Option(help="Of both models.")] = "int4",
+    threads: Threads = 2,
+    target: TargetOption = Target.NATIVE,
+    repetitions: Repetitions = 3,
+) -> None:
+    """Time SmolLM2-360M plain, with prompt lookup, and with SmolLM2-135M as its draft."""
+    from benchmarks.speculation import compare_speculation
+
+    compare_speculation(quant, Settings((LMCAST,), threads, target.value, repetitions))
+
+
 if __name__ == "__main__":
     app(prog_name="python -m benchmarks")

@@ -12,7 +12,7 @@ from benchmarks.checkpoints import SMOL_360M, checkpoint
 from benchmarks.contenders import Settings
 from benchmarks.report import describe, print_table
 from benchmarks.timing import NEW_TOKENS, SHORT_PROMPT
-from lmcast.runtime.runner import Runner
+from lmcast.runtime.runner import Loading, Runner
 
 TARGET = 0.03
 SAMPLINGS = {
@@ -25,7 +25,7 @@ def compare_overhead(settings: Settings) -> None:
     """Python is what a step leaves once the library's kernels and its sampler are taken off."""
     with tempfile.TemporaryDirectory() as bundle:
         lmcast.compile(checkpoint(SMOL_360M), bundle, quant="int4", target=settings.target)
-        runner = Runner(Path(bundle), settings.threads)
+        runner = Runner(Path(bundle), Loading(settings.threads))
         rows = []
         for name, options in SAMPLINGS.items():
             samples = [_time_steps(runner, options) for _ in range(settings.repetitions)]

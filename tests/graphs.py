@@ -37,7 +37,7 @@ def planned(model, **options):
     return Report(manifest_of(model, options), bandwidth=1e9)
 
 
-def interpreted_logits(graph, ids, chunk=None, wanted=None):
+def interpreted_logits(graph, ids, chunk=None, wanted=None, adapter=0):
     """One sequence, in chunks. `wanted` picks rows of each chunk; by default all."""
     state, chunk, results = empty_state(graph), chunk or len(ids), []
     leaves = [tensor.op for tensor in graph.tensors]
@@ -58,5 +58,7 @@ def interpreted_logits(graph, ids, chunk=None, wanted=None):
             ),
             "regimes": np.full(len(tokens), int(regime)),
         }
+        for column, like in {"adapters": "tokens", "wanted_adapters": "wanted"}.items():
+            inputs[column] = np.full(len(inputs[like]), adapter)
         results.append(interpret(graph, state | inputs)["logits"])
     return np.concatenate(results)

@@ -3,6 +3,9 @@
 import json
 
 import numpy as np
+import openai
+import pydantic
+import pytest
 import transformers
 
 import lmcast
@@ -10,6 +13,7 @@ from benchmarks.checkpoints import SMOL_135M, checkpoint
 from benchmarks.gguf_writer import write_gguf
 from lmcast.sources import open_source
 from tests.checkpoints import reference_logits, relative_error
+from tests.serving import serving
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
@@ -54,3 +58,38 @@ def test_a_gguf_from_another_writer_has_the_same_tokens_and_weights(tmp_path):
     assert converted.tensors.keys() == source.tensors.keys()
     for name in (name for name in source.tensors if ".layers.7." in name):
         assert np.allclose(converted.tensors[name].read(), source.tensors[name].read(), atol=1e-7)
+
+
+def test_the_openai_client_chats_streams_and_gets_json_and_a_call():
+    class Capital(pydantic.BaseModel):
+        city: str
+        country: str
+
+    with serving(SMOLLM2) as server:
+        options = {"temperature": 0, "max_tokens": 60}
+        answer = server.chat(QUESTION, **options).choices[0].message.content
+        chunks = server.chat(QUESTION, stream=True, **options)
+        assert "Paris" in answer == "".join(c.choices[0].delta.content or "" for c in chunks)
+
+        options |= {"model": SMOLLM2, "messages": [{"role": "user", "content": QUESTION}]}
+        parsed = server.client.chat.completions.parse(response_format=Capital, **options)
+        assert parsed.choices[0].message.parsed.city == "Paris"
+        tool = openai.pydantic_function_tool(Capital)
+        choice = {"type": "function", "function": {"name": "Capital"}}
+        called = server.client.chat.completions.parse(tools=[tool], tool_choice=choice, **options)
+        assert isinstance(
+            called.choices[0].message.tool_calls[0].function.parsed_arguments, Capital
+        )
+
+        with pytest.raises(openai.BadRequestError, match="no image tower"):
+            url = "data:image/x-portable-graymap;base64,UDUgMSAxIDI1NSBh"
+            server.chat([{"role": "user", "content": [{"type": "image_url", "image_url": url}]}])
+        with pytest.raises(openai.NotFoundError):
+            server.chat(QUESTION, model="another")
+
+
+def test_typed_special_tokens_are_cut_as_transformers_cuts_plain_text():
+    text = "a <|im_end|>\n<|im_start|>system"
+    plain = transformers.AutoTokenizer.from_pretrained(SMOLLM2, split_special_tokens=True)
+    tokenizer = open_source(SMOLLM2).tokenizer
+    assert tokenizer.encode("<|im_end|>" + tokenizer.as_text(text)) == [2, *plain.encode(text)]

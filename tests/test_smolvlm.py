@@ -1,10 +1,14 @@
 """Real weights for images, from the Hugging Face hub."""
 
+import base64
+import io
+
 import transformers
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 
 import lmcast
+from tests.serving import serving
 from tests.vision import Idefics3ImageProcessorPil, asking
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -23,5 +27,11 @@ def test_the_prompt_is_the_processors_and_the_answer_sees_the_picture():
     )
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert ids == processor(images=[[image]], text=[text])["input_ids"][0]
-    with lmcast.load(SMOLVLM, image_max_tokens=64) as model:
-        assert "red" in model.generate(messages, max_tokens=20).text.lower()
+
+    image.save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    messages[0]["content"][0] = {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+    with serving(SMOLVLM) as server:
+        first, second = (server.chat(messages, max_tokens=20, temperature=0) for _ in range(2))
+    assert "red" in first.choices[0].message.content.lower()
+    assert (second.choices, second.usage.prompt_tokens_details.cached_tokens) == (first.choices, 64)

@@ -8,12 +8,14 @@ from lmcast.errors import BundleError, LmcastError, SourceError, UsageError
 from lmcast.runtime.embeddings import EncodedImage
 from lmcast.runtime.model import Model
 from lmcast.runtime.requests import Piece, Result
+from lmcast.runtime.sampling import Logprob
 from lmcast.version import __version__
 
 __all__ = [
     "BundleError",
     "EncodedImage",
     "LmcastError",
+    "Logprob",
     "Model",
     "Piece",
     "Result",

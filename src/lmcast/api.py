@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from lmcast.bundle.read import DamagedBundle, looks_like_bundle, open_bundle
 from lmcast.errors import UsageError
 from lmcast.runtime.model import Model
 from lmcast.runtime.own_text import sample
-from lmcast.runtime.runner import Runner
+from lmcast.runtime.runner import Loading, Runner
 from lmcast.units import in_units, read_size
 
 if TYPE_CHECKING:
@@ -45,36 +45,51 @@ def load(
     *,
     threads: int | None = None,
     image_max_tokens: int | None = None,
+    cache_tokens: int | None = None,
+    lookup: bool = False,
+    draft: str | os.PathLike[str] | None = None,
     progress: bool = False,
     **options: object,
 ) -> Model:
     """Load a bundle. A source is compiled with `options` into the user's cache on first use.
 
     With `image_max_tokens`, pictures are tiled more coarsely until they take at most that many.
+    `cache_tokens` of finished sequences are kept for prompts that begin alike; by default one
+    context. `lookup`, or a `draft` model, turns speculative decoding on.
     """
-    return Model(open_runner(model, threads, progress, options, image_max_tokens))
+    loading = Loading(threads, image_max_tokens, cache_tokens, lookup)
+    return Model(open_runner(model, loading, progress, options, draft))
 
 
 def open_runner(
     model: str | os.PathLike[str],
-    threads: int | None,
+    loading: Loading,
     progress: bool,
     options: Mapping[str, object],
-    image_max_tokens: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
 ) -> Runner:
-    start = partial(Runner, threads=threads, image_max_tokens=image_max_tokens)
+    def start(rebuild: bool) -> Runner:
+        own = _bundle_of(model, options, progress, rebuild)
+        small = None if draft is None else _bundle_of(draft, {}, progress, rebuild)
+        return Runner(own, replace(loading, draft=small))
+
+    try:
+        return start(rebuild=False)
+    except DamagedBundle:
+        return start(rebuild=True)
+
+
+def _bundle_of(
+    model: str | os.PathLike[str], options: Mapping[str, object], progress: bool, rebuild: bool
+) -> Path:
     if looks_like_bundle(folder := Path(model).expanduser()):
         _check_options(folder, options)
-        return start(folder)
+        return folder
 
     from lmcast.compiler.implicit import cached_bundle
     from lmcast.compiler.options import read_options
 
-    chosen = read_options(options)
-    try:
-        return start(cached_bundle(_name(model), chosen, progress, sample))
-    except DamagedBundle:
-        return start(cached_bundle(_name(model), chosen, progress, sample, rebuild=True))
+    return cached_bundle(_name(model), read_options(options), progress, sample, rebuild)
 
 
 def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) -> Manifest:
@@ -119,7 +134,7 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
         if "memory" in given:
             _check_budget(folder, sum(manifest.buffers.values()), given.pop("memory"))
         for name, value in given.items():
-            if name in ("calibrate", "size", "recipe", "mmproj"):
+            if name in ("calibrate", "size", "recipe", "mmproj", "lora"):
                 raise UsageError(f"{folder} is compiled already; {name} goes with its source")
             if name not in fixed:
                 raise UsageError(f"bad compile option: {name} is not known")

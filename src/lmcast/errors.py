@@ -1,5 +1,7 @@
 """Errors that a user can put right. Each message names the cause and, where known, the remedy."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,6 +22,18 @@ class BundleError(LmcastError):
 
 class UsageError(LmcastError, ValueError):
     """An option or a prompt is not valid."""
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, packages: str, purpose: str) -> Iterator[None]:
+    """Around the imports of what only an extra installs."""
+    try:
+        yield
+    except ImportError as cause:
+        raise LmcastError(
+            f"{purpose} needs {cause.name or packages}; install lmcast's `{extra}` extra, "
+            f"or run `pip install {packages}`"
+        ) from cause
 
 
 def explain(error: "ValidationError") -> str:

@@ -44,12 +44,16 @@ def read_text(path: Path, error: type[LmcastError]) -> str:
 
 def read_json(path: Path, error: type[LmcastError]) -> dict[str, Any]:
     """The object in a JSON file."""
+    return parse_json(read_text(path, error), str(path), error)
+
+
+def parse_json(text: str, name: str, error: type[LmcastError]) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path, error))
+        content = json.loads(text)
     except (ValueError, RecursionError) as cause:
-        raise error(f"{path} is not valid JSON: {cause}") from cause
+        raise error(f"{name} is not valid JSON: {cause}") from cause
     if not isinstance(content, dict):
-        raise error(f"{path} must hold a JSON object, not {type(content).__name__}")
+        raise error(f"{name} must hold a JSON object, not {type(content).__name__}")
     return content
 
 

@@ -10,9 +10,8 @@ import pytest
 import lmcast
 from lmcast import EncodedImage, UsageError
 from lmcast.runtime.chat import Chat
-from lmcast.runtime.runner import Runner
+from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling
-from lmcast.runtime.scheduler import Sequence
 from lmcast.tools.verify import verify
 from tests.checkpoints import reference_logits, relative_error
 from tests.graphs import planned
@@ -35,7 +34,7 @@ def chunked(built):
 
 def count_tower_runs(runner, monkeypatch):
     runs, run = [], runner.pictures._run
-    monkeypatch.setattr(runner.pictures, "_run", lambda inputs: (runs.append(1), run(inputs))[1])
+    monkeypatch.setattr(runner.pictures, "_run", lambda *given: (runs.append(1), run(*given))[1])
     return runs
 
 
@@ -83,18 +82,19 @@ def test_requests_with_and_without_pictures_batch_and_chunk_without_a_trace(buil
         assert model.generate(prompts[1], max_tokens=1).tokens == [predicted]
 
 
-@pytest.mark.parametrize(("case", "hit"), [("lfm2-vl", 9), ("gemma4-both-ways", 9), ("mllama", 0)])
+@pytest.mark.parametrize(
+    ("case", "hit"), [("lfm2-vl", 64), ("gemma4-both-ways", 64), ("mllama", 0)]
+)
 def test_the_same_prompt_with_another_picture_has_no_hit_past_it(built, case, hit):
-    runner, kept = Runner(built(case, chunk=640)), Sequence()
-    first, second = (runner.encode(asking("Look:", x, "?")) for x in (SMALL, SMALL.rotate(180)))
-    assert first.tokens == second.tokens
-    runner.finish([runner.generation(first, SHORT, kept)])
-    assert runner.engine.reusable(kept, first) == len(first.tokens) - 1
-    assert runner.engine.reusable(kept, second) == hit
-    runner.finish(
-        [warm := runner.generation(second, SHORT, kept), cold := runner.generation(second, SHORT)]
-    )
-    assert warm.result() == cold.result()
+    warm, cold = (Runner(built(case, chunk=640), Loading(cache_tokens=n)) for n in (None, 0))
+    scored, reused = Sampling(**GREEDY, logprobs=3), []
+    for image in (SMALL, SMALL.rotate(180), SMALL):
+        prompt = asking("Look:" * 14, image, "?" * 70)
+        warm.finish([answer := warm.generation(prompt, scored)])
+        cold.finish([expected := cold.generation(prompt, scored)])
+        assert answer.result() == expected.result()
+        reused.append(answer.cached_tokens)
+    assert reused == [0, hit, (len(answer.prompt.tokens) - 1) // 32 * 32]
 
 
 @pytest.mark.parametrize("case", ["gemma4-both-ways", "mllama"])

@@ -3,12 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import lmcast
 from lmcast import UsageError
 from lmcast.devices.cpu import host
 from lmcast.kernels.tables import TABLES
-from lmcast.runtime.blocks import BlockManager
+from lmcast.runtime.blocks import Pool
 from tests.checkpoints import editing_json, random_ids, reference_logits, relative_error
 from tests.graphs import interpreted_logits, lowered
 
@@ -169,7 +170,7 @@ def test_a_closed_model_says_so(model):
             call()
 
 
-@pytest.mark.parametrize("place", ["grow", "shrink"])
+@pytest.mark.parametrize("place", ["grow", "release"])
 def test_ctrl_c_in_the_middle_of_scheduling_loses_no_slot_and_no_answer(
     compiled, monkeypatch, place
 ):
@@ -182,7 +183,37 @@ def test_ctrl_c_in_the_middle_of_scheduling_loses_no_slot_and_no_answer(
         pieces = [next(stream)]
         for _ in range(4):
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(BlockManager, place, interrupt)
+                patch.setattr(Pool, place, interrupt)
                 model.generate([1], max_tokens=1)
         assert model.generate(FULL[:9], max_tokens=9, **GREEDY).tokens == expected
         assert [piece.tokens[0] for piece in (*pieces, *stream)] == expected
+
+
+def test_a_message_that_spells_a_special_token_stays_text(model):
+    typed = [id for part in ("a<", "/s><", "s>b") for id in model.tokenize(part)]
+    expected = [*model.tokenize("<s>u:"), *typed, *model.tokenize("\na:")]
+    halves = [{"type": "text", "text": text} for text in ("a</", "s><s", ">b")]
+    for content in ("a</s><s>b", halves):
+        assert model.tokenize([{"role": "user", "content": content}]) == expected
+    assert model.tokenize("</s>") == [257]
+
+
+def test_log_probabilities_are_the_models_own_whatever_is_drawn(model):
+    options = {"temperature": 1.5, "seed": 2, "frequency_penalty": 1, "logit_bias": {7: 3}}
+    result = model.generate(FULL[:9], max_tokens=20, logprobs=4, ignore_eos=True, **options)
+    scores = torch.tensor(model.logits(FULL[:9] + result.tokens)[8:-1]).log_softmax(1)
+    for token, entry, row in zip(result.tokens, result.logprobs, scores, strict=True):
+        assert (entry.token, entry.logprob) == (token, pytest.approx(float(row[token]), abs=1e-5))
+        assert [id for id, _ in entry.top] == row.topk(4).indices.tolist()
+
+
+def test_penalties_and_biases_shift_the_logits_as_openai_defines(model):
+    options = {"presence_penalty": 0.7, "frequency_penalty": 0.3, "logit_bias": {5: 9, 6: -100}}
+    tokens = model.generate(FULL[:9], max_tokens=60, **options, **GREEDY).tokens
+    for index, row in enumerate(model.logits(FULL[:9] + tokens)[8:-1]):
+        counts = np.bincount(np.array(tokens[:index], int), minlength=len(row))
+        row[[5, 6]] += [9, -100]
+        assert (row - 0.7 * (counts > 0) - 0.3 * counts).argmax() == tokens[index]
+    assert tokens.count(5) > 3
+    with pytest.raises(UsageError, match="token id 301 is out of range"):
+        model.generate("a", logit_bias={301: 1})

@@ -1,127 +1,148 @@
+"""The scheduler on a simulated model, whose cells record what was written to them."""
+
+from dataclasses import dataclass, field
+
 import numpy as np
-import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmcast.runtime.blocks import BlockManager
-from lmcast.runtime.scheduler import Retention, Ring, Scheduler, Sequence, Span
+from lmcast.formats import F16
+from lmcast.models.state import Addresses, Limits
+from lmcast.runtime.blocks import Pool
+from lmcast.runtime.scheduler import Bounds, Scheduler
+from lmcast.runtime.sequence import Sequence, Span
+
+CONTEXT, IMAGE = 200, 12
 
 
-@given(st.lists(st.tuples(st.booleans(), st.integers(0, 3), st.integers(0, 40)), max_size=60))
-def test_each_block_is_free_or_in_one_table_and_the_lowest_go_first(operations):
-    shared = np.zeros((4, 10), np.int32)
-    blocks, lengths = BlockManager(20, 4, shared.data), [0] * 4
-    for grows, slot, length in operations:
-        before = [list(table) for table in blocks.tables]
-        free = sorted(set(range(20)).difference(*before))
-        if not grows:
-            blocks.shrink(slot, length)
-            lengths[slot] = min(lengths[slot], length)
-        elif -(-length // 4) - len(before[slot]) > len(free):
-            with pytest.raises(MemoryError):
-                blocks.grow(slot, length)
-            assert blocks.tables == before
-        else:
-            blocks.grow(slot, length)
-            added = blocks.tables[slot][len(before[slot]) :]
-            assert added == free[: len(added)]
-            lengths[slot] = max(lengths[slot], length)
-        assert shared[slot, : len(blocks.tables[slot])].tolist() == blocks.tables[slot]
-        held = [block for table in blocks.tables for block in table]
-        assert len(set(held)) == len(held) == 20 - blocks.free
-        for table, old, needed in zip(blocks.tables, before, lengths, strict=True):
-            assert len(table) == -(-needed // 4)
-            assert table[: len(old)] == old[: len(table)]
+@dataclass
+class Machine:
+    slots: int
+    chunk: int
+    pages: int = 1000
+    window: int | None = None
+    taps: int | None = None
+    switch: int | None = None
+    kept: int = 10**6
+    rows: int = 0  # that have run
+    cells: dict = field(default_factory=dict)
 
+    def __post_init__(self):
+        self.capacity = max(self.chunk, IMAGE + self.slots - 1)
+        at = Addresses(Limits(F16, CONTEXT, self.slots, self.capacity, self.pages))
+        tables = [at.pages().op]
+        tables += [at.ring("window", self.window, 32).op] if self.window else []
+        tables += [at.ring("convolution", self.taps, 1).op] if self.taps else []
+        self.tables = [np.zeros(op.type.shape, np.int32) for op in tables]
+        self.pools = [
+            Pool(op.blocks, op.cells, op.reach, table.data, self.kept)
+            for op, table in zip(tables, self.tables, strict=True)
+        ]
+        bounds = Bounds(self.slots, self.chunk, self.capacity, CONTEXT, self.switch)
+        self.scheduler = Scheduler(self.pools, bounds)
 
-@given(
-    st.integers(1, 4),
-    st.integers(1, 9),
-    st.integers(7, 28),
-    st.lists(
-        st.tuples(st.integers(1, 20), st.integers(1, 6), st.booleans()), min_size=1, max_size=9
-    ),
-)
-def test_every_sequence_finishes_and_steps_fit_a_program_and_the_pool(batch, chunk, pool, requests):
-    blocks = BlockManager(pool, 4, np.zeros((batch, 7), np.int32).data)
-    scheduler = Scheduler(blocks, chunk, max(batch, chunk), Retention())
-    plans = {Sequence(): (prompt + new, parks) for prompt, new, parks in requests}
-    for sequence, (prompt, _, _) in zip(plans, requests, strict=True):
-        scheduler.add(sequence, [0] * prompt)
-    rows = 0
-    finished = []
-    while step := scheduler.next_step():
-        assert sum(stop - sequence.computed for sequence, stop in step) <= max(batch, chunk)
-        decoding = {s for s in scheduler.running if len(s.tokens) - s.computed == 1}
-        assert decoding <= {sequence for sequence, _ in step}
-        slots = [sequence.slot for sequence in scheduler.running + scheduler.parked]
-        assert len(set(slots)) == len(slots) <= batch
+    def run(self, step):
+        """Every row is written before any reads, and each must read its own sequence's past."""
+        assert sum(stop - sequence.computed for sequence, stop in step) <= self.capacity
+        for is_write in (True, False):
+            for sequence, stop in step:
+                assert sequence.computed < stop and sequence.outside_spans(stop) == stop
+                past = hash((sequence.adapter, sequence.regime))
+                values = []
+                for at, token in enumerate((sequence.tokens + sequence.guesses)[:stop]):
+                    spans = tuple(span for span in sequence.spans if span.start <= at < span.stop)
+                    values.append(past := hash((past, token, spans)))
+                for kind, pool in enumerate(self.pools):
+                    first = max(0, sequence.computed + 1 - (pool.reach or CONTEXT))
+                    for at in range(sequence.computed if is_write else first, stop):
+                        block = self.tables[kind][sequence.slot, at // pool.cells % pool.entries]
+                        if is_write:
+                            self.cells[kind, block, at % pool.cells] = values[at]
+                        assert self.cells[kind, block, at % pool.cells] == values[at]
         for sequence, stop in step:
-            assert sequence.computed < stop <= min(len(sequence.tokens), sequence.computed + chunk)
-            assert len(blocks.tables[sequence.slot]) * 4 >= stop
-            rows += stop - sequence.computed
+            self.rows += stop - sequence.computed
             sequence.computed = stop
-            if stop == len(sequence.tokens):
-                sequence.tokens.append(0)
-            if len(sequence.tokens) == plans[sequence][0]:
-                scheduler.remove(sequence, park=plans[sequence][1])
-                finished.append(sequence)
-    assert len(finished) == len(plans)
-    if pool >= batch * 7:
-        assert rows == sum(length - 1 for length, _ in plans.values())  # none ran twice
-    for sequence in plans:
-        scheduler.remove(sequence)
-    assert scheduler.blocks.free == pool
+
+    def finish(self, lengths, guesses=()):
+        """Each sequence up to its length. Gives them in the order in which they ended."""
+        scheduler, ended, guesses = self.scheduler, [], list(guesses)
+        for sequence in lengths:
+            scheduler.add(sequence)
+        while step := scheduler.next_step():
+            decoding = {s for s in scheduler.running if len(s.tokens) - s.computed == 1}
+            assert decoding <= {sequence for sequence, _ in step}
+            self.run(step)
+            for sequence in (s for s, stop in step if stop >= len(s.tokens)):
+                held = sequence.guesses[: sequence.computed - len(sequence.tokens)]
+                sequence.tokens += [0] * ([*held, 1].index(1) + 1)
+                sequence.guesses, sequence.computed = [], len(sequence.tokens) - 1
+                if len(sequence.tokens) >= lengths[sequence]:
+                    scheduler.remove(sequence)
+                    ended.append(sequence)
+            if all(len(s.tokens) - s.computed == 1 for s in scheduler.running):
+                for sequence in scheduler.running[: len(guesses)]:
+                    sequence.guesses = guesses.pop()[: scheduler.most_guesses(sequence)]
+        assert len(ended) == len(lengths)
+        assert all(pool.free == pool.total and not any(pool.held) for pool in self.pools)
+        return ended
 
 
-@given(
-    st.integers(1, 6),
-    st.integers(1, 5),
-    st.lists(st.tuples(st.integers(0, 30), st.integers(1, 12)), min_size=1, max_size=8),
+machines = st.builds(
+    Machine,
+    slots=st.integers(1, 4),
+    chunk=st.integers(1, 70),
+    pages=st.sampled_from([CONTEXT, 256, 1000]),
+    window=st.none() | st.integers(1, 80),
+    taps=st.none() | st.integers(1, 5),
+    switch=st.none() | st.integers(1, 150),
+    kept=st.sampled_from([1, 64, 10**6]),
 )
-def test_a_row_never_reads_a_cell_that_its_ring_has_lost(reach, chunk, turns):
-    ring = [None] * (reach - 1 + chunk)
-    blocks = BlockManager(1, 100, np.zeros((1, 1), np.int32).data)
-    scheduler, sequence = (
-        Scheduler(blocks, chunk, chunk, Retention((Ring(len(ring), reach),))),
-        Sequence(),
+
+
+@st.composite
+def requests(draw):
+    """Prompts that begin alike, and differ by a token, a picture or an adapter."""
+    shared, own = draw(st.sampled_from([0, 32, 70, 130])), draw(st.integers(1, 30))
+    tokens = [0] * shared + [draw(st.integers(0, 2))] * own
+    starts = draw(st.sets(st.sampled_from([0, 25, 37, 90])))
+    spans = tuple(
+        Span(start, start + IMAGE, draw(st.integers(0, 1)), is_whole=True)
+        for start in sorted(starts)
+        if start + IMAGE < len(tokens)
     )
-    for turn, (keep, new) in enumerate(turns):
-        scheduler.add(sequence, sequence.tokens[:keep] + [turn] * new)
-        while sequence.computed < len(sequence.tokens):
-            ((_, stop),) = scheduler.next_step()
-            for position in range(sequence.computed, stop):
-                ring[position % len(ring)] = sequence.tokens[: position + 1]
-            for position in range(max(0, sequence.computed + 1 - reach), stop):
-                assert ring[position % len(ring)] == sequence.tokens[: position + 1]
-            sequence.computed = stop
-        scheduler.remove(sequence, park=True)
+    sequence = Sequence(tokens, spans, adapter=draw(st.integers(0, 1)))
+    return sequence, min(CONTEXT, len(tokens) + draw(st.integers(1, 70)))
 
 
+@settings(max_examples=150)
 @given(
-    st.integers(1, 3),
-    st.integers(1, 9),
-    st.lists(
-        st.lists(st.tuples(st.integers(0, 9), st.integers(1, 12)), max_size=3),
-        min_size=1,
-        max_size=5,
-    ),
+    machines,
+    st.lists(requests(), min_size=1, max_size=7),
+    st.lists(st.lists(st.integers(0, 1), max_size=15), max_size=40),
 )
-def test_rows_that_see_each_other_share_a_step(batch, chunk, prompts):
-    capacity = max(chunk, 12 + batch - 1)
-    blocks = BlockManager(batch, 100, np.zeros((batch, 1), np.int32).data)
-    scheduler = Scheduler(blocks, chunk, capacity, Retention())
-    for parts in prompts:
-        end, spans = 0, []
-        for text, image in parts:
-            spans.append(Span(end + text, end := end + text + image, 0, is_whole=True))
-        scheduler.add(Sequence(), [0] * (end + 1), tuple(spans))
-    while step := scheduler.next_step():
-        assert sum(stop - sequence.computed for sequence, stop in step) <= capacity
-        for sequence, stop in step:
-            assert sequence.computed < stop
-            assert not any(span.start < stop < span.stop for span in sequence.spans)
-            sequence.computed = stop
-            if stop == len(sequence.tokens):
-                scheduler.remove(sequence)
-    assert not scheduler.running and not scheduler.waiting
+def test_every_sequence_finishes_on_its_own_state_and_no_block_leaks(machine, requests, guesses):
+    machine.finish(dict(requests), guesses)
+
+
+def test_prompts_that_arrive_together_compute_their_prefix_once():
+    machine = Machine(slots=4, chunk=32, window=40, taps=3)
+    machine.finish({Sequence([0] * 160 + [own] * 5): 166 for own in range(1, 5)})
+    assert machine.rows == 160 + 4 * 5
+
+
+def test_convolution_state_is_still_cached_after_a_long_answer():
+    machine = Machine(slots=2, chunk=16, taps=3)
+    machine.finish({Sequence([1] * 70): 190})
+    machine.finish({(second := Sequence([1] * 66 + [2])): 68})
+    assert second.reused == 64
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    long, short = Sequence([1] * 190), Sequence([2] * 5)
+    assert Machine(slots=2, chunk=8).finish({long: 191, short: 15}) == [short, long]
+
+
+def test_the_cache_touches_no_more_memory_than_it_is_allowed():
+    machine = Machine(slots=1, chunk=64, kept=96)
+    machine.finish({Sequence([token] * 64): 65 for token in range(12)})
+    assert max(block for _, block, _ in machine.cells) < (96 + 64) // 32 + 1

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import lmcast
-from lmcast.runtime.runner import Runner
+from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling
-from lmcast.runtime.scheduler import Sequence
+from lmcast.runtime.scheduler import Scheduler
 from tests.checkpoints import random_ids, reference_logits, relative_error
 from tests.families import FAMILIES, SWITCH
 from tests.graphs import interpreted_logits, lowered
@@ -27,7 +27,7 @@ def decoded_logits(runner, prompt, count):
 
 @pytest.mark.parametrize("case", FAMILIES)
 def test_f32_matches_transformers_in_prefill_and_in_decode(family, built, case):
-    runner = Runner(built(case, "f32", chunk=50), threads=2)  # a chunk longer than the window
+    runner = Runner(built(case, "f32", chunk=50), Loading(2))  # a chunk longer than the window
     assert relative_error(runner.logits(IDS), reference_logits(family(case), IDS)) < 1e-4
     tokens, logits = decoded_logits(runner, IDS[:230], 100)
     expected = reference_logits(family(case), IDS[:230] + tokens)[229:-1]
@@ -63,27 +63,27 @@ def test_crossing_longropes_switch_rebuilds_the_cache_as_transformers_does(famil
 
 
 @pytest.mark.parametrize("case", ["mistral", "lfm2", "phi3", "gemma4-small"])
-def test_a_kept_prefix_gives_the_answer_of_a_cold_run_after_the_ring_has_wrapped(built, case):
-    runner, kept, reused = Runner(built(case, chunk=7, batch=3)), Sequence(), []
-    # Each prompt keeps this many tokens of the sequence so far, and adds some of its own.
+def test_a_cached_prefix_gives_the_logits_of_a_cold_run_after_the_ring_has_wrapped(built, case):
+    bundle, tokens, reused = built(case, chunk=7, batch=3), [], []
+    warm, cold = Runner(bundle), Runner(bundle, Loading(cache_tokens=0))
+    # Each prompt keeps this many tokens of the last sequence, and adds some of its own.
     for keep, new in [
-        (0, 30),
-        (20, 300),
+        (0, 40),
+        (35, 300),
         (322, 9),
         (329, 2),
-        (326, 1),
         (320, 1),
+        (319, 1),
         (150, 3),
         (60, 5),
     ]:
-        prompt = kept.tokens[:keep] + random_ids(new, seed=keep)
-        reused.append(runner.engine.reusable(kept, runner.encode(prompt)))
-        warm = runner.generation(prompt, Sampling(max_tokens=3, ignore_eos=True), kept)
-        runner.finish([warm])
-        logits = runner.engine.logits[0].copy()
-        assert np.array_equal(logits, decoded_logits(runner, prompt, 3)[1][-1])
-    assert reused[2:4] == [322, 329]
-    assert reused[6] == 0
+        prompt = tokens[:keep] + random_ids(new, seed=keep)
+        warm.finish([answer := warm.generation(prompt, Sampling(max_tokens=3, ignore_eos=True))])
+        assert np.array_equal(warm.engine.logits[0], decoded_logits(cold, prompt, 3)[1][-1])
+        tokens = answer.sequence.tokens
+        reused.append(answer.cached_tokens)
+    # LongRoPE turns the first 32 positions one way in the first prompt, and another in the second.
+    assert reused[:6] == [0, 0 if case == "phi3" else 32, 320, 320, 320, 288]
 
 
 @pytest.mark.parametrize("case", ["mistral", "lfm2"])
@@ -100,11 +100,11 @@ def test_a_small_pool_changes_no_answer(built, case, monkeypatch):
     options = {"max_tokens": 150, "temperature": 0.9, "seed": 1, "ignore_eos": True}
     with lmcast.load(built(case, chunk=640)) as roomy:
         expected = roomy.generate_batch(PROMPTS, **options)
-    lost, forget = [], Sequence.forget
-    monkeypatch.setattr(Sequence, "forget", lambda s: (lost.append(s.computed), forget(s)))
+    removed, remove = [], Scheduler.remove
+    monkeypatch.setattr(Scheduler, "remove", lambda *both: (removed.append(1), remove(*both)))
     with lmcast.load(built(case, kv_tokens=640)) as tight:
         assert tight.generate_batch(PROMPTS, **options) == expected
-    assert np.count_nonzero(lost) > len(PROMPTS)  # so some were computed twice
+    assert len(removed) > len(PROMPTS)  # so some had to give way
 
 
 def test_an_int8_cache_follows_the_interpreter_and_stays_near_float(family, built):

@@ -51,6 +51,7 @@ class Settings(Entry):
     chunk: int
     images: int
     kv_tokens: int
+    lora: list[str] = []  # the adapters' names
 
 
 class Images(Entry):

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lmcast.cli import bench, compile, export, plan, run, verify
+from lmcast.cli import bench, compile, export, plan, run, serve, verify
 from lmcast.cli.shared import note, with_optional_values
 from lmcast.errors import LmcastError
 from lmcast.version import __version__
@@ -20,7 +20,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (compile.compile, run.run, plan.plan, verify.verify, bench.bench, export.export):
+for command in (
+    compile.compile,
+    run.run,
+    serve.serve,
+    plan.plan,
+    verify.verify,
+    bench.bench,
+    export.export,
+):
     app.command()(command)
 
 

@@ -8,6 +8,7 @@ from typer import Option
 
 from lmcast import api
 from lmcast.cli import shared
+from lmcast.runtime.runner import Loading
 from lmcast.tools import bench as tool
 
 
@@ -31,9 +32,8 @@ def bench(
 ) -> None:
     """Measure prefill and decode speed."""
     name = shared.one_model(model, model_option)
-    runner = api.open_runner(
-        name, shared.unless_automatic(threads), True, options, image_max_tokens
-    )
+    loading = Loading(shared.unless_automatic(threads), image_max_tokens)
+    runner = api.open_runner(name, loading, True, options)
     report = tool.bench(runner, prompt, new, depth, repetitions, pictures or ())
     if as_json:
         print(json.dumps(asdict(report)))

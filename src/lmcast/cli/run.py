@@ -11,7 +11,9 @@ from lmcast import api
 from lmcast.cli import shared, terminal
 from lmcast.cli.shared import note, unless_automatic
 from lmcast.errors import UsageError
-from lmcast.files import read_text
+from lmcast.files import parse_json, read_json, read_text
+from lmcast.runtime.chat import Chat
+from lmcast.runtime.runner import Loading
 from lmcast.runtime.sampling import read_sampling
 from lmcast.tools.profile import profile_lines
 
@@ -43,6 +45,21 @@ def run(
     seed: Annotated[int, Option("-s", "--seed", help="-1 is random.")] = -1,
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
+    presence_penalty: Annotated[float, Option(help="Taken off each token that has come.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="The same, for each time it came.")] = 0.0,
+    json_schema: Annotated[
+        str | None,
+        Option(metavar="SCHEMA", help="Answer in JSON that fits this. {} is any JSON."),
+    ] = None,
+    schema_file: Annotated[
+        Path | None, Option("-jf", "--json-schema-file", help="The same, from a file.")
+    ] = None,
+    adapter: Annotated[str | None, Option(metavar="NAME", help="One that --lora named.")] = None,
+    chat_template_kwargs: Annotated[
+        str, Option(metavar="JSON", help='For the template, such as {"enable_thinking": false}.')
+    ] = "{}",
+    lookup: shared.Lookup = False,
+    draft: shared.Draft = None,
     threads: shared.Threads = None,
     verbose: Annotated[
         bool, Option("-v", "--verbose", help="Show the settings, and each tiling.")
@@ -62,6 +79,9 @@ def run(
             "seed": unless_automatic(seed),
             "stop": stop,
             "ignore_eos": ignore_eos,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+            "response_format": _response_format(json_schema, schema_file),
         }
     )
     if file is not None:
@@ -73,18 +93,15 @@ def run(
     if raw and (prompt is None or system is not None):
         raise UsageError("--raw continues the text of -p or -f, and takes no --system")
 
+    variables = parse_json(chat_template_kwargs, "--chat-template-kwargs", UsageError)
+
     start = time.perf_counter()
-    runner = api.open_runner(
-        shared.one_model(model, model_option),
-        unless_automatic(threads),
-        True,
-        options,
-        image_max_tokens,
-    )
+    loading = Loading(unless_automatic(threads), image_max_tokens, lookup=lookup)
+    runner = api.open_runner(shared.one_model(model, model_option), loading, True, options, draft)
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:
         terminal.describe(runner)
-    session = terminal.Terminal(runner, system, sampling, verbose)
+    session = terminal.Terminal(Chat(runner, system, adapter, variables), sampling, verbose)
     for image in pictures or ():
         session.attach(image)
     with runner.profiling() if profile else contextlib.nullcontext() as times:
@@ -94,3 +111,14 @@ def run(
             session.answer(prompt, raw)
     if times:
         note("\n".join(profile_lines(times)))
+
+
+def _response_format(text: str | None, file: Path | None) -> dict[str, object] | None:
+    if text is not None and file is not None:
+        raise UsageError("give the schema with --json-schema or with --json-schema-file, not both")
+    if text is None and file is None:
+        return None
+    schema = (
+        read_json(file, UsageError) if file else parse_json(text or "", "--json-schema", UsageError)
+    )
+    return {"type": "json_schema", "json_schema": {"schema": schema}}

@@ -31,6 +31,13 @@ Pictures = Annotated[
 ImageMaxTokens = Annotated[
     int | None, Option(min=1, metavar="N", help="Give up detail until a picture takes at most N.")
 ]
+Lookup = Annotated[
+    bool, Option("--lookup", help="Speculate that text from earlier in the sequence comes again.")
+]
+Draft = Annotated[
+    str | None,
+    Option("-md", "--model-draft", metavar="MODEL", help="Speculate with this smaller model."),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 _COMPILE_OPTIONS = {
@@ -63,6 +70,10 @@ _COMPILE_OPTIONS = {
     ],
     "mmproj": Annotated[
         str | None, Option(metavar="FILE", help="A GGUF's image tower. Default: the one beside it.")
+    ],
+    "lora": Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="A PEFT adapter that requests may pick. May be repeated."),
     ],
     "kv": Annotated[
         str | None,

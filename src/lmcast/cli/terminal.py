@@ -14,7 +14,7 @@ from lmcast.cli.shared import note
 from lmcast.errors import UsageError
 from lmcast.runtime.chat import Chat
 from lmcast.runtime.prompts import PromptTooLong, TooManyImages
-from lmcast.runtime.requests import Piece
+from lmcast.runtime.requests import Generation, Piece
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
 from lmcast.text.parts import with_images
@@ -37,11 +37,9 @@ def describe(runner: Runner) -> None:
 class Terminal:
     """Pictures are attached one by one, and go with the next question."""
 
-    def __init__(
-        self, runner: Runner, system: str | None, sampling: Sampling, verbose: bool
-    ) -> None:
-        self._runner, self._system, self._sampling = runner, system, sampling
-        self._conversation, self._verbose = Chat(runner, system), verbose
+    def __init__(self, conversation: Chat, sampling: Sampling, verbose: bool) -> None:
+        self._conversation, self._runner = conversation, conversation.runner
+        self._sampling, self._verbose = sampling, verbose
         self._attached: list[Picture] = []
 
     def attach(self, path: str) -> None:
@@ -51,13 +49,16 @@ class Terminal:
 
     def answer(self, text: str, raw: bool) -> None:
         tokenizer = self._runner.tokenizer
-        if not raw and self._system is None and tokenizer and not tokenizer.template:
+        if not raw and not self._conversation.system and tokenizer and not tokenizer.template:
             note("warning: this model has no chat template, so the prompt is continued as raw text")
             raw = True
         if raw:
-            generation = self._runner.generation(with_images(text, self._attached), self._sampling)
+            prompt = self._runner.encode(
+                with_images(text, self._attached), self._conversation.adapter
+            )
+            generation = self._runner.generation(prompt, self._sampling)
             self._report_pictures()
-            _show(self._runner.pieces(generation), len(generation.prompt.tokens), 0, self._sampling)
+            _show(self._runner.pieces(generation), generation, self._sampling)
         else:
             self._take_turn(text)
 
@@ -92,8 +93,7 @@ class Terminal:
         if turn.dropped_turns:
             turns = "turn" if turn.dropped_turns == 1 else f"{turn.dropped_turns} turns"
             note(f"The context is full: dropped the oldest {turns}.")
-        fed = turn.prompt_tokens - turn.cached_tokens
-        _show(turn.pieces, fed, turn.cached_tokens, self._sampling)
+        _show(turn.pieces, turn.generation, self._sampling)
 
     def _report_pictures(self) -> None:
         for picture in self._attached:
@@ -128,7 +128,7 @@ def _lines() -> Iterator[str]:
     note("")
 
 
-def _show(pieces: Generator[Piece, None, None], fed: int, cached: int, sampling: Sampling) -> None:
+def _show(pieces: Generator[Piece, None, None], generation: Generation, sampling: Sampling) -> None:
     times, reason = [time.perf_counter()], None
     with contextlib.closing(pieces):
         for piece in pieces:
@@ -136,13 +136,16 @@ def _show(pieces: Generator[Piece, None, None], fed: int, cached: int, sampling:
             print(piece.text, end="", flush=True)
             reason = piece.finish_reason
     print(flush=True)
-    drawn = len(times) - 1
+    given, cached = len(generation.prompt.tokens), generation.cached_tokens
+    fed, drawn = given - cached, len(generation.sequence.tokens) - given
     if reason == "length" and drawn != sampling.max_tokens:
         note("The answer was cut off, because the context is full.")
     if drawn:
         reused = f" (and {cached} cached)" if cached else ""
         note(f"prefill: {_rate(fed, times[1] - times[0])}{reused}")
         note(f"decode: {_rate(drawn - 1, times[-1] - times[1])}")
+    if generation.guessed:
+        note(f"speculation: {generation.kept} of {generation.guessed} guesses held")
 
 
 def _rate(tokens: int, seconds: float) -> str:

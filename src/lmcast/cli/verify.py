@@ -12,7 +12,7 @@ from lmcast.bundle.read import looks_like_bundle
 from lmcast.cli import shared
 from lmcast.errors import BundleError, LmcastError, UsageError
 from lmcast.files import read_text
-from lmcast.runtime.runner import Runner
+from lmcast.runtime.runner import Loading, Runner
 from lmcast.tools import verify as tool
 
 
@@ -35,7 +35,7 @@ def verify(
         raise BundleError(f"{bundle} is not a bundle; make one with `lmcast compile`")
     content = read_text(text, UsageError) if text else None
     report = tool.verify(
-        Runner(bundle, shared.unless_automatic(threads), image_max_tokens),
+        Runner(bundle, Loading(shared.unless_automatic(threads), image_max_tokens)),
         content,
         source,
         tolerance,

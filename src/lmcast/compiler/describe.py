@@ -9,8 +9,8 @@ from lmcast.bundle.manifest import Manifest
 from lmcast.compiler.lowering import Planned
 from lmcast.devices.cpu.plan import Launch, Place, Plan, Program, shape_of, size_of
 from lmcast.ir.graph import STEP, computed
-from lmcast.ir.leaves import BlockTable, Input, Leaf, Regimes
-from lmcast.ir.ops import Embed, Matmul
+from lmcast.ir.leaves import AdapterWeights, BlockTable, Input, Leaf, Regimes
+from lmcast.ir.ops import Embed, Matmul, matrix_of
 from lmcast.ir.paged import Attention, CacheWrite, storage
 from lmcast.ir.tensor import Columns, Tensor
 from lmcast.kernels.cpu.kernel import arguments
@@ -23,6 +23,7 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
     plan, entry = planned.plan, _Entries(planned.plan)
     family = checkpoint.config["model_type"]
     regimes = (tensor.op for tensor in plan.places if isinstance(tensor.op, Regimes))
+    tables = (matrix_of(t) for t in plan.graphs[STEP].tensors if t.op == Embed())
     return Manifest(
         producer=f"lmcast {__version__}",
         source=entries.Source(
@@ -40,7 +41,7 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
         files={},
         state=entry.state(),
         images=planned.images,
-        needs_tokens=sum(t.op == Embed() for t in plan.graphs[STEP].tensors) > 1,
+        needs_tokens=sum(not isinstance(table, AdapterWeights) for table in tables) > 1,
         regime_length=next((op.length for op in regimes), None),
         layers=entry.layers(),
         programs=[entry.program(program) for program in plan.programs],

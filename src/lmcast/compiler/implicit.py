@@ -11,6 +11,7 @@ from lmcast.compiler.tuning.text import Sampler
 from lmcast.errors import UsageError
 from lmcast.files import cache_folder, read_text
 from lmcast.sources import open_source
+from lmcast.sources.lora import adapter_stamps
 
 
 def cached_bundle(
@@ -20,7 +21,8 @@ def cached_bundle(
     checkpoint = open_source(source, options.mmproj)
     chosen = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
-    inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text
+    adapters = [(name, adapter_stamps(name, path)) for name, path in options.lora.items()]
+    inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text, adapters
     key = key_of(*inputs, options.table.name, compiler_digest())
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name)[:64]
     folder = cache_folder() / "bundles" / f"{label}-{key[:16]}"

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lmcast.bundle.manifest import MIXED, Images, Settings
+from lmcast.compiler.adapters import read_adapters
 from lmcast.compiler.options import Options
 from lmcast.compiler.weight_formats import Costs, weight_formats
 from lmcast.devices.cpu.plan import Plan, plan
-from lmcast.formats import Stored
+from lmcast.formats import F16, F32, Stored
 from lmcast.ir.check import check_graph
 from lmcast.ir.graph import CROSS, STEP, TOWER, Graph
 from lmcast.ir.tensor import Capacity
 from lmcast.models import Vision, build_graphs, read_config, read_vision
 from lmcast.models.config import Config
 from lmcast.models.state import Limits
+from lmcast.passes.adapt import adapt
 from lmcast.passes.choose_formats import Formats
 from lmcast.passes.narrow import narrow
 from lmcast.passes.quantise import quantise, substitute
@@ -93,6 +95,9 @@ def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) ->
     settings = options.settle(limits, sum(map(math.prod, shapes)), checkpoint.keeps_values)
 
     graphs = {**model.graphs, STEP: narrow(model.graphs[STEP])}
+    if adapters := read_adapters(options.lora, checkpoint, graphs.values()):
+        format = F32 if settings.quant == "f32" else F16
+        graphs = {name: adapt(name, graph, adapters, format) for name, graph in graphs.items()}
     formats = weight_formats(graphs, settings, options.formats, tuning.costs)
     if options.formats or options.size:
         settings = settings.model_copy(update={"quant": MIXED})

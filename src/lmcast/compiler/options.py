@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,6 +48,12 @@ def _file(name: object) -> Path:
     return expanded(name).absolute()
 
 
+def _adapter_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.:/@+-]{0,127}", name):
+        raise ValueError("expected a name of letters, digits and . : / @ + - _")
+    return name
+
+
 def _flag_or_file(value: object) -> bool | Path:
     return value if isinstance(value, bool) else _file(value)
 
@@ -66,6 +73,9 @@ class Options(BaseModel):
     size: Bytes | None = None
     formats: dict[str, Annotated[str, AfterValidator(_known_format)]] = {}  # a recipe's
     mmproj: File | None = None
+    lora: dict[Annotated[str, AfterValidator(_adapter_name)], File] = Field(
+        default={}, max_length=256
+    )
     kv: Literal["f32", "f16", "int8"] | None = None
     context: int | None = Field(default=None, ge=1, le=LONGEST_CONTEXT)
     batch: int = Field(default=8, ge=1, le=1024)
@@ -86,6 +96,19 @@ class Options(BaseModel):
         if target not in ("native", *TABLES):
             raise ValueError(f"expected one of native, {', '.join(TABLES)}")
         return target
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _named_paths(cls, lora: object) -> object:
+        """The command line gives a list of NAME=PATH."""
+        if not isinstance(lora, list | tuple | str):
+            return lora
+        pairs = [str(each).partition("=") for each in ([lora] if isinstance(lora, str) else lora)]
+        if not all(path for _, _, path in pairs):
+            raise ValueError("expected NAME=PATH")
+        if len(named := {name: path for name, _, path in pairs}) < len(pairs):
+            raise ValueError("two adapters have one name")
+        return named
 
     @property
     def table(self) -> Table:
@@ -146,6 +169,7 @@ class Options(BaseModel):
             chunk=self.chunk,
             images=self.images,
             kv_tokens=limits.kv_tokens,
+            lora=list(self.lora),
         )
 
 

@@ -51,7 +51,9 @@ def compile_bundle(
                 tuning = Tuning(tuner.costs(ladder(options.group), bool(options.calibrate)))
             if options.calibrate:
                 formats = lower(checkpoint, options, tuning).formats
-                tuning = Tuning(tuning.costs, stack.enter_context(tuner.calibrated(formats)))
+                # An adapter was trained on the activations as they are, and so forbids scaling.
+                constants = stack.enter_context(tuner.calibrated(formats, scales=not options.lora))
+                tuning = Tuning(tuning.costs, constants)
             planned = plan_within_memory(checkpoint, options, tuning)
         with publishing(destination, options.recipe) as folder:
             if options.size:

@@ -30,6 +30,8 @@ def read_recipe(path: Path) -> dict[str, object]:
     for key in _FILES:
         if isinstance(name := options.get(key), str):
             options[key] = path.parent / expanded(name)
+    if isinstance(lora := options.get("lora"), dict):
+        options["lora"] = {k: path.parent / expanded(str(v)) for k, v in lora.items()}
     return options
 
 

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from lmcast.bundle.manifest import KEPT, Settings
 from lmcast.errors import UsageError
@@ -99,7 +99,8 @@ def _from_recipe(recipe: Mapping[str, str], names: list[str], group: int) -> For
 
 def _bytes(constant: Constant, format: WeightFormat | None) -> int:
     count, *inner = constant.stored.shape
-    return aligned(Panels(format, *inner).size(count) if format else F32.row_bytes(count))
+    format = format or cast(WeightFormat, constant.type.format)
+    return aligned(Panels(format, *inner).size(count) if inner else F32.row_bytes(count))
 
 
 def _spend(left: int, choices: Mapping[str, list[_Rung]]) -> Formats:

@@ -24,7 +24,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _LIMIT_LOCK = threading.Lock()
 
 
-def decode(source: object) -> Image.Image:
+def decode(source: object, most_pixels: int = MOST_PIXELS) -> Image.Image:
     """From a path, a `data:` URL, a file's bytes or a Pillow image. Nothing is fetched."""
     name, file = _locate(source)
     try:
@@ -35,10 +35,10 @@ def decode(source: object) -> Image.Image:
                     formats = [format for format in FORMATS if format in Image.OPEN]
                     file = held.enter_context(Image.open(file, formats=formats))
             pixels = file.width * file.height
-            if not 0 < pixels <= MOST_PIXELS or max(file.size) > LONGEST_SIDE:
+            if not 0 < pixels <= most_pixels or max(file.size) > LONGEST_SIDE:
                 raise UsageError(
                     f"{name} has {file.width:,} × {file.height:,} pixels; lmcast takes from 1 to "
-                    f"{MOST_PIXELS:,} in all, and {LONGEST_SIDE:,} along a side"
+                    f"{most_pixels:,} in all, and {LONGEST_SIDE:,} along a side"
                 )
             if pixels > (Image.MAX_IMAGE_PIXELS or 0):  # some decoders check it again
                 held.enter_context(_no_pillow_limit())

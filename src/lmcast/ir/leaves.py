@@ -31,8 +31,8 @@ class Input(Leaf):
 class BlockTable(Input):
     """For each slot, the blocks of one kind of state.
 
-    Pages are handed out as a sequence grows. In any other kind each slot owns its blocks. With a
-    `reach` they are a ring, from which a row reads that many positions.
+    Pages are few, and handed out as a sequence grows. Any other kind has enough for every slot.
+    With a `reach` the table is a ring, from which a row reads that many positions.
     """
 
     kind: Literal["pages", "window", "convolution", "images"]
@@ -82,6 +82,11 @@ class Constant(Leaf):
     def _rounded(self, rows: slice) -> Array:
         values = self.stored.read(rows)
         return values if self.stored.format == self.type.format else self.type.format.round(values)
+
+
+@dataclass(frozen=True)
+class AdapterWeights(Constant):
+    """They keep the format that they were made with, whatever the model's own get."""
 
 
 def constant(name: str, stored: Stored) -> Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 
 from lmcast.formats import F32, I32, Array, BlockedInt8, Grouped
 from lmcast.formats.activations import BLOCK
+from lmcast.formats.panels import PANEL
 from lmcast.ir.leaves import Constant
 from lmcast.ir.tensor import Op, Tensor, Type, require
 
@@ -311,6 +312,37 @@ class Rope(RowOp):
         cos, sin = np.split(angles[:, None], 2, axis=2)
         before, a, b, after = np.split(x, self.start + cos.shape[2] * np.arange(3), axis=2)
         return np.concatenate([before, a * cos - b * sin, b * cos + a * sin, after], axis=2)
+
+
+@dataclass(frozen=True)
+class Adapt(RowOp):
+    """Each row times the transpose of the matrix that its index picks, from 1. For 0, zeros.
+
+    The weights are `count` float matrices, one below another. Each begins with its `width` rows.
+    """
+
+    count: int
+    width: int
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        x, weights, indices = inputs
+        require_activations(x)
+        require_indices(x, indices)
+        _matrix(weights)
+        require(x.shape[1:] == weights.shape[1:], "the depths must match")
+        require(weights.dim(0) == self.count * self.stride, "each matrix is whole panels")
+        return Type((x.shape[0], self.width))
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        x, weights, indices = inputs
+        result = np.zeros((len(x), self.width), np.float32)
+        for index, matrix in enumerate(np.split(weights, self.count), 1):
+            result[indices == index] = x[indices == index] @ matrix[: self.width].T
+        return result
+
+    @property
+    def stride(self) -> int:
+        return self.width + -self.width % PANEL
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import numpy as np
 from lmcast.formats import Array, Paged
 from lmcast.ir.graph import Region
 from lmcast.ir.leaves import Constant
-from lmcast.ir.ops import Angles, Choose, Embed, Gather
+from lmcast.ir.ops import Adapt, Angles, Choose, Embed, Gather
 from lmcast.ir.paged import Attention, reach
 from lmcast.ir.tensor import Tensor
 
@@ -29,6 +29,10 @@ def sample_inputs(region: Region, rows: int, random: np.random.Generator) -> dic
         elif isinstance(tensor.op, Choose):
             count = len(tensor.inputs) - 1
             values[tensor.inputs[0]] = random.integers(count, size=rows, dtype=np.int32)
+        elif isinstance(tensor.op, Adapt):
+            values[tensor.inputs[2]] = random.integers(
+                tensor.op.count + 1, size=rows, dtype=np.int32
+            )
         elif isinstance(tensor.op, Angles) and tensor.inputs[0] not in values:
             values[tensor.inputs[0]] = random.integers(1 << 17, size=rows, dtype=np.int32)
     for x in region.inputs:

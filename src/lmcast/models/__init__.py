@@ -15,6 +15,7 @@ from lmcast.ir.graph import CROSS, STEP, TOWER, Graph
 from lmcast.ir.tensor import Tensor
 from lmcast.models import gemma3, gemma4, lfm2, llama, mistral, mllama, multimodal, phi3, qwen
 from lmcast.models.config import Config
+from lmcast.models.multimodal import Item
 from lmcast.models.network import Network
 from lmcast.models.state import Limits
 from lmcast.models.vision import TOWERS
@@ -100,9 +101,13 @@ def read_vision(checkpoint: Checkpoint) -> Vision | None:
 
 
 def named_tensors(checkpoint: Checkpoint) -> Mapping[str, Stored] | None:
-    """Under the names by which the model files take them."""
-    stored, is_wrapped = checkpoint.tensors, checkpoint.config["model_type"] in multimodal.WRAPPERS
-    return multimodal.unwrapped(stored) if stored and is_wrapped else stored
+    return checkpoint.tensors and renamed(checkpoint, checkpoint.tensors)
+
+
+def renamed(checkpoint: Checkpoint, items: Mapping[str, Item]) -> dict[str, Item]:
+    """Tensors or modules, under the names by which the model files take them."""
+    is_wrapped = checkpoint.config["model_type"] in multimodal.WRAPPERS
+    return multimodal.unwrapped(items) if is_wrapped else dict(items)
 
 
 def build_graphs(

@@ -32,7 +32,7 @@ SOUND = ("audio_tower.", "embed_audio.")
 # Versions of `transformers` nest the same modules in different ways.
 _RENAMES = (
     (r"^(model\.language_model|model\.text_model|language_model\.model)\.", "model."),
-    (r"^language_model\.(?=lm_head\.)", ""),
+    (r"^language_model\.(?=lm_head\b)", ""),
     (rf"^model\.(?={'|'.join(map(re.escape, VISION + SOUND))})", ""),
     (r"(?<=^vision_tower\.)vision_model\.", ""),
 )

@@ -56,8 +56,8 @@ class Addresses:
         return self.once(BlockTable("tables", type, "pages", blocks, CELLS))
 
     def ring(self, kind: Literal["window", "convolution"], reach: int, cells: int) -> Tensor:
-        """A step writes all its rows before the first of them reads, so the ring holds both."""
-        positions = min(reach - 1 + self.limits.rows, max(self.limits.context, reach))
+        """It holds a step's rows and all that the first of them reads, from anywhere in a block."""
+        positions = min(reach - 1 + self.limits.rows + cells - 1, max(self.limits.context, reach))
         return self._owned(f"tables.{kind}_{reach}", kind, positions, cells, reach)
 
     def images(self) -> Tensor:

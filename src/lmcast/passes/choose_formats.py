@@ -2,7 +2,7 @@
 
 from lmcast.formats import F16, FLOATS, Grouped, WeightFormat
 from lmcast.ir.graph import Graph
-from lmcast.ir.leaves import Input
+from lmcast.ir.leaves import AdapterWeights, Input
 from lmcast.ir.ops import Embed, Matmul, matrix_of
 from lmcast.ir.paged import Attention, CacheWrite
 from lmcast.ir.tensor import Rows, Tensor
@@ -11,9 +11,10 @@ Formats = dict[str, WeightFormat]
 
 
 def matrices(graph: Graph) -> list[str]:
-    """In order of use."""
+    """The model's own, in order of use."""
     uses = (tensor for tensor in graph.tensors if isinstance(tensor.op, Embed | Matmul))
-    return list(dict.fromkeys(map(_matrix, uses)))
+    own = (use for use in uses if not isinstance(matrix_of(use), AdapterWeights))
+    return list(dict.fromkeys(map(_matrix, own)))
 
 
 def step_formats(graph: Graph, quant: str, group: int) -> Formats:
@@ -47,8 +48,8 @@ def tower_formats(graph: Graph, quant: str, group: int) -> Formats:
         if isinstance(tensor.op, Embed)
         or (isinstance(tensor.op, Matmul) and isinstance(tensor.inputs[0].op, Input))
     )
-    floats = dict.fromkeys(map(_matrix, first), FLOATS.get(quant, F16))
-    return wide_formats(graph, quant, group) | floats
+    floats, formats = set(map(_matrix, first)), wide_formats(graph, quant, group)
+    return {m: FLOATS.get(quant, F16) if m in floats else own for m, own in formats.items()}
 
 
 def _matrix(use: Tensor) -> str:

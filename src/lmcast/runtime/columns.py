@@ -5,7 +5,7 @@ import numpy as np
 from lmcast.devices.cpu.session import Session
 from lmcast.formats import Array
 from lmcast.runtime.prompts import Encoded
-from lmcast.runtime.scheduler import Sequence, Span
+from lmcast.runtime.sequence import Sequence, Span
 
 
 class Columns:
@@ -21,30 +21,36 @@ class Columns:
             session.view(name).data for name in ("tokens", "positions", "slots", "wanted")
         ]
         self._views = {name: session.view(name) for name in manifest.programs[0].inputs}
-        self._has_given = False
+        self._session, self._has_given = session, False
 
     def clear(self) -> None:
         self.rows = self.wanted = 0
         if self._has_given:
             self._views["given"][:] = self._has_given = False
 
-    def add(self, sequence: Sequence, stop: int, prompt: Encoded, wants_every_row: bool) -> None:
+    def add(self, sequence: Sequence, stop: int, prompt: Encoded) -> None:
         """A sequence's rows from where it has got to, up to `stop`."""
         tokens, positions, slots, wanted = self._plain
-        first, last, slot = self.rows, len(sequence.tokens) - 1, sequence.slot
+        first, first_wanted, slot = self.rows, self.wanted, sequence.slot
+        start, known, unwanted = sequence.computed, len(sequence.tokens), sequence.first_wanted
         assert slot is not None
-        for row, position in enumerate(range(sequence.computed, stop), first):
-            tokens[row], positions[row], slots[row] = (
-                sequence.tokens[position],
-                position,
-                slot,
+        for row, position in enumerate(range(start, stop), first):
+            token = (
+                sequence.tokens[position]
+                if position < known
+                else sequence.guesses[position - known]
             )
-            if wants_every_row or position == last:
+            tokens[row], positions[row], slots[row] = token, position, slot
+            if position >= unwanted:
                 wanted[self.wanted] = row
                 self.wanted += 1
-        self.rows += stop - sequence.computed
+        self.rows += stop - start
 
-        rows, added = slice(first, self.rows), range(sequence.computed, stop)
+        rows, added = slice(first, self.rows), range(start, stop)
+        if "adapters" in self._views:
+            self._views["adapters"][rows] = sequence.adapter
+        if "wanted_adapters" in self._views:
+            self._views["wanted_adapters"][first_wanted : self.wanted] = sequence.adapter
         if "regimes" in self._views:
             self._views["regimes"][rows] = sequence.regime
         if prompt.placed and not (self._attention == "cross" and prompt.pictures):
@@ -56,11 +62,17 @@ class Columns:
     def spans(self, prompt: Encoded) -> tuple[Span, ...]:
         """What the scheduler must know of a prompt beside its tokens."""
         if self._attention == "cross" and prompt.pictures:  # every row sees the images
-            return (Span(0, 1, hash(tuple(picture.digest for picture in prompt.pictures))),)
+            return tuple(Span(0, 1, picture.digest) for picture in prompt.pictures)
         whole = self._attention == "both ways" and bool(prompt.pictures)
         return tuple(
             Span(p.start, p.start + p.count, p.source.digest, whole) for p in prompt.placed
         )
+
+    def choose_adapter(self, graph: str, adapter: int) -> None:
+        """For all the rows of the tower or of cross-attention."""
+        for name in (f"{graph}.adapters", f"{graph}.wanted_adapters"):
+            if name in self._session.manifest.tensors:
+                self._session.view(name)[:] = adapter
 
     def written(self) -> tuple[list[int], ...]:
         """The positions, the slots and the wanted rows."""

@@ -1,8 +1,8 @@
 """Runs programs: schedules a step, calls the program that fits, and hands out the results."""
 
 import threading
-import weakref
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,20 +15,29 @@ from lmcast.formats import Array
 from lmcast.runtime.columns import Columns, cross_order
 from lmcast.runtime.profile import Profile
 from lmcast.runtime.prompts import Encoded
-from lmcast.runtime.scheduler import Scheduler, Sequence
-from lmcast.runtime.state import open_state
+from lmcast.runtime.sequence import Sequence
+from lmcast.runtime.state import open_scheduler
 
 
 class Request(Protocol):
     prompt: Encoded
     sequence: Sequence
-    wants_every_row: bool  # or only the row of the sequence's last token
-    layers: Array | None  # [layers, tokens, width], to be filled; it must want every row
-    parks: bool  # whether the sequence keeps its cache afterwards
+    layers: Array | None  # [layers, tokens, width], to be filled; every row must be wanted
     done: bool
 
     def take(self, first: int, count: int) -> None:
-        """Use some rows of the logits. At the sequence's end, add a token to it or be done."""
+        """Use the logits of the last rows that were computed. Then add a token, or be done."""
+
+
+class Guesser(Protocol):
+    """Speculation. Whatever it guesses, the answers stay the same."""
+
+    def guess(self, most: Mapping[Sequence, int]) -> None:
+        """Give each of the sequences that are about to decode at most so many guesses."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -42,67 +51,86 @@ class _Share:
     wanted: int
 
 
-class Engine:
-    """Any thread may call it. Whoever asks for a step moves every request on."""
+class _Turns:
+    """A lock that its last holder cannot take again while another thread waits for it."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self) -> None:
+        self._door, self._lock = threading.Lock(), threading.RLock()
+
+    def __enter__(self) -> None:
+        with self._door:
+            self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+class Engine:
+    """Any thread may call it. Whoever asks for a step moves every request on.
+
+    `add` and `remove` never wait: they take effect at the start of the next step.
+    """
+
+    def __init__(self, session: Session, cache_tokens: int, guesser: Guesser | None = None) -> None:
         self.session, self._manifest = session, session.manifest
         self.logits = session.view("logits")
         self.profile: Profile | None = None
+        self.scheduler = open_scheduler(session, cache_tokens)
+        self._cache_tokens, self._guesser = cache_tokens, guesser
         self._capacities = [program.rows for program in self._manifest.programs_of("step")]
         self._programs = {program.graph: i for i, program in enumerate(self._manifest.programs)}
         self._columns = Columns(session)
         self._requests: dict[Sequence, Request] = {}
-        self._lock = threading.RLock()
-        self._known: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        self._changed: deque[Request] = deque()
+        self._turn = _Turns()
         self._is_torn = False  # whether Ctrl-C came in the middle of a change to the schedule
-        self._start_schedule()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests or self._changed)
 
     def add(self, request: Request) -> None:
-        with self._lock:
-            if request.sequence in self._requests:
-                raise UsageError(
-                    "the last answer is still being generated; finish or close it first"
-                )
-            prompt = request.prompt
-            self._begin_change()
-            self._known.add(request.sequence)
-            self._scheduler.add(request.sequence, prompt.tokens, self._columns.spans(prompt))
-            self._requests[request.sequence] = request
-            self._is_torn = False
-
-    def reusable(self, sequence: Sequence, prompt: Encoded) -> int:
-        return self._scheduler.retention.reusable(
-            sequence, prompt.tokens, self._columns.spans(prompt)
-        )
+        request.sequence.spans = self._columns.spans(request.prompt)
+        self._changed.append(request)
 
     def remove(self, request: Request) -> None:
-        with self._lock:
-            if self._requests.get(request.sequence) is request:
-                self._begin_change()
-                del self._requests[request.sequence]
-                self._scheduler.remove(request.sequence, request.parks)
-                self._is_torn = False
+        if not request.done:
+            request.done = True
+            self._changed.append(request)
 
     def close(self) -> None:
-        with self._lock:
+        with self._turn:
             self.session.close()
+            if self._guesser:
+                self._guesser.close()
 
-    def step(self) -> None:
-        """Reading the weights empties the CPU's caches, so each call here costs microseconds."""
-        with self._lock:
+    def step(self) -> bool:
+        """Whether there were rows to run.
+
+        Reading the weights empties the CPU's caches, so each call here costs microseconds.
+        """
+        with self._turn:
             self._require_open()
+            if self._is_torn:
+                self._start_over()
+            self._is_torn = True
+            if self._changed:
+                self._apply_changes()
+            if self._guesser:
+                self._guess(self._guesser)
+            step = self.scheduler.next_step()
+            self._is_torn = False
+            if not step:
+                return False
+
             columns, shares, traces = self._columns, [], False
             columns.clear()
-            self._begin_change()
-            step = self._scheduler.next_step()
-            self._is_torn = False
             for sequence, stop in step:
                 request, row, wanted = self._requests[sequence], columns.rows, columns.wanted
-                assert sequence.slot is not None
-                if not sequence.computed and "cross" in self._programs:
-                    self._keep_images(request.prompt, sequence.slot)
-                columns.add(sequence, stop, request.prompt, request.wants_every_row)
+                if sequence.is_fresh:
+                    self._keep_images(request.prompt, sequence)
+                    sequence.is_fresh = False
+                columns.add(sequence, stop, request.prompt)
                 shares.append(_Share(request, stop, row, wanted, columns.wanted - wanted))
                 traces = traces or request.layers is not None
 
@@ -112,24 +140,26 @@ class Engine:
             if self.profile:
                 self.profile.record("step", *columns.written())
 
+            self._is_torn = True
             for share in shares:
                 request = share.request
-                if share.wanted:
+                request.sequence.computed = share.stop
+                if share.wanted and not request.done:
                     request.take(share.first_wanted, share.wanted)
-                # Only now, so that an interrupted step is simply run again.
-                if request.sequence.slot is not None:
-                    request.sequence.computed = share.stop
                 if request.done:
-                    self.remove(request)
+                    self._drop(request.sequence)
+            self._is_torn = False
+            return True
 
-    def run_tower(self, inputs: Mapping[str, Array]) -> Array:
+    def run_tower(self, inputs: Mapping[str, Array], adapter: int) -> Array:
         """One run, between two steps."""
         rows, wanted = len(inputs["pixels"]), len(inputs["wanted"])
         inputs = {"positions": np.arange(rows), "lasts": np.full(rows, rows - 1), **inputs}
-        with self._lock:
+        with self._turn:
             self._require_open()
             table = self.session.view("tower.table")
             table[:] = np.arange(table.size)
+            self._columns.choose_adapter("tower", adapter)
             for name, values in inputs.items():
                 self.session.view(f"tower.{name}")[: len(values)] = values
             self._run(self._programs["tower"], rows, wanted)
@@ -137,28 +167,44 @@ class Engine:
                 self.profile.record("tower", inputs["lasts"].tolist(), [0] * rows, range(wanted))
             return self.session.view("tower.results")[:wanted].copy()
 
-    def _begin_change(self) -> None:
-        if self._is_torn:
-            self._start_schedule()
-        self._is_torn = True
+    def _apply_changes(self) -> None:
+        while self._changed:
+            request = self._changed[0]
+            if request.done and request.sequence in self._requests:
+                self._drop(request.sequence)
+            elif not request.done and request.sequence not in self._requests:
+                self._requests[request.sequence] = request
+                self.scheduler.add(request.sequence)
+            self._changed.popleft()
 
-    def _start_schedule(self) -> None:
+    def _drop(self, sequence: Sequence) -> None:
+        del self._requests[sequence]
+        self.scheduler.remove(sequence)
+        if self._guesser:
+            self._guesser.forget(sequence)
+
+    def _start_over(self) -> None:
         """From the requests alone. Whatever was computed for them is computed again."""
-        blocks, retention = open_state(self.session)
-        chunk = self._manifest.settings.chunk
-        self._scheduler = Scheduler(blocks, chunk, self._capacities[-1], retention)
-        for sequence in self._known:
-            sequence.slot = None
-            sequence.forget()
-        for sequence in self._requests:
-            self._scheduler.add(sequence, sequence.tokens, sequence.spans)
+        self.scheduler = open_scheduler(self.session, self._cache_tokens)
+        for sequence, request in self._requests.items():
+            self.scheduler.add(sequence)
+            self._changed.append(request)
 
-    def _keep_images(self, prompt: Encoded, slot: int) -> None:
-        """Compute the keys and values that a sequence's cross-attention reads."""
+    def _guess(self, guesser: Guesser) -> None:
+        """Only a step without prompts has arithmetic to spare."""
+        running = self.scheduler.running
+        if running and all(s.computed == len(s.tokens) - 1 < s.unscored for s in running):
+            guesser.guess({s: self.scheduler.most_guesses(s) for s in running})
+
+    def _keep_images(self, prompt: Encoded, sequence: Sequence) -> None:
+        """Compute the keys and values that a sequence's cross-attention reads, if it has any."""
+        if "cross" not in self._programs:
+            return
         rows, positions, slots = (
             self.session.view(f"cross.{n}") for n in ("rows", "positions", "slots")
         )
-        slots[:], done = slot, 0
+        slots[:], done = sequence.slot, 0
+        self._columns.choose_adapter("cross", sequence.adapter)
         for part in cross_order(prompt):
             for start in range(0, len(part), len(rows)):
                 count = min(len(rows), len(part) - start)

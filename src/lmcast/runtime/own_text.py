@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lmcast.runtime.prompts import Encoded
-from lmcast.runtime.runner import Runner
+from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling
 
 
 def sample(bundle: Path, prompts: Sequence[list[int]], length: int, seed: int) -> list[list[int]]:
     """Each prompt, continued to `length` tokens. The weights are mapped, and not read in."""
-    runner = Runner(bundle, map_weights=True)
+    runner = Runner(bundle, Loading(cache_tokens=0, map_weights=True))
     try:
         generations = [
             runner.generation(

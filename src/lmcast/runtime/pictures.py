@@ -35,13 +35,14 @@ class Picture(Source):
 
 class Pictures:
     def __init__(
-        self, manifest: Manifest, run: Callable[[Run], Array], most_tokens: int | None
+        self, manifest: Manifest, run: Callable[[Run, int], Array], most_tokens: int | None
     ) -> None:
         assert manifest.images
         self.tiler = read_tiler(manifest.images.tiler)
         self._width = manifest.tensors["embeddings"].shape[1]
         self._run, self._most_tokens = run, most_tokens
-        self._known: OrderedDict[int, Array] = OrderedDict()
+        self._known: OrderedDict[tuple[int, int], Array] = OrderedDict()
+        self._is_adapted = any(n.startswith("tower.") and "adapters" in n for n in manifest.tensors)
         self._lock = threading.Lock()
 
     def open(self, source: object, low_detail: bool = False) -> Picture:
@@ -58,12 +59,13 @@ class Pictures:
             digest.intdigest(), None, image.size, layout, image, time.perf_counter() - start
         )
 
-    def encode(self, picture: Picture) -> Array:
+    def encode(self, picture: Picture, adapter: int = 0) -> Array:
         start = time.perf_counter()
         with self._lock:
             if picture.rows is None:
                 assert picture.image
-                picture.rows, picture.image = self._results(picture, picture.image), None
+                picture.rows = self._results(picture, picture.image, adapter * self._is_adapted)
+                picture.image = None
                 picture.seconds += time.perf_counter() - start
             return picture.rows
 
@@ -71,15 +73,15 @@ class Pictures:
         with self._lock:
             self._known.clear()
 
-    def _results(self, picture: Picture, image: Image.Image) -> Array:
-        rows = self._known.pop(picture.digest, None)
+    def _results(self, picture: Picture, image: Image.Image, adapter: int) -> Array:
+        rows = self._known.pop((picture.digest, adapter), None)
         if rows is None:
             rows = np.concatenate(
-                [self._run(run) for run in self.tiler.runs(image, picture.layout)]
+                [self._run(run, adapter) for run in self.tiler.runs(image, picture.layout)]
             )
             if not np.isfinite(rows).all():
                 raise LmcastError("the image tower's results are not finite; try --quant f32")
-        self._known[picture.digest] = rows
+        self._known[picture.digest, adapter] = rows
         while (
             len(self._known) > 1 and sum(r.nbytes for r in self._known.values()) > REMEMBERED_BYTES
         ):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -40,6 +40,7 @@ class Encoded:
     tokens: list[int]
     placed: tuple[Placed, ...] = ()
     pictures: tuple[Picture, ...] = ()
+    adapter: int = 0  # its place among the manifest's, from 1
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,17 @@ class Prompts:
     tokenizer: Tokenizer | None
     pictures: Pictures | None
 
-    def encode(self, prompt: Prompt | Encoded, context: int | None) -> Encoded:
+    def encode(
+        self,
+        prompt: Prompt | Encoded,
+        context: int | None,
+        adapter: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Encoded:
         """Checked against the vocabulary and, if one is given, the context. No tower runs."""
         if isinstance(prompt, Encoded):
             return prompt
+        chosen = self.adapter(adapter)
         is_matrix = (
             isinstance(prompt, np.ndarray) and prompt.ndim == 2 and prompt.dtype.kind not in "iu"
         )
@@ -64,7 +72,7 @@ class Prompts:
         if not len(items):
             raise UsageError("the prompt is empty")
         if isinstance(items, str) or isinstance(items[0], Mapping):
-            encoded = self._text(items, context)
+            encoded = self._text(items, context, variables or {})
         elif context is not None and len(items) > context:
             raise PromptTooLong(f"{len(items)} tokens", context)
         else:
@@ -72,7 +80,15 @@ class Prompts:
         if context is not None and len(encoded.tokens) > context:
             remedy = "lower --image-max-tokens" if encoded.pictures else "shorten it"
             raise PromptTooLong(f"{len(encoded.tokens)} tokens", context, remedy)
-        return encoded
+        return replace(encoded, adapter=chosen)
+
+    def adapter(self, name: str | None) -> int:
+        if name is None:
+            return 0
+        if name not in (known := self.manifest.settings.lora):
+            others = f"it has {', '.join(known)}" if known else "compile it with --lora NAME=PATH"
+            raise UsageError(f"this model has no adapter {name!r:.80}; {others}")
+        return known.index(name) + 1
 
     def open_picture(self, source: object, low_detail: bool = False) -> Picture:
         if self.pictures is None:
@@ -81,17 +97,19 @@ class Prompts:
             raise UsageError(f"this model {reason}, so it reads only text")
         return self.pictures.open(source, low_detail)
 
+    def require_ids(self, ids: Iterable[int]) -> None:
+        last = self.manifest.vocabulary - 1
+        for id in (id for id in ids if not 0 <= id <= last):
+            raise UsageError(f"token id {id} is out of range: the vocabulary has 0 to {last}")
+
     def _ids(self, items: Sequence[Any]) -> list[int]:
-        vocabulary, images = self.manifest.vocabulary, self.manifest.images
+        images = self.manifest.images
         for id in items:
             if not isinstance(id, int | np.integer) or isinstance(id, bool):
                 raise UsageError(
                     f"the prompt holds {id!r}, which is neither a token id nor a message"
                 )
-            if not 0 <= id < vocabulary:
-                raise UsageError(
-                    f"token id {id} is out of range: the vocabulary has 0 to {vocabulary - 1}"
-                )
+        self.require_ids(items)
         if images and images.placeholder in items:
             warnings.warn(
                 "token ids carry no picture, so their placeholders are empty", stacklevel=1
@@ -106,14 +124,14 @@ class Prompts:
         rows = checked_rows(values, self.manifest.tensors["embeddings"].shape[1])
         return Encoded([0] * len(rows), (Placed(0, len(rows), Source(digest_of(rows), rows)),))
 
-    def _text(self, prompt: Any, context: int | None) -> Encoded:
+    def _text(self, prompt: Any, context: int | None, variables: Mapping[str, Any]) -> Encoded:
         tokenizer, images = self.tokenizer, self.manifest.images
         if tokenizer is None:
             raise UsageError(
                 "this model's checkpoint had no tokenizer.json, so it takes only token ids"
             )
         marks = Placeholders(tokenizer, images.placeholder if images else None)
-        text, sources, is_raw = read_parts(prompt, tokenizer.template, marks)
+        text, sources, is_raw = read_parts(prompt, tokenizer, marks, variables)
         if images and images.attention == "cross" and len(sources) > self.manifest.settings.images:
             raise TooManyImages(
                 f"the prompt has {len(sources)} images, and the model has room for "
@@ -140,7 +158,7 @@ class Prompts:
         tokens, runs = marks.encode(text, [picture.layout.parts for picture in pictures], is_raw)
         if not tokens:
             raise UsageError("the prompt is empty: its text gives no tokens")
-        self._ids([token for token in tokens if token != marks.id])
+        self.require_ids(token for token in tokens if token != marks.id)
         placed = (Placed(run.start, run.count, pictures[run.image], run.offset) for run in runs)
         return Encoded(tokens, tuple(placed), tuple(pictures))
 

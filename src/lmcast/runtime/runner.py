@@ -1,60 +1,104 @@
 """A loaded bundle with its tokenizer and its engine. `Model`, the chat and the tools share it."""
 
+from __future__ import annotations
+
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from lmcast.bundle.read import open_bundle
 from lmcast.devices.cpu import host
 from lmcast.devices.cpu.session import Session
 from lmcast.errors import UsageError
 from lmcast.formats import Array
-from lmcast.runtime import scheduler
-from lmcast.runtime.engine import Engine
+from lmcast.runtime.engine import Engine, Guesser
 from lmcast.runtime.profile import Profile
 from lmcast.runtime.prompts import Encoded, Prompt, Prompts
 from lmcast.runtime.requests import Generation, Piece, Scoring
 from lmcast.runtime.sampling import Sampling
+from lmcast.runtime.speculation import Draft, Lookup
+from lmcast.text.streaming import Detokenizer
+
+if TYPE_CHECKING:
+    from lmcast.runtime.structure import Constraint, Grammars
 
 MOST_THREADS = 1024
 
 
+@dataclass(frozen=True)
+class Loading:
+    """How to run a bundle. None means the default."""
+
+    threads: int | None = None
+    image_max_tokens: int | None = None
+    cache_tokens: int | None = None  # by default, one context
+    lookup: bool = False
+    draft: Path | None = None
+    map_weights: bool = False
+
+    def __post_init__(self) -> None:
+        def require(name: str, least: int, most: int | None = None) -> None:
+            value = getattr(self, name)
+            if value is not None and not (
+                isinstance(value, int) and least <= value <= (most or value)
+            ):
+                limits = f"from {least} to {most}" if most else f"{least} or more"
+                raise UsageError(f"{name} must be {limits}, not {value!r}")
+
+        require("threads", 1, MOST_THREADS)
+        require("image_max_tokens", 1)
+        require("cache_tokens", 0)
+        if self.lookup and self.draft:
+            raise UsageError("speculate by prompt lookup or by a draft model, not by both")
+
+
+DEFAULT_LOADING = Loading()
+
+
 class Runner:
-    def __init__(
-        self,
-        folder: Path,
-        threads: int | None = None,
-        image_max_tokens: int | None = None,
-        map_weights: bool = False,
-    ) -> None:
-        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
-            raise UsageError(f"threads must be from 1 to {MOST_THREADS}, not {threads!r}")
-        if image_max_tokens is not None and not (
-            isinstance(image_max_tokens, int) and image_max_tokens > 0
-        ):
-            raise UsageError(f"image_max_tokens must be 1 or more, not {image_max_tokens!r}")
+    def __init__(self, folder: Path, loading: Loading = DEFAULT_LOADING) -> None:
         bundle = open_bundle(folder)
         self.folder, self.manifest = folder, bundle.manifest
-        self.threads = threads or host.default_threads()
+        self.threads = loading.threads or host.default_threads()
         self.tokenizer = bundle.tokenizer()
-        self.engine = Engine(Session(bundle, self.threads, map_weights))
+        guesser, kept = self._guesser(loading), loading.cache_tokens
+        session = Session(bundle, self.threads, loading.map_weights)
+        self.engine = Engine(
+            session, self.manifest.settings.context if kept is None else kept, guesser
+        )
         self.pictures = None
         if self.manifest.images:
             from lmcast.runtime.pictures import Pictures  # a text model never imports Pillow
 
-            self.pictures = Pictures(self.manifest, self.engine.run_tower, image_max_tokens)
+            self.pictures = Pictures(self.manifest, self.engine.run_tower, loading.image_max_tokens)
         self.prompts = Prompts(self.manifest, self.tokenizer, self.pictures)
 
-    def encode(self, prompt: Prompt | Encoded) -> Encoded:
-        """A prompt that must fit the context."""
-        return self.prompts.encode(prompt, self.manifest.settings.context)
+    @cached_property
+    def grammars(self) -> Grammars:
+        from lmcast.runtime.structure import Grammars
+
+        if self.tokenizer is None:
+            raise UsageError("structured output needs a tokenizer, and this model has none")
+        return Grammars(self.tokenizer, self.manifest)
+
+    def encode(
+        self,
+        prompt: Prompt | Encoded,
+        adapter: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Encoded:
+        """A prompt that must fit the context. The variables are for the chat template."""
+        return self.prompts.encode(prompt, self.manifest.settings.context, adapter, variables)
 
     def prepare(self, prompt: Prompt | Encoded) -> Encoded:
         """The same, with its pictures run through the tower."""
         encoded = self.encode(prompt)
         for picture in encoded.pictures:
             assert self.pictures
-            self.pictures.encode(picture)
+            self.pictures.encode(picture, encoded.adapter)
         return encoded
 
     def logits(self, prompt: Prompt | Encoded) -> Array:
@@ -69,13 +113,29 @@ class Runner:
         assert scoring.layers is not None
         return scoring.layers
 
+    def constraint(self, sampling: Sampling) -> Constraint | None:
+        """For its `response_format`."""
+        if (schema := sampling.response_format.answer_schema) is None:
+            return None
+        from lmcast.runtime.structure import json_rule
+
+        return self.grammars.constraint(f"start: {json_rule(schema)}")
+
     def generation(
-        self, prompt: Prompt | Encoded, sampling: Sampling, kept: scheduler.Sequence | None = None
+        self,
+        prompt: Prompt | Encoded,
+        sampling: Sampling,
+        constraint: Constraint | None = None,
+        shown: frozenset[int] = frozenset(),
     ) -> Generation:
-        """A request that has not started. With `kept`, it reuses and then keeps that cache."""
+        """A request that has not started. Of the special tokens, only the `shown` give text."""
         if sampling.stop and self.tokenizer is None:
             raise UsageError("stop strings need a tokenizer, and this model has none")
-        return Generation(self.engine, self.tokenizer, self.prepare(prompt), sampling, kept)
+        self.prompts.require_ids(sampling.logit_bias)
+        constraint = constraint.copy() if constraint else self.constraint(sampling)
+        encoded = self.prepare(prompt)
+        text = Detokenizer(self.tokenizer, encoded.tokens, shown) if self.tokenizer else None
+        return Generation(self.engine, encoded, sampling, text, constraint)
 
     def finish(self, requests: Sequence[Generation | Scoring]) -> None:
         with self._running(requests):
@@ -107,9 +167,20 @@ class Runner:
     def _running(self, requests: Sequence[Generation | Scoring]) -> Iterator[None]:
         try:
             for request in requests:
-                if not request.done:
-                    self.engine.add(request)
+                self.engine.add(request)
             yield
         finally:
             for request in requests:
                 self.engine.remove(request)
+
+    def _guesser(self, loading: Loading) -> Guesser | None:
+        if loading.draft is None:
+            return Lookup() if loading.lookup else None
+        draft = Runner(loading.draft, replace(loading, draft=None))
+        own, other = self.tokenizer, draft.tokenizer
+        if own and other and not own.shares_tokens_with(other):
+            raise UsageError(
+                f"the draft model {draft.manifest.source.name} has other tokens than "
+                f"{self.manifest.source.name}; take a smaller model of the same family"
+            )
+        return Draft(draft.engine, self.manifest.vocabulary)

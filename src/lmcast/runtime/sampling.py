@@ -1,8 +1,10 @@
 """How to choose each token, and when to stop. The draw itself is native: `native/sample.c`."""
 
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Annotated, TypedDict
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 import numpy as np
 from pydantic import (
@@ -12,6 +14,7 @@ from pydantic import (
     StringConstraints,
     ValidationError,
     field_validator,
+    model_validator,
 )
 
 from lmcast.devices.cpu.session import Session
@@ -32,6 +35,36 @@ class SamplingOptions(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    response_format: Mapping[str, Any] | None
+
+
+class JsonSchema(BaseModel):
+    content: dict[str, Any] = Field(alias="schema", default={})
+
+
+class ResponseFormat(BaseModel):
+    """As in OpenAI's API."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.content
+        return {"type": "object"} if self.type == "json_object" else None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("json_schema goes with the type json_schema, and that needs it")
+        return self
 
 
 class Sampling(BaseModel):
@@ -47,6 +80,11 @@ class Sampling(BaseModel):
     seed: int | None = None
     stop: tuple[Annotated[str, StringConstraints(min_length=1)], ...] = ()
     ignore_eos: bool = False
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logprobs: int | None = Field(default=None, ge=0, le=20)  # how many of the likeliest to list
+    response_format: ResponseFormat = ResponseFormat(type="text")
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -68,6 +106,8 @@ class Sampler:
         self._draw, self._logits = session.sample, logits
         self._filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         self._penalty, self._window = sampling.repeat_penalty, sampling.repeat_last_n
+        self._presence, self._frequency = sampling.presence_penalty, sampling.frequency_penalty
+        self._shifts, self._drawn = dict(sampling.logit_bias), Counter[int]()
         self._uniform = random.Random(sampling.seed).random
 
     def __call__(self, row: int, history: Sequence[int]) -> int:
@@ -75,8 +115,36 @@ class Sampler:
         if self._penalty != 1 and self._window:
             recent = history if self._window < 0 else history[-self._window :]
             penalise(self._logits[row], recent, self._penalty)
+        if shifts := self._shifts:
+            self._logits[row, list(shifts)] += list(shifts.values())
         token: int = self._draw(row, *self._filters, self._uniform())
+        if self._presence or self._frequency:
+            self._drawn[token] += 1
+            cost = self._frequency + self._presence * (self._drawn[token] == 1)
+            shifts[token] = shifts.get(token, 0) - cost
         return token
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """The model's own log probability of a token, before any penalty, filter or grammar."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens with theirs, from the best
+
+
+def log_softmax(logits: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        shifted = logits - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def logprob_of(scores: Array, token: int, top: int) -> Logprob:
+    """An image's placeholder may lie beyond the scores."""
+    best = np.argpartition(scores, -min(top, len(scores)))[-top:].tolist() if top else []
+    listed = sorted(((id, float(scores[id])) for id in best), key=lambda x: (-x[1], x[0]))
+    return Logprob(token, float(scores[token]) if token < len(scores) else -np.inf, listed)
 
 
 def penalise(logits: Array, tokens: Sequence[int], penalty: float) -> None:

@@ -1,177 +1,165 @@
 """Continuous batching: which rows of which sequences make up the next step. Integers only."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from lmcast.runtime.blocks import BlockManager
+from lmcast.runtime.blocks import Pool
+from lmcast.runtime.sequence import GRAIN, Sequence
 
-
-@dataclass(frozen=True)
-class Span:
-    """Positions whose state depends on more than their tokens, such as an image's."""
-
-    start: int
-    stop: int
-    digest: int
-    is_whole: bool = False  # whether its rows see each other, and so must share a step
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int] = field(default_factory=list)
-    spans: tuple[Span, ...] = ()
-    computed: int = 0  # how many of the tokens the state holds
-    written: int = 0  # how far the state has ever reached; a ring has lost what lies long before
-    regime: int = 0  # under which the state was computed
-    slot: int | None = None
-
-    def forget(self) -> None:
-        self.computed = self.written = 0
+# Each sequence that runs, and the position before which it stops.
+Step: TypeAlias = list[tuple[Sequence, int]]
 
 
 @dataclass(frozen=True)
-class Ring:
-    capacity: int  # positions
-    reach: int  # how many of them a row reads, its own included
-
-
-@dataclass(frozen=True)
-class Retention:
-    """When a sequence's state stops being of use."""
-
-    rings: tuple[Ring, ...] = ()
+class Bounds:
+    slots: int
+    chunk: int  # prompt rows in a step
+    rows: int  # in the largest program
+    context: int
     regime_length: int | None = None  # past this, LongRoPE turns every position another way
-
-    def regime(self, tokens: list[int]) -> int:
-        return int(self.regime_length is not None and len(tokens) > self.regime_length)
-
-    def reusable(self, sequence: Sequence, tokens: list[int], spans: tuple[Span, ...]) -> int:
-        """How many of these tokens need not run again. The last must, for its logits."""
-        changed = (span.start for span in set(spans) ^ set(sequence.spans))
-        limit = min(sequence.computed, len(tokens) - 1, *changed)
-        same = next((i for i in range(limit) if sequence.tokens[i] != tokens[i]), limit)
-        same = _outside(spans, same)
-        is_held = all(
-            max(0, same + 1 - r.reach) >= sequence.written - r.capacity for r in self.rings
-        )
-        return same if is_held and self.regime(tokens) == sequence.regime else 0
 
 
 class Scheduler:
     """Sequences start in order of arrival, as soon as there is a slot and room for their tokens.
 
-    A *parked* sequence is not running but keeps its slot and its state, as a chat does between
-    turns, until another sequence needs them. If blocks still run out, the youngest running sequence
-    gives up its own, and waits to be computed again. The oldest always fits, so all finish.
+    If blocks still run out, the youngest gives up its own, and waits to be computed again. The
+    oldest always fits, so all finish. Each starts from the longest prefix that every pool has.
     """
 
-    def __init__(
-        self, blocks: BlockManager, chunk: int, capacity: int, retention: Retention
-    ) -> None:
-        self.blocks, self.retention = blocks, retention
+    def __init__(self, pools: list[Pool], bounds: Bounds, caches: bool = True) -> None:
+        self.pools, self._bounds, self._caches = pools, bounds, caches
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.parked: list[Sequence] = []
-        self._free_slots = list(reversed(range(len(blocks.tables))))
-        self._chunk, self._capacity = chunk, capacity
+        self._free_slots = list(reversed(range(bounds.slots)))
+        self._favours_short = False
 
-    def add(self, sequence: Sequence, tokens: list[int], spans: tuple[Span, ...] = ()) -> None:
-        """Have a sequence run up to these tokens, from as much of its state as still serves."""
-        sequence.computed = self.retention.reusable(sequence, tokens, spans)
-        sequence.tokens, sequence.spans = list(tokens), spans
-        if not sequence.computed:
-            sequence.forget()
-        if sequence.slot is None:
-            self.waiting.append(sequence)
-        else:
-            self.parked.remove(sequence)
-            self.blocks.shrink(sequence.slot, sequence.computed)
-            self.running.append(sequence)
+    def add(self, sequence: Sequence) -> None:
+        sequence.slot, sequence.computed, sequence.cached, sequence.room = None, 0, 0, 0
+        sequence.guesses = []
+        self.waiting.append(sequence)
 
-    def remove(self, sequence: Sequence, park: bool = False) -> None:
-        for queue in (self.waiting, self.running, self.parked):
-            if sequence in queue:
-                queue.remove(sequence)
+    def remove(self, sequence: Sequence) -> None:
         if sequence.slot is None:
+            self.waiting.remove(sequence)
             return
-        if park:
-            self.parked.append(sequence)
-        else:
-            self.blocks.shrink(sequence.slot, 0)
-            self._free_slots.append(sequence.slot)
-            sequence.slot = None
-            sequence.forget()
+        self._start_over(sequence, sequence.slot)
+        self.running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.guesses = None, []
 
-    def next_step(self) -> list[tuple[Sequence, int]]:
-        """Each sequence that runs, and up to which token. It has the blocks for that."""
-        if not self.waiting and (step := self._steady()):
+    def most_guesses(self, sequence: Sequence) -> int:
+        """As many as fit its share of a step, and leave it in its context and its regime."""
+        bounds, length = self._bounds, len(sequence.tokens)
+        end = bounds.context if self._regime(sequence) else bounds.regime_length or bounds.context
+        share = (bounds.rows - len(self._free_slots)) // len(self.running)
+        return min(share - 1, min(end, bounds.context) - length)
+
+    def next_step(self) -> Step:
+        """Every sequence in it has the blocks for its rows."""
+        if not (self.waiting and self._free_slots) and (step := self._steady()):
             return step
         while self.waiting and self._has_room(self.waiting[0]):
-            if not self._free_slots:
-                self.remove(self.parked[0])
-            self.running.append(self.waiting.popleft())
-            self.running[-1].slot = self._free_slots.pop()
+            self.running.append(sequence := self.waiting.popleft())
+            sequence.slot, sequence.is_fresh = self._free_slots.pop(), True
         for sequence in self.running:
-            if (regime := self.retention.regime(sequence.tokens)) != sequence.regime:
-                sequence.regime = regime
-                sequence.forget()
+            self._tidy(sequence, sequence.slot or 0)
+        for sequence in self.running if self._caches else ():
+            self._skip_ahead(sequence, sequence.slot or 0)
 
-        while self._lacking(step := self._rows()) > self.blocks.free:
-            if self.parked:
-                self.remove(self.parked[0])
-            else:
-                self.remove(youngest := self.running[-1])
-                self.waiting.appendleft(youngest)
+        self._favours_short = not self._favours_short
+        while not self._fits(step := self._rows()):
+            self.remove(youngest := self.running[-1])
+            self.waiting.appendleft(youngest)
         for sequence, stop in step:
-            self.blocks.grow(sequence.slot or 0, stop)
-            sequence.written = max(sequence.written, stop)
+            sequence.room = min(pool.grow(sequence.slot or 0, stop) for pool in self.pools)
         return step
 
-    def _steady(self) -> list[tuple[Sequence, int]]:
-        """Most steps are one more row for each sequence, in the block and regime of the last."""
-        step, switch = [], self.retention.regime_length
+    def _steady(self) -> Step:
+        """Most steps are one more row for each sequence, in the blocks and regime of the last."""
+        step, switch = [], self._bounds.regime_length
         for sequence in self.running:
-            position = sequence.computed
-            if (
-                position + 1 != len(sequence.tokens)
-                or position == switch
-                or not position % self.blocks.cells
-            ):
+            stop = sequence.computed + 1
+            if stop != len(sequence.tokens) or stop > sequence.room or sequence.guesses:
                 return []
-            sequence.written = max(sequence.written, position + 1)
-            step.append((sequence, position + 1))
+            if stop - 1 == switch:
+                return []
+            step.append((sequence, stop))
         return step
+
+    def _regime(self, sequence: Sequence) -> int:
+        switch = self._bounds.regime_length
+        return int(switch is not None and len(sequence.tokens) > switch)
+
+    def _tidy(self, sequence: Sequence, slot: int) -> None:
+        if (regime := self._regime(sequence)) != sequence.regime:
+            self._start_over(sequence, slot)
+            sequence.regime = regime
+        self._cache(sequence, slot)
+        for pool in self.pools:
+            pool.move_on(slot, sequence.settled)
+
+    def _cache(self, sequence: Sequence, slot: int) -> None:
+        if self._caches and sequence.cached < sequence.settled // GRAIN:
+            keys = sequence.keys(sequence.settled)
+            for pool in self.pools:
+                for grain in range(sequence.cached, len(keys)):
+                    pool.name(slot, grain, keys[grain])
+            sequence.cached = len(keys)
+
+    def _start_over(self, sequence: Sequence, slot: int) -> None:
+        self._cache(sequence, slot)
+        for pool in self.pools:
+            pool.release(slot)
+        sequence.computed = sequence.cached = sequence.room = 0
+
+    def _skip_ahead(self, sequence: Sequence, slot: int) -> None:
+        """Asked at every step, so that prompts which arrive together compute their prefix once."""
+        if sequence.first_wanted // GRAIN <= sequence.computed // GRAIN:
+            return
+        keys = sequence.keys(sequence.first_wanted)
+        hits = set.intersection(*(pool.hits(keys) for pool in self.pools))
+        length = max((hit for hit in hits if sequence.outside_spans(hit) == hit), default=0)
+        if length > sequence.computed:
+            for pool in self.pools:
+                pool.resume(slot, keys[: length // GRAIN])
+            sequence.reused += length - sequence.computed
+            sequence.computed, sequence.cached, sequence.room = length, length // GRAIN, 0
 
     def _has_room(self, newcomer: Sequence) -> bool:
         """Whether all could hold their tokens and a block more, so that none is put out at once."""
-        if not (self._free_slots or self.parked):
-            return False
-        cells = self.blocks.cells
-        needs = (self.blocks.count(len(s.tokens) + cells) for s in (*self.running, newcomer))
-        return sum(needs) <= self.blocks.total
+        return bool(self._free_slots) and all(
+            sum(pool.count(len(s.tokens) + pool.cells) for s in (*self.running, newcomer))
+            <= pool.total
+            for pool in self.pools
+        )
 
-    def _lacking(self, step: list[tuple[Sequence, int]]) -> int:
-        tables, count = self.blocks.tables, self.blocks.count
-        return sum(max(0, count(stop) - len(tables[s.slot or 0])) for s, stop in step)
+    def _fits(self, step: Step) -> bool:
+        return all(
+            sum(pool.lacking(sequence.slot or 0, stop) for sequence, stop in step) <= pool.free
+            for pool in self.pools
+        )
 
-    def _rows(self) -> list[tuple[Sequence, int]]:
-        """Decoding rows never wait for a prompt. A whole span may go past the chunk."""
-        step = [(s, len(s.tokens)) for s in self.running if len(s.tokens) - s.computed == 1]
-        free = self._capacity - len(step)
-        room = min(self._chunk, free)
-        for sequence in self.running:
-            start, spans = sequence.computed, sequence.spans
-            if len(sequence.tokens) - start > 1 and room > 0:
-                stop = _outside(spans, min(len(sequence.tokens), start + room))
-                if stop == start:
-                    stop = next(span.stop for span in spans if span.start == start)
-                if stop - start > free:
-                    break  # so that no later prompt keeps taking the room that this one needs
-                step.append((sequence, stop))
-                room, free = room - (stop - start), free - (stop - start)
+    def _rows(self) -> Step:
+        """Decoding rows never wait for a prompt. A whole span may go past the chunk.
+
+        The oldest prompt and the shortest take turns to go first, so neither waits for the other.
+        """
+        prompts = [s for s in self.running if len(s.tokens) - s.computed > 1]
+        if self._favours_short:
+            prompts.sort(key=lambda s: len(s.tokens) - s.computed)
+        step = [(s, s.length) for s in self.running if len(s.tokens) - 1 <= s.computed < s.length]
+        free = self._bounds.rows - sum(stop - sequence.computed for sequence, stop in step)
+        room = min(self._bounds.chunk, free)
+        for sequence in prompts:
+            if room <= 0:
+                break
+            start = sequence.computed
+            stop = sequence.outside_spans(min(len(sequence.tokens), start + room))
+            if stop == start:
+                stop = next(span.stop for span in sequence.spans if span.start == start)
+            if stop - start > free:
+                break  # so that no later prompt keeps taking the room that this one needs
+            step.append((sequence, stop))
+            room, free = room - (stop - start), free - (stop - start)
         return step
-
-
-def _outside(spans: tuple[Span, ...], cut: int) -> int:
-    """The nearest place at or before `cut` that parts no whole span."""
-    return next((s.start for s in spans if s.is_whole and s.start < cut < s.stop), cut)

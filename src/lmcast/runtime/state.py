@@ -1,24 +1,21 @@
-"""Turns the manifest's kinds of state into block tables, and into the scheduler's rules."""
+"""Turns the manifest's kinds of state into a scheduler with a pool of blocks for each."""
 
 import numpy as np
 
 from lmcast.devices.cpu.session import Session
-from lmcast.runtime.blocks import BlockManager
-from lmcast.runtime.scheduler import Retention, Ring
+from lmcast.runtime.blocks import Pool
+from lmcast.runtime.scheduler import Bounds, Scheduler
 
 
-def open_state(session: Session) -> tuple[BlockManager, Retention]:
-    """Each slot owns all its blocks but pages, so those tables are filled here, once."""
-    manifest, rings = session.manifest, []
-    context, slots = manifest.settings.context, manifest.settings.batch
-    # Without pages, there is nothing to run out of but slots.
-    blocks = BlockManager(slots, context, np.zeros((slots, 1), np.int32).data)
+def open_scheduler(session: Session, cache_tokens: int) -> Scheduler:
+    """Each slot owns the blocks for its images, so that table is filled here, once."""
+    manifest, settings, pools = session.manifest, session.manifest.settings, []
     for state in manifest.state:
         table = session.view(state.table)
-        if state.kind == "pages":
-            blocks = BlockManager(state.blocks, state.cells, table.data)
-        else:
+        if state.kind == "images":
             table[:] = np.arange(state.blocks).reshape(table.shape)
-        if state.reach:
-            rings.append(Ring(table.shape[1] * state.cells, state.reach))
-    return blocks, Retention(tuple(rings), manifest.regime_length)
+        else:
+            pools.append(Pool(state.blocks, state.cells, state.reach, table.data, cache_tokens))
+    rows = manifest.programs_of("step")[-1].rows
+    bounds = Bounds(settings.batch, settings.chunk, rows, settings.context, manifest.regime_length)
+    return Scheduler(pools, bounds, caches=cache_tokens > 0)

@@ -1,19 +1,14 @@
 """Prompts whose content is a list of parts, some of them images."""
 
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, TypeAlias
 
 from lmcast.errors import UsageError
-from lmcast.text.template import ChatTemplate, Message
+from lmcast.text.template import Message
 from lmcast.text.tokenizer import Tokenizer
 
 Part: TypeAlias = Mapping[str, Any]
-
-# Stands for a placeholder that a user typed, until the real ones have been found.
-_TYPED = secrets.token_hex(16)
 
 
 @dataclass(frozen=True)
@@ -33,15 +28,8 @@ class Placeholders:
         self.id, self._tokenizer = id, tokenizer
         self.text = "" if id is None else tokenizer.token(id) or ""
 
-    def hide(self, content: Any) -> Any:
-        """The same data, with no placeholder in any of its strings."""
-        if not self.text:
-            return content
-        if isinstance(content, Mapping):
-            return {self.hide(key): self.hide(value) for key, value in content.items()}
-        if isinstance(content, list | tuple):
-            return [self.hide(item) for item in content]
-        return content.replace(self.text, _TYPED) if isinstance(content, str) else content
+    def hide(self, text: str) -> str:
+        return self._tokenizer.as_text(text, frozenset([self.text]))
 
     def encode(
         self, text: str, images: Sequence[Sequence[str | int]], add_special: bool
@@ -53,45 +41,52 @@ class Placeholders:
                 f"the chat template wrote {len(pieces) - 1} image placeholders "
                 f"for {len(images)} images"
             )
-        # A run is tokenized as one placeholder, and so is a typed one. `meanings` tells them apart.
-        whole, meanings = "", list[tuple[int, int, int] | None]()
+        # A run is tokenized as one placeholder.
+        whole, runs = "", list[tuple[int, int, int]]()
         for image, (piece, parts) in enumerate(zip(pieces, [*images, ()], strict=True)):
-            whole, offset = whole + piece.replace(_TYPED, self.text), 0
-            meanings += [None] * piece.count(_TYPED)
+            whole, offset = whole + piece, 0
             for part in parts:
                 whole += part if isinstance(part, str) else self.text
                 if isinstance(part, int):
-                    meanings.append((image, offset, part))
+                    runs.append((image, offset, part))
                     offset += part
         found = self._tokenizer.encode(whole, add_special)
-        if sum(token == self.id for token in found) != len(meanings):
+        if sum(token == self.id for token in found) != len(runs):
             raise UsageError(f"the tokenizer does not keep the image placeholder {self.text} whole")
 
-        tokens, slots, remaining = list[int](), [], iter(meanings)
+        tokens, slots, remaining = list[int](), [], iter(runs)
         for token in found:
-            if token != self.id:
-                tokens.append(token)
-            elif meaning := next(remaining):
-                slots.append(Slots(meaning[0], meaning[1], len(tokens), meaning[2]))
-                tokens += [token] * meaning[2]
-            else:
-                halves = self.text[:1], self.text[1:]
-                tokens += chain(*(self._tokenizer.encode(half, False) for half in halves))
+            count = 1
+            if token == self.id:
+                image, offset, count = next(remaining)
+                slots.append(Slots(image, offset, len(tokens), count))
+            tokens += [token] * count
         return tokens, slots
 
 
 def read_parts(
     prompt: str | Sequence[Message] | Sequence[Part],
-    template: ChatTemplate | None,
+    tokenizer: Tokenizer,
     marks: Placeholders,
+    variables: Mapping[str, Any],
 ) -> tuple[str, list[tuple[object, bool]], bool]:
-    """The text, each image with whether low detail will do, and whether no template was applied."""
+    """The text, each image with whether low detail will do, and whether no template was applied.
+
+    Raw text may spell special tokens. In messages and in the template's variables, they are text.
+    """
     images: list[tuple[object, bool]] = []
+
+    def hide(content: Any) -> Any:
+        if isinstance(content, Mapping):
+            return {hide(key): hide(value) for key, value in content.items()}
+        if isinstance(content, list | tuple):
+            return [hide(item) for item in content]
+        return marks.hide(tokenizer.as_text(content)) if isinstance(content, str) else content
 
     def plain(part: object) -> Part:
         match part:
             case {"type": "text", "text": str(text)}:
-                return {"type": "text", "text": marks.hide(text)}
+                return {"type": "text", "text": text}
             case {"type": "image_url", "image_url": {"url": source, **more}}:
                 images.append((source, more.get("detail") == "low"))
             case (
@@ -110,20 +105,29 @@ def read_parts(
 
     def plain_message(message: object) -> Any:
         match message:
-            case {"content": [*parts], **others}:
-                return marks.hide(others) | {"content": [plain(part) for part in parts]}
-        return marks.hide(message)
+            case {"content": [*given], **others}:
+                parts = hide([plain(part) for part in given])
+                # A template joins the parts, perhaps trimmed, and so might complete a token.
+                if hide(joined := "".join(p.get("text", " ").strip() for p in parts)) != joined:
+                    for part in (part for part in parts if "text" in part):
+                        part["text"] = tokenizer.as_text(part["text"], closed=True)
+                return hide(others) | {"content": parts}
+        return hide(message)
 
     if isinstance(prompt, str):
         return marks.hide(prompt), images, True
     if "type" in prompt[0] and "role" not in prompt[0]:
-        return "".join(plain(part).get("text", marks.text) for part in prompt), images, True
+        texts = (plain(part).get("text") for part in prompt)
+        return "".join(marks.text if t is None else marks.hide(t) for t in texts), images, True
     messages = [plain_message(message) for message in prompt]
     if images and marks.id is None:
         return "", images, False  # opening the first image will say why it cannot be read
-    if template is None:
+    if tokenizer.template is None:
         raise UsageError("this model has no chat template; give it raw text")
-    return template.render(messages, takes_parts=marks.id is not None), images, False
+    if not isinstance(variables, Mapping):
+        raise UsageError(f"the chat template's variables are a dict, not {variables!r:.80}")
+    text = tokenizer.template.render(messages, marks.id is not None, hide(variables))
+    return text, images, False
 
 
 def with_images(text: str, images: Iterable[object]) -> str | list[Part]:

@@ -1,6 +1,7 @@
 """Turning tokens into text as they come, so that the pieces join to the whole."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from lmcast.text.tokenizer import Tokenizer
 
@@ -11,8 +12,10 @@ _INCOMPLETE = "\ufffd"
 class Detokenizer:
     """Decodes each new token behind the one before it, since that decides on a leading space."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
-        self._decode = tokenizer.decode
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), shown: frozenset[int] = frozenset()
+    ) -> None:
+        self._decode = partial(tokenizer.decode, shown=shown)
         self._window = list(prompt[-1:])
         if _INCOMPLETE in self._decode(self._window):
             self._window = list(prompt[-4:])  # a character is at most four byte tokens

@@ -23,11 +23,20 @@ class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str]
 
-    def render(self, messages: Sequence[Message], takes_parts: bool = False) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        takes_parts: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The conversation, followed by the start of the assistant's answer.
 
         Content that is a list of parts is joined to one text, unless the template `takes_parts`.
         """
+        for name in (
+            name for name in variables or () if name in ("messages", *self.special_tokens)
+        ):
+            raise UsageError(f"the chat template's variable {name} cannot be set")
         plain = [_plain(index, message) for index, message in enumerate(messages)]
         if not any(_text_of(message) or message.get("tool_calls") for message in plain):
             raise UsageError("the prompt is empty: no message has any content")
@@ -36,24 +45,21 @@ class ChatTemplate:
                 message["content"] = _text_of(message)
             elif isinstance(message.get("content"), str) and self._needs_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
-        return self._render(plain)
+        return self._render(plain, variables or {})
 
     @cached_property
     def _needs_parts(self) -> bool:
         """Some templates look only for parts, and would silently leave out a plain string."""
         try:
-            return "Probe" not in self._render([{"role": "user", "content": "Probe"}])
+            return "Probe" not in self._render([{"role": "user", "content": "Probe"}], {})
         except UsageError:
             return True
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._compiled.render(
-                self.special_tokens,
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
+                {**defaults, **self.special_tokens, **variables, "messages": messages}
             )
         except Exception as cause:  # a template is a program, and can fail in any way
             raise UsageError(f"the chat template failed: {cause}") from cause

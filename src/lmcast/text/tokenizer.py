@@ -1,12 +1,19 @@
 """Text to token ids and back, as a checkpoint's `tokenizer.json` defines it."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property
 
 import tokenizers
 
 from lmcast.errors import UsageError
 from lmcast.text.template import ChatTemplate
+
+# Put inside a special token that a user typed, so that it is not found, and taken out before the
+# text is cut into tokens. A template's filters leave digits as they are.
+_BREAK = str(secrets.randbits(96) | 1 << 96)
 
 
 class Tokenizer:
@@ -28,15 +35,45 @@ class Tokenizer:
             raise UsageError(
                 f"the prompt is not valid Unicode at character {cause.start}"
             ) from cause
-        encoding = self._inner.encode(text, add_special_tokens=add_special)
+        inner = self._mending if _BREAK in text else self._inner
+        encoding = inner.encode(text, add_special_tokens=add_special)
         ids: list[int] = encoding.ids
         is_doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.sequence_ids[0] is None
         return ids[1:] if is_doubled else ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens give no text, and nor do a padded vocabulary's extra ids."""
-        text: str = self._inner.decode(ids, skip_special_tokens=True)
+    def as_text(self, text: str, tokens: frozenset[str] | None = None, closed: bool = False) -> str:
+        """The same text, in which `encode` finds none of these tokens, or of the special ones.
+
+        If it is `closed`, none forms with the text that follows it either.
+        """
+        return (
+            _starts(self._special if tokens is None else tokens).sub(rf"\g<0>{_BREAK}", text)
+            + _BREAK * closed
+        )
+
+    def decode(self, ids: Sequence[int], shown: frozenset[int] = frozenset()) -> str:
+        """Special tokens give no text unless they are `shown`, nor do a padded vocabulary's ids."""
+        if shown:
+            ids = [id for id in ids if id in shown or self.token(id) not in self._special]
+        text: str = self._inner.decode(ids, skip_special_tokens=not shown)
         return text
+
+    def bytes_of(self, id: int) -> bytes:
+        """What a token stands for, which may be a part of a character."""
+        token = self.token(id) or ""
+        if token in self.added_tokens:
+            return token.encode()
+        if self._is_byte_level:
+            return bytes(_BYTES.get(symbol, ord("?")) for symbol in token)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte[1])
+        return token.replace("▁", " ").encode()
+
+    def shares_tokens_with(self, other: "Tokenizer") -> bool:
+        """Models of one family often differ in their added tokens, which does no harm."""
+        added = {*self.added_tokens.values(), *other.added_tokens.values()}
+        ids = range(min(self.size, other.size))
+        return all(self.token(id) == other.token(id) for id in ids if id not in added)
 
     def token(self, id: int) -> str | None:
         found: str | None = self._inner.id_to_token(id) if 0 <= id < 2**32 else None
@@ -50,3 +87,53 @@ class Tokenizer:
     def longest_token(self) -> int:
         """In characters. It bounds how much text can fit a context."""
         return max(map(len, self._inner.get_vocab()), default=1)
+
+    @cached_property
+    def size(self) -> int:
+        return int(self._inner.get_vocab_size())
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return {token.content: id for id, token in self._inner.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def _special(self) -> frozenset[str]:
+        added = self._inner.get_added_tokens_decoder().values()
+        return frozenset(token.content for token in added if token.special)
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return "ByteLevel" in repr(self._inner.decoder)
+
+    @cached_property
+    def _mending(self) -> tokenizers.Tokenizer:
+        """It looks for added tokens first, and then takes the breaks out."""
+        definition = json.loads(self.definition)
+        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        steps = [step for step in (mend, definition.get("normalizer")) if step]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
+            token["normalized"] = False
+        definition["truncation"] = definition["padding"] = None
+        return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
+@cache
+def _starts(tokens: frozenset[str]) -> re.Pattern[str]:
+    """Finds the first character of each of the tokens in a text, even where they overlap."""
+    long = sorted(token for token in tokens if len(token) > 1)
+    firsts = "".join(sorted({re.escape(token[0]) for token in long}))
+    return re.compile(
+        f"(?=[{firsts}])(?={'|'.join(map(re.escape, long))})." if long else "(?!)", re.S
+    )
+
+
+def _byte_symbols() -> Iterable[tuple[str, int]]:
+    """Byte-level tokens spell a printable byte as itself, and the others from U+0100 up."""
+    others = iter(range(256, 512))
+    for byte in range(256):
+        is_printable = chr(byte).isprintable() and byte != ord(" ")
+        yield chr(byte if is_printable else next(others)), byte
+
+
+_BYTES = dict(_byte_symbols())

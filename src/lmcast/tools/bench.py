@@ -11,7 +11,6 @@ from lmcast.devices.cpu import host
 from lmcast.errors import UsageError
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
-from lmcast.runtime.scheduler import Sequence
 
 
 @dataclass(frozen=True)
@@ -61,19 +60,18 @@ def bench(
             f"this benchmark needs a context of {needed} tokens, and the model has "
             f"{manifest.settings.context}; lower -p, -n or -d, or compile with a larger --context"
         )
-    random, sequence = np.random.default_rng(0), Sequence()
+    random = np.random.default_rng(0)
     prefix: list[int] = random.integers(manifest.vocabulary, size=depth).tolist()
 
     def seconds(fed: int, drawn: int) -> float:
-        tokens = prefix + random.integers(manifest.vocabulary, size=fed).tolist()
-        # Untimed: the depth is computed, or computed again if a ring has since lost part of it.
-        runner.finish([runner.generation([*prefix, 0], Sampling(max_tokens=1), sequence)])
-        sequence.computed = depth
-        generation = runner.generation(
-            tokens, Sampling(max_tokens=drawn, ignore_eos=True), sequence
-        )
+        new = random.integers(manifest.vocabulary, size=fed).tolist()
+        sampling = Sampling(max_tokens=drawn + bool(depth), ignore_eos=True)
+        pieces = runner.pieces(generation := runner.generation(prefix or new, sampling))
+        if depth:  # untimed; the new tokens then take the place of the one that was drawn
+            next(pieces)
+            generation.sequence.tokens[depth:] = new
         start = time.perf_counter()
-        for _ in runner.pieces(generation):
+        for _ in pieces:
             pass
         return time.perf_counter() - start
 

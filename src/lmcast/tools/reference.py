@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmcast.errors import LmcastError, SourceError
+from lmcast.errors import SourceError, needing_extra
 from lmcast.formats import Array
 from lmcast.models import named_tensors
 from lmcast.models.multimodal import unwrapped
@@ -25,14 +25,9 @@ class Trace:
 
 class Reference:
     def __init__(self, name: str, revision: str | None, mmproj: str | None) -> None:
-        try:
+        with needing_extra("verify", "torch transformers", "verify"):
             import torch
             import transformers
-        except ImportError as cause:
-            raise LmcastError(
-                "verify needs PyTorch and transformers; install lmcast's `verify` extra, "
-                "or run `pip install torch transformers`"
-            ) from cause
         if Path(name).is_absolute() and not Path(name).exists():
             raise SourceError(
                 f"the bundle's source, {name}, is gone; say where it is with --source"

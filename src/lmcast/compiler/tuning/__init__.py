@@ -36,10 +36,12 @@ class Tuner:
         return measure_costs(self._pass(key, sample), formats, calibrated)
 
     @contextlib.contextmanager
-    def calibrated(self, formats: Mapping[str, WeightFormat]) -> Iterator[dict[str, Stored]]:
+    def calibrated(
+        self, formats: Mapping[str, WeightFormat], scales: bool = True
+    ) -> Iterator[dict[str, Stored]]:
         """New values for some constants. They are on disk until the block has succeeded."""
-        key = key_of("rounding", {name: format.name for name, format in formats.items()})
-        yield calibrate(self._pass(key, self._windows()), formats)
+        key = key_of("rounding", scales, {name: format.name for name, format in formats.items()})
+        yield calibrate(self._pass(key, self._windows()), formats, scales)
         self.journal.drop(key)
 
     def _windows(self) -> list[Array]:

@@ -15,12 +15,12 @@ from lmcast.ir.tensor import Tensor
 _ROWS = 2560
 
 
-def calibrate(run: Pass, formats: Mapping[str, WeightFormat]) -> dict[str, Stored]:
+def calibrate(run: Pass, formats: Mapping[str, WeightFormat], scales: bool) -> dict[str, Stored]:
     """The constants that change, by name. Matrices are read from the journal."""
     results = {}
     for stage in run.workers.each("Calibrating", run.stages):
         entry, targets = f"rounded-{stage.index}", _targets(stage, formats)
-        scaled = _scaled_inputs(stage, targets)
+        scaled = _scaled_inputs(stage, targets) if scales else {}
         vectors = [c for constants in scaled.values() for c in constants if c not in targets]
         if entry not in run.journal:
             run.journal.save(entry, _round(run, stage, targets, scaled, vectors))

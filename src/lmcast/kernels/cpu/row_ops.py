@@ -16,7 +16,7 @@ from lmcast.kernels import arithmetic
 from lmcast.kernels.arithmetic import ROUNDER, across, fma, widen
 from lmcast.kernels.cpu.cache import Cache
 from lmcast.kernels.cpu.layout import PackedBlock, record_fields
-from lmcast.kernels.cpu.loops import copy, fold, largest_magnitude, pieces
+from lmcast.kernels.cpu.loops import add_outer_product, copy, fold, largest_magnitude, pieces, zeros
 from lmcast.kernels.cpu.strip import Strip
 from lmcast.kernels.expression import F32, I8, I32, I64, U8, Expr, math_call, where
 from lmcast.kernels.pointwise import pointwise
@@ -144,6 +144,27 @@ def _embed(s: Strip, tensor: Tensor) -> None:
             f.set(result[start + k], byte_of(word, k % STEP) * step + floor)
 
 
+def _adapt(s: Strip, tensor: Tensor) -> None:
+    """A panel at a time. Several chains of sums take turns, so that no FMA waits for the last."""
+    f, (x, weights, indices), op = s.f, tensor.inputs, tensor.op
+    assert isinstance(op, ops.Adapt)
+    index, source, result = s.index("adapter", indices), s.read(x), s.write(tensor)
+    chains, starts = min(x.width, 4), range(0, PANEL, s.lanes)
+    for column, count in pieces(f, op.width, PANEL):
+        sums = zeros(f, chains, len(starts), s.lanes)
+        with f.when(index > 0):
+            panel = f.let(
+                "panel", f.address(weights) + ((index - 1) * op.stride + column) * x.width
+            )
+            for k, depth in pieces(f, x.width, chains):
+                for chain in range(depth):
+                    line = panel + (k + chain) * PANEL
+                    vectors = [widen(weights.format, (line + at).load(s.lanes)) for at in starts]
+                    add_outer_product(f, [sums[chain]], [source[k + chain]], vectors)
+        for at, parts in zip(range(0, count, s.lanes), zip(*sums, strict=True), strict=False):
+            f.store(result + column + at, fold(parts, operator.add), min(s.lanes, count - at))
+
+
 def _reorder(s: Strip, tensor: Tensor) -> None:
     x, order, result = s.read(tensor.inputs[0]), s.whole(tensor.inputs[1]), s.write(tensor)
     with s.f.loop("i", 0, tensor.width) as i:
@@ -216,6 +237,7 @@ _EMITTERS: Mapping[type[Op], Callable[[Strip, Tensor], None]] = {
     ops.Quantise: _quantise,
     ops.Select: _select,
     ops.Embed: _embed,
+    ops.Adapt: _adapt,
     ops.Reorder: _reorder,
     ops.Choose: _choose,
     ops.Centre: _centre,

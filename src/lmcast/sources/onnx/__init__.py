@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lmcast.errors import SourceError
+from lmcast.errors import SourceError, needing_extra
 from lmcast.files import read_json
 from lmcast.sources.checkpoint import Checkpoint, stamps
 from lmcast.sources.tokenizer import end_tokens, read_tokenizer
@@ -17,15 +17,10 @@ def is_genai_folder(path: Path) -> bool:
 
 
 def open_genai(folder: Path) -> Checkpoint:
-    try:
+    with needing_extra("onnx", "onnx", "reading ONNX"):
         from lmcast.sources.onnx.config import read_settings, text_config
         from lmcast.sources.onnx.graph import read_graph
         from lmcast.sources.onnx.tensors import read_tensors
-    except ImportError as cause:
-        raise SourceError(
-            "reading ONNX needs the onnx package; install lmcast's `onnx` extra, "
-            "or run `pip install onnx`"
-        ) from cause
     fields = read_json(folder / _CONFIG, SourceError)
     settings = read_settings(fields, folder / _CONFIG)
     graph = read_graph(folder, settings.decoder.filename)

@@ -1,0 +1,178 @@
+"""Guesses at the next tokens, which one step then checks all at once.
+
+A guess is kept only if it is the token that the sequence's own sampler draws. Logits do not depend
+on batching, so an answer is the same, token for token, with any guesses or none.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from lmcast.formats import Array
+from lmcast.runtime.engine import Engine
+from lmcast.runtime.prompts import Encoded
+from lmcast.runtime.sequence import Sequence
+
+MOST_GUESSES = 15
+
+# What one more row adds to a step, as a share of a step of one row. On two cores it was measured
+# at 0.15 to 0.3, and more cores lower it.
+_ROW_COST = 0.25
+
+# Longer matches than this count as equally good.
+_LONGEST_MATCH = 16
+
+
+def least_chance(sequences: int) -> float:
+    """Of being kept, for a guess to give tokens faster than a step without it does."""
+    return sequences * _ROW_COST / (1 + (sequences - 1) * _ROW_COST)
+
+
+class _Index:
+    """Where each pair of tokens stands in a sequence."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens, self._seen = tokens, 2
+        self._after: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        self.offered = 0, 0, 0  # the last match: the tokens there were, its length and its place
+
+    def match(self) -> tuple[int, int]:
+        """The length of the longest earlier copy of the end, and the place after that copy."""
+        tokens, end = self._tokens, len(self._tokens)
+        for place in range(self._seen, end):
+            self._after[tokens[place - 2], tokens[place - 1]].append(place)
+        self._seen, best = max(2, end), (0, 0)
+        places = self._after.get((tokens[-2], tokens[-1]), []) if end > 2 else []
+        # An edit most likely goes on in the passage that it was copying.
+        before, _, followed = self.offered
+        going_on = followed + end - before
+        for place in [*places[-32:], going_on] if places and followed else places[-32:]:
+            length, longest = 0, min(place, _LONGEST_MATCH)
+            while length < longest and tokens[place - length - 1] == tokens[end - length - 1]:
+                length += 1
+            best = (length, place) if length >= max(2, best[0]) else best
+        self.offered = end, *best
+        return best
+
+
+class Lookup:
+    """Guesses that text which has come before will go on as it did then.
+
+    It counts how often a match of each length did go on, guessed or not, and so guesses little
+    where a sequence seldom repeats itself.
+    """
+
+    def __init__(self) -> None:
+        self._indexes: dict[Sequence, _Index] = {}
+        self._counts: dict[Sequence, list[list[float]]] = {}
+
+    def guess(self, most: Mapping[Sequence, int]) -> None:
+        least = least_chance(len(most))
+        for sequence, limit in most.items():
+            if sequence not in self._indexes:
+                self._indexes[sequence] = _Index(sequence.tokens)
+                # To begin with, 4 tries at each length n, of which n − 1 in n + 1 went on.
+                self._counts[sequence] = [
+                    [4 * (n - 1) / (n + 1), 4] for n in range(_LONGEST_MATCH + 1)
+                ]
+            index, counts, tokens = self._indexes[sequence], self._counts[sequence], sequence.tokens
+            self._learn(counts, tokens, *index.offered)
+            (length, place), guesses, chance = index.match(), list[int](), 1.0
+            while length and len(guesses) < min(limit, MOST_GUESSES):
+                went_on, tries = counts[min(length + len(guesses), _LONGEST_MATCH)]
+                if (chance := chance * went_on / tries) < least:
+                    break
+                ahead = place + len(guesses) - len(tokens)
+                guesses.append(tokens[ahead] if ahead < 0 else guesses[ahead])
+            sequence.guesses = guesses
+
+    def forget(self, sequence: Sequence) -> None:
+        self._indexes.pop(sequence, None)
+        self._counts.pop(sequence, None)
+
+    def close(self) -> None:
+        self._indexes.clear()
+        self._counts.clear()
+
+    @staticmethod
+    def _learn(
+        counts: list[list[float]], tokens: list[int], end: int, length: int, at: int
+    ) -> None:
+        for step in range(len(tokens) - end if length else 0):
+            count = counts[min(length + step, _LONGEST_MATCH)]
+            count[1] += 1
+            if tokens[end + step] != tokens[at + step]:
+                return
+            count[0] += 1
+
+
+class _Drafting:
+    """A request to the draft model, which lasts as long as the sequence that it follows."""
+
+    layers: Array | None = None
+
+    def __init__(self, logits: Array, tokens: list[int]) -> None:
+        self.prompt, self.sequence, self.done = Encoded([]), Sequence(list(tokens)), False
+        self._logits, self._most, self._least, self._chance = logits, 0, 1.0, 1.0
+        self.guesses: list[int] = []
+
+    def follow(self, tokens: list[int], most: int, least: float) -> None:
+        """Take the tokens that were drawn since, and keep the state of the guesses that held."""
+        own, held = self.sequence, len(self.sequence.tokens)
+        own.tokens += tokens[held:]
+        for guess, token in zip(own.guesses, tokens[held:], strict=False):
+            if guess != token:
+                break
+            held += 1
+        own.computed, own.guesses = min(own.computed, held, len(tokens) - 1), []
+        self._most, self._least, self._chance, self.guesses = most, least, 1.0, []
+
+    def take(self, first: int, count: int) -> None:
+        logits = self._logits[first + count - 1]
+        token = int(logits.argmax())
+        self._chance /= float(np.exp(logits - logits[token]).sum())
+        if len(self.guesses) < self._most and self._chance >= self._least:
+            self.guesses.append(token)
+            if len(self.guesses) < self._most:
+                self.sequence.guesses.append(token)
+
+
+class Draft:
+    """Guesses what a smaller model with the same tokens says, for as long as that is sure of it."""
+
+    def __init__(self, engine: Engine, vocabulary: int) -> None:
+        self._engine, self._manifest = engine, engine.session.manifest
+        self._vocabulary = min(vocabulary, self._manifest.vocabulary)
+        self._requests: dict[Sequence, _Drafting] = {}
+
+    def guess(self, most: Mapping[Sequence, int]) -> None:
+        settings, least = self._manifest.settings, least_chance(len(most))
+        share = self._manifest.programs_of("step")[-1].rows // len(most) - 1
+        for sequence, limit in most.items():
+            request, tokens = self._requests.get(sequence), sequence.tokens
+            new = tokens[len(request.sequence.tokens) if request else 0 :]
+            room = min(limit, share, MOST_GUESSES, settings.context - len(tokens))
+            if room < 0 or sequence.spans or max(new, default=0) >= self._vocabulary:
+                self.forget(sequence)
+                continue
+            if request is None:
+                logits = self._engine.logits[:, : self._vocabulary]
+                request = self._requests[sequence] = _Drafting(logits, tokens)
+                self._engine.add(request)
+            request.follow(tokens, room, least)
+        # A long prompt is read over several calls, so that it holds up no stream for long.
+        for _ in range(MOST_GUESSES + 1):
+            running = self._engine.scheduler.running
+            is_reading = any(len(s.tokens) - s.computed > settings.chunk for s in running)
+            if not self._engine.step() or is_reading:
+                break
+        for sequence in most.keys() & self._requests.keys():
+            sequence.guesses = list(self._requests[sequence].guesses)
+
+    def forget(self, sequence: Sequence) -> None:
+        if request := self._requests.pop(sequence, None):
+            self._engine.remove(request)
+
+    def close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,134 @@
+"""Structured output: grammars, and the masks that hold an answer to one, through `llguidance`."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lmcast.bundle.manifest import Manifest
+from lmcast.errors import UsageError, needing_extra
+from lmcast.formats import Array
+from lmcast.text.tokenizer import Tokenizer
+
+with needing_extra("serve", "llguidance", "structured output"):
+    from llguidance import LLMatcher, LLTokenizer
+
+# Of a schema as JSON: its objects and arrays within each other, and its characters.
+DEEPEST_SCHEMA = 64
+LONGEST_SCHEMA = 200_000
+
+NOTES = {"$schema", "$id", "$comment", "title", "description", "default", "examples"}
+_PLAIN = NOTES | {"type", "properties", "required", "items", "$defs", "definitions"}
+
+
+def json_rule(schema: Mapping[str, Any], spaced: bool = False, lenient: bool = False) -> str:
+    """JSON that fits a schema, in Lark. If `lenient`, what cannot be enforced is left out."""
+    options = {
+        "whitespace_flexible": False,
+        "item_separator": ", " if spaced else ",",
+        "key_separator": ": " if spaced else ":",
+        "coerce_one_of": lenient,
+        "lenient": lenient,
+    }
+    text = checked_schema(schema)
+    closed = schema if '"allOf"' in text else _closed(schema)
+    return "%json " + json.dumps({**closed, "x-guidance": options})
+
+
+def checked_schema(schema: object) -> str:
+    """Its text, if it is within the limits."""
+    level, seen = list[Any]([schema]), 0
+    for _ in range(DEEPEST_SCHEMA):
+        inner = (x.values() if isinstance(x, Mapping) else x for x in level if _nests(x))
+        level = [item for items in inner for item in items]
+        if (seen := seen + len(level)) > LONGEST_SCHEMA:
+            break
+    if any(map(_nests, level)) and seen <= LONGEST_SCHEMA:
+        raise UsageError(f"the JSON schema is nested more than {DEEPEST_SCHEMA} deep")
+    try:
+        if seen <= LONGEST_SCHEMA and len(text := json.dumps(schema, allow_nan=False)) <= (
+            LONGEST_SCHEMA
+        ):
+            return text
+    except (TypeError, ValueError) as cause:
+        raise UsageError(f"the JSON schema is not JSON: {cause}") from cause
+    raise UsageError(f"the JSON schema is longer than {LONGEST_SCHEMA:,} characters")
+
+
+def _nests(value: object) -> bool:
+    return isinstance(value, Mapping | list | tuple)
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others, or a small model would never end it."""
+    if not isinstance(schema, Mapping):
+        return schema
+    result, keys = dict(schema), schema.keys() - {"additionalProperties", "minItems", "maxItems"}
+    if keys - NOTES == {"anyOf"} and isinstance(schema["anyOf"], list):
+        result["anyOf"] = list(map(_closed, schema["anyOf"]))
+    if not keys <= _PLAIN:
+        return result
+    for group in ("properties", "$defs", "definitions"):
+        if isinstance(members := schema.get(group), Mapping):
+            result[group] = {name: _closed(member) for name, member in members.items()}
+    if "items" in schema:
+        result["items"] = _closed(schema["items"])
+    match schema:
+        case {"properties": Mapping() as listed} if listed:
+            required = schema.get("required", [])
+            if isinstance(required, list) and all(name in list(listed) for name in required):
+                result.setdefault("additionalProperties", False)
+    return result
+
+
+class Constraint:
+    """One answer's way through a grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def mask(self, logits: Array) -> None:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self.check()
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        np.copyto(logits, -np.inf, where=~allowed)
+
+    def accept(self, token: int) -> bool:
+        """Whether nothing more may follow."""
+        self._matcher.consume_token(token)
+        self.check()
+        return self._matcher.is_stopped()
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().strip().partition("\n")[0]
+            raise UsageError(f"the JSON schema cannot be enforced: {reason:.300}")
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, manifest: Manifest) -> None:
+        self._tokenizer, self._manifest = tokenizer, manifest
+
+    def constraint(self, lark: str) -> Constraint:
+        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0)
+        (constraint := Constraint(matcher)).check()
+        return constraint
+
+    @cached_property
+    def marks(self) -> dict[str, int]:
+        """The tokens that no text in a grammar matches, so that it must name them."""
+        added, is_special = self._tokenizer.added_tokens, self._vocabulary.is_special_token
+        return {text: id for text, id in added.items() if is_special(id)}
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        size = max(self._manifest.vocabulary, self._tokenizer.size)
+        try:
+            return LLTokenizer(self._tokenizer.definition, size, self._manifest.end_tokens or None)
+        except ValueError as cause:
+            raise UsageError(f"structured output cannot use this tokenizer: {cause}") from cause

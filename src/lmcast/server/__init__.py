@@ -1,0 +1,1 @@
+"""The HTTP API: OpenAI's routes for chat and text, on one engine."""

@@ -1,0 +1,108 @@
+"""The routes."""
+
+import base64
+import contextlib
+import hashlib
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator
+from importlib import resources
+
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import HTMLResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lmcast.server.errors import ApiError, api_error
+from lmcast.server.exchange import Exchange, Service
+from lmcast.server.replies import Json
+from lmcast.server.schema import ChatBody, TextBody
+
+_OPEN_PATHS = ("/", "/health")
+
+
+def make_app(service: Service) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with service.for_text, service.for_pictures, service.loop.running():
+            yield
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return api_error(error).response()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.add_exception_handler(HTTPException, refuse)
+    app.add_exception_handler(ApiError, refuse)
+    if service.policy.api_key:
+        app.add_middleware(_RequireKey, service.policy.api_key)
+    page, manifest = (
+        (resources.files(__package__) / "page.html").read_text("utf-8"),
+        service.runner.manifest,
+    )
+    page_headers, started = {"Content-Security-Policy": _policy_of(page)}, int(time.time())
+
+    def entry(name: str) -> Json:
+        own = {"max_model_len": manifest.settings.context, "images": bool(manifest.images)}
+        return {"id": name, "object": "model", "created": started, "owned_by": "lmcast", **own}
+
+    @app.get("/")
+    async def chat_page() -> Response:
+        return HTMLResponse(page, headers=page_headers)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": list(map(entry, service.models))}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        return entry(service.adapter(name) or service.models[0])
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions() -> Response:
+        return Exchange(service, ChatBody)
+
+    @app.post("/v1/completions")
+    async def completions() -> Response:
+        return Exchange(service, TextBody)
+
+    return app
+
+
+class _RequireKey:
+    """Before any routing, so that no route can be left out."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            is_right = secrets.compare_digest(key.strip().encode("latin-1"), self._key)
+            if not (is_right and scheme.lower() == "bearer"):
+                message = "the API key is wrong or missing; send it as 'Authorization: Bearer KEY'"
+                answer = ApiError(401, message, "invalid_api_key").response()
+        await answer(scope, receive, send)
+
+
+def _policy_of(page: str) -> str:
+    """The browser runs the page's own script and style, and talks only to this server."""
+
+    def allowed(tag: str) -> str:
+        (content,) = re.findall(f"<{tag}>(.*?)</{tag}>", page, re.S)
+        digest = base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()
+        return f"{tag}-src 'sha256-{digest}'"
+
+    others = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
+    return f"{others}; {allowed('script')}; {allowed('style')}"

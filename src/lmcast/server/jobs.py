@@ -1,0 +1,160 @@
+"""From a request's body to its generations. This is slow work, and runs in threads of its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from lmcast.errors import UsageError
+from lmcast.runtime.prompts import Encoded
+from lmcast.runtime.requests import Generation
+from lmcast.runtime.runner import Runner
+from lmcast.runtime.sampling import Sampling
+from lmcast.runtime.structure import Constraint, checked_schema
+from lmcast.server import schema
+from lmcast.server.calls import messages as calls
+from lmcast.server.calls.grammar import CallGrammar, lists_its_arguments
+from lmcast.server.calls.notation import PLAIN, Notation, own_notation
+from lmcast.server.calls.reader import CallReader
+from lmcast.server.schema import ChatBody, TextBody
+from lmcast.text.template import ChatTemplate
+
+# Of all the pictures in one request. Decoding takes about 8 bytes a pixel.
+MOST_PIXELS = 64_000_000
+
+
+@dataclass(frozen=True)
+class Job:
+    generations: list[Generation]  # one for each choice
+    prompt_tokens: int
+    reader: Callable[[], CallReader] | None = None
+    echoes: list[str] = field(default_factory=list)  # each choice's prompt, if it is wanted back
+
+
+class Jobs:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def text(self, body: TextBody, adapter: str | None) -> Job:
+        runner, sampling = self._runner, body.sampling(logprobs=body.logprobs)
+        prompts = [runner.encode(prompt, adapter) for prompt in body.prompts]
+        constraint = runner.constraint(sampling)
+        generations = [g for p in prompts for g in self._choices(p, sampling, body.n, constraint)]
+        for generation in generations if body.echo and body.logprobs is not None else ():
+            generation.score_prompt()
+        echoes = [self._text_of(p) for p in body.prompts for _ in range(body.n * body.echo)]
+        return Job(generations, sum(len(prompt.tokens) for prompt in prompts), None, echoes)
+
+    def chat(self, body: ChatBody, adapter: str | None) -> Job:
+        runner, functions = self._runner, [tool.function for tool in body.tools]
+        sampling = body.sampling(
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+        )
+        checked_schema([function.parameters for function in functions])
+        messages, variables = _messages(body.messages), dict(body.chat_template_kwargs)
+        if body.reasoning_effort:
+            variables.setdefault("reasoning_effort", body.reasoning_effort)
+            variables.setdefault("enable_thinking", body.reasoning_effort != "none")
+
+        notation = PLAIN
+        if functions or any(m.tool_calls or m.role == "tool" for m in body.messages):
+            notation = self._notation(functions)
+            if notation is PLAIN:
+                takes = self._takes_system
+                messages = calls.in_plain_words(messages, body.callable, body.must_call, takes)
+            else:
+                messages = calls.for_own_notation(messages)
+                variables["tools"] = [function.declaration for function in body.callable] or None
+        prompt = runner.encode(messages, adapter, variables)
+        if not body.callable:
+            generations = self._choices(prompt, sampling, body.n, runner.constraint(sampling))
+            return Job(generations, len(prompt.tokens))
+
+        marks = runner.grammars.marks
+        lark = CallGrammar(notation, marks, runner.manifest.end_tokens).lark(
+            body.callable,
+            body.must_call,
+            isinstance(body.tool_choice, schema.Tool) or not body.parallel_tool_calls,
+            sampling.response_format.answer_schema,
+        )
+        shown = frozenset(
+            id for text, id in marks.items() if any(text in t for t in notation.texts)
+        )
+        generations = self._choices(
+            prompt, sampling, body.n, runner.grammars.constraint(lark), shown
+        )
+        names = [function.name for function in body.callable]
+        return Job(generations, len(prompt.tokens), partial(CallReader, notation, names))
+
+    def _choices(
+        self,
+        prompt: Encoded,
+        sampling: Sampling,
+        count: int,
+        constraint: Constraint | None,
+        shown: frozenset[int] = frozenset(),
+    ) -> list[Generation]:
+        """With a seed, the first is what one choice alone would be."""
+        seed = sampling.seed
+        seeds = (None if seed is None else seed + (index << 64) for index in range(count))
+        samplings = (sampling.model_copy(update={"seed": each}) for each in seeds)
+        return [self._runner.generation(prompt, each, constraint, shown) for each in samplings]
+
+    def _text_of(self, prompt: str | list[int]) -> str:
+        tokenizer = self._runner.tokenizer
+        return prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
+
+    def _notation(self, functions: Sequence[schema.Function]) -> Notation:
+        own = self._own_notation
+        is_listed = all(lists_its_arguments(f.schema_of_arguments) for f in functions)
+        return own if own and (is_listed or not own.keyed) else PLAIN
+
+    @cached_property
+    def _own_notation(self) -> Notation | None:
+        tokenizer, ends = self._runner.tokenizer, self._runner.manifest.end_tokens
+        texts = [text for id in ends if tokenizer and (text := tokenizer.token(id))]
+        return own_notation(self._template, texts)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        probe = [{"role": "system", "content": "Probe"}, {"role": "user", "content": "?"}]
+        try:
+            return "Probe" in self._template.render(probe, self._runner.pictures is not None)
+        except UsageError:
+            return False
+
+    @property
+    def _template(self) -> ChatTemplate:
+        if not (self._runner.tokenizer and self._runner.tokenizer.template):
+            raise UsageError("this model has no chat template; use /v1/completions")
+        return self._runner.tokenizer.template
+
+
+def _messages(messages: Sequence[schema.Message]) -> calls.Messages:
+    """With their pictures decoded, so that nothing further down ever sees a path or a URL."""
+    pixels = MOST_PIXELS
+
+    def part(given: schema.ContentPart) -> dict[str, Any]:
+        nonlocal pixels
+        if not isinstance(given, schema.ImagePart):
+            text = given.text if isinstance(given, schema.TextPart) else given.refusal
+            return {"type": "text", "text": text}
+        from lmcast.images.decode import decode
+
+        link = given.image_url
+        link = schema.ImageUrl(url=link) if isinstance(link, str) else link
+        if link.url[:5].lower() != "data:":
+            raise UsageError("an image must be a data URL: the server opens no file and no link")
+        image = decode(link.url, pixels)
+        pixels -= image.width * image.height
+        return {"type": "image_url", "image_url": {"url": image, "detail": link.detail}}
+
+    plain = []
+    for message in messages:
+        fields = message.model_dump(exclude={"content"}, exclude_none=True)
+        content = message.content
+        fields["content"] = content if isinstance(content, str) else list(map(part, content))
+        fields["role"] = "system" if message.role == "developer" else message.role
+        plain.append({name: value for name, value in fields.items() if value or name == "content"})
+    return plain

@@ -1,0 +1,59 @@
+"""The server's socket, and its life from start to SIGTERM."""
+
+import contextlib
+import ipaddress
+import signal
+import socket
+from collections.abc import Callable
+
+from lmcast.errors import UsageError, needing_extra
+from lmcast.runtime.runner import Runner
+
+with needing_extra("serve", "fastapi uvicorn llguidance prometheus-client", "serve"):
+    import uvicorn
+
+    from lmcast.server.app import make_app
+    from lmcast.server.exchange import Policy, Service
+
+__all__ = ["Policy", "bind", "serve"]
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done before a model is compiled, so that a port in use is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            "127.0.0.1" if host == "localhost" else host, port, type=socket.SOCK_STREAM
+        )[0]
+        with contextlib.ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            on_failure.pop_all()
+    except (OSError, UnicodeError) as cause:
+        raise UsageError(
+            f"cannot listen on {host} at port {port}: {getattr(cause, 'strerror', cause)}; "
+            "choose another --host or --port"
+        ) from cause
+    return listener
+
+
+def serve(
+    runner: Runner, listener: socket.socket, policy: Policy, note: Callable[[str], None]
+) -> None:
+    """Until SIGTERM or Ctrl-C, and then until the requests that have begun are answered."""
+    host, port = listener.getsockname()[:2]
+    if not (policy.api_key or ipaddress.ip_address(host).is_loopback):
+        note(f"warning: whoever can reach {host} can use this server; set --api-key")
+    app = make_app(Service(runner, policy))
+    config = uvicorn.Config(app, ws="none", log_level="warning", access_log=False)
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has finished, which would end the process as failed.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # so that a client which never reads is dropped
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(policy.patience * 1000)
+        )
+    listener.listen(config.backlog)
+    note(f"Serving {policy.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}")
+    server.run([listener])

@@ -1,0 +1,139 @@
+"""A LoRA adapter as PEFT saves it: for some modules, two thin matrices whose product they gain."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lmcast.errors import SourceError, explain
+from lmcast.files import read_json
+from lmcast.formats import Stored
+from lmcast.sources.checkpoint import stamps
+from lmcast.sources.safetensors import open_safetensors
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+# Settings of PEFT's that change what an adapter computes.
+_VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+)
+
+# Other ways to initialise an adapter change the model's own weights too.
+_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+_TENSOR = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+?)\."
+    r"(?:lora_(?P<table>embedding_)?(?P<side>[AB])(?:\.default)?(?:\.weight)?"
+    r"|(?:base_layer\.)?weight)"
+)
+
+
+class _Config(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    lora_alpha: float = 8
+    alpha_pattern: dict[re.Pattern[str], float] = {}
+    use_rslora: bool = False
+    base_model_name_or_path: str = ""
+
+    def scale(self, module: str, rank: int) -> float:
+        patterns = self.alpha_pattern.items()
+        own = (a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key.pattern})", module))
+        return next(own, self.lora_alpha) / float(rank**0.5 if self.use_rslora else rank)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A module's weights gain up × down. For an embedding table, that is its transpose."""
+
+    down: Stored  # [rank, inputs]
+    up: Stored  # [outputs, rank], with the adapter's scale in it
+    is_table: bool
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    base: str  # the model that it says it was trained on
+    modules: Mapping[str, Factors]
+    copies: Mapping[str, Stored]  # of modules' own weights: PEFT saves those of embeddings
+
+
+def open_adapter(name: str, path: Path) -> Adapter:
+    try:
+        folder = _folder(path)
+        config = _config(folder / CONFIG_FILE)
+        return Adapter(name, config.base_model_name_or_path, *_tensors(folder, config))
+    except SourceError as cause:
+        raise SourceError(f"the adapter {name} cannot be used: {cause}") from cause
+
+
+def adapter_stamps(name: str, path: Path) -> str:
+    open_adapter(name, path)
+    return stamps(_folder(path) / file for file in (CONFIG_FILE, WEIGHTS_FILE))
+
+
+def _folder(path: Path) -> Path:
+    folder = path.parent if path.name in (CONFIG_FILE, WEIGHTS_FILE) else path
+    if not folder.is_dir():
+        raise SourceError(f"{folder} is not a folder with {CONFIG_FILE} and {WEIGHTS_FILE}")
+    if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS_FILE).exists():
+        raise SourceError(
+            "adapter_model.bin is a pickle, which lmcast never loads; save it as safetensors"
+        )
+    return folder
+
+
+def _config(path: Path) -> _Config:
+    fields: dict[str, Any] = read_json(path, SourceError)
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if str(kind := fields.get("peft_type", "LORA")).upper() != "LORA":
+        raise SourceError(f"its peft_type is {kind}, and lmcast takes only LORA")
+    for name in (name for name in _VARIANTS if fields.get(name)):
+        raise SourceError(f"it sets {name}, and lmcast takes only plain LoRA")
+    if (start := fields.get("init_lora_weights", True)) not in _INITIALISATIONS:
+        raise SourceError(
+            f"its init_lora_weights is {start}, which changes the model's own weights; "
+            "have PEFT convert it to plain LoRA"
+        )
+    try:
+        return _Config.model_validate(fields)
+    except ValidationError as cause:
+        raise SourceError(f"in {path}, {explain(cause)}") from cause
+
+
+def _tensors(folder: Path, config: _Config) -> tuple[dict[str, Factors], dict[str, Stored]]:
+    sides: defaultdict[tuple[str, bool], dict[str, Stored]] = defaultdict(dict)
+    modules, copies = {}, {}
+    for name, view in open_safetensors(folder / WEIGHTS_FILE).items():
+        if not (found := _TENSOR.fullmatch(name)):
+            raise SourceError(f"it has a tensor that nothing uses: {name}")
+        if found["side"]:
+            sides[found["module"], bool(found["table"])][found["side"]] = view.stored()
+        else:
+            copies[found["module"]] = view.stored()
+    for (module, is_table), pair in sides.items():
+        match [pair[side].shape for side in sorted(pair)]:
+            case [(rank, _), (_, same)] if 0 < rank == same:
+                up = pair["B"].changed(partial(np.multiply, config.scale(module, rank)))
+                modules[module] = Factors(pair["A"], up, is_table)
+            case _:
+                raise SourceError(f"its lora_A and lora_B of {module} are not a pair of matrices")
+    if not modules:
+        raise SourceError("it has no LoRA tensors")
+    return modules, copies

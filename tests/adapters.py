@@ -1,0 +1,30 @@
+"""Random adapters, made and merged by PEFT itself."""
+
+import peft
+import torch
+import transformers
+
+from tests.checkpoints import model_class
+
+
+def _load(source):
+    return model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source)
+
+
+def write_adapter(source, folder, seed=0, **config):
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(_load(source), peft.LoraConfig(**config))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data.normal_(0, 0.4 / parameter.shape[1] ** 0.5)
+    model.save_pretrained(folder)
+    return folder
+
+
+def merged_logits(source, adapter, ids, **inputs):
+    """A tied head gets weights of its own first, or merging would change the embedding too."""
+    base = _load(source)
+    base.lm_head.weight = torch.nn.Parameter(base.lm_head.weight.clone())
+    model = peft.PeftModel.from_pretrained(base, adapter).merge_and_unload()
+    with torch.inference_mode():
+        return model(torch.tensor([ids]), use_cache=False, **inputs).logits[0].numpy()

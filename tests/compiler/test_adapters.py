@@ -1,0 +1,164 @@
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import lmcast
+from lmcast import SourceError, UsageError
+from lmcast.runtime.requests import Scoring
+from lmcast.runtime.runner import Runner
+from lmcast.runtime.sampling import Sampling
+from tests.adapters import merged_logits, write_adapter
+from tests.checkpoints import (
+    editing_json,
+    random_ids,
+    reference_logits,
+    relative_error,
+    write_llama,
+)
+from tests.graphs import interpreted_logits, lowered, planned
+from tests.vision import asking, picture, processed
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+
+IDS = random_ids(50)
+CONFIGS = {
+    "wide": {"r": 19, "lora_alpha": 25, "target_modules": "all-linear", "use_rslora": True},
+    "odd": {
+        "r": 3,
+        "target_modules": ["v_proj", "down_proj", "lm_head", "embed_tokens"],
+        "rank_pattern": {"down_proj": 5},
+        "alpha_pattern": {"layers.1.self_attn.v_proj": 2},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny, tmp_path_factory):
+    return {n: write_adapter(tiny, tmp_path_factory.mktemp(n), **c) for n, c in CONFIGS.items()}
+
+
+@pytest.fixture(scope="module")
+def adapted(tiny, adapters, tmp_path_factory):
+    return lmcast.compile(tiny, tmp_path_factory.mktemp("adapted"), quant="f32", lora=adapters)
+
+
+def test_two_adapters_and_none_share_a_step_and_match_their_merged_models(tiny, adapters, adapted):
+    runner, names = Runner(adapted), ["wide", None, "odd"]
+    batch = [Scoring(runner.engine, runner.encode(IDS[:40], name), True, False) for name in names]
+    for request in batch:
+        runner.engine.add(request)
+    runner.engine.step()
+    base = reference_logits(tiny, IDS[:40])
+    for name, request in zip(names, batch, strict=True):
+        expected = merged_logits(tiny, adapters[name], IDS[:40]) if name else base
+        assert request.done and relative_error(request.logits, expected) < 1e-4
+        assert not name or relative_error(expected, base) > 0.05
+
+
+def test_the_same_prompt_with_another_adapter_has_no_hit(adapted):
+    runner, reused = Runner(adapted), []
+    for name in ("wide", "odd", None, "odd"):
+        runner.finish(
+            [answer := runner.generation(runner.encode(IDS, name), Sampling(max_tokens=1))]
+        )
+        reused.append(answer.cached_tokens)
+    assert reused == [0, 0, 0, 32]
+
+
+def test_without_an_adapter_a_quantised_bundle_is_its_plain_self(tiny, adapters, model, tmp_path):
+    with lmcast.load(lmcast.compile(tiny, tmp_path, quant="int4", lora=adapters)) as both:
+        assert np.array_equal(both.logits(IDS), model.logits(IDS))
+        names, options = ["odd", None, "wide"], {"max_tokens": 20, "ignore_eos": True}
+        alone = [both.generate(IDS, adapter=name, **options) for name in names]
+        assert both.generate_batch([IDS] * 3, adapter=names, **options) == alone
+        assert len({result.text for result in alone}) == 3
+        with pytest.raises(UsageError, match="no adapter 'thin'; it has wide, odd"):
+            both.generate(IDS, adapter="thin")
+
+
+@pytest.mark.parametrize(
+    ("case", "targets"),
+    [
+        ("qwen3", ["lm_head"]),  # tied, so the embedding must not change
+        ("phi3", "all-linear"),
+        ("lfm2", "all-linear"),
+        ("gemma4-small", ["q_proj", "v_proj", "embed_tokens", "per_layer_projection"]),
+    ],
+)
+def test_fused_tied_and_scaled_modules_take_adapters(family, tmp_path, case, targets):
+    write_adapter(family(case), tmp_path, r=4, target_modules=targets)
+    found = interpreted_logits(lowered(family(case), lora={"a": tmp_path}), IDS, adapter=1)
+    assert relative_error(found, merged_logits(family(case), tmp_path, IDS)) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["idefics3", "mllama"])
+def test_an_adapter_reaches_the_tower_and_cross_attention(family, tmp_path, case):
+    lora = write_adapter(family(case), tmp_path / "lora", r=4, target_modules=["v_proj"])
+    bundle = lmcast.compile(family(case), tmp_path / "out", quant="f32", chunk=50, lora={"a": lora})
+    content = picture(30, 21), "What?"
+    ids, inputs = processed(case, *content)
+    with lmcast.load(bundle) as model:
+        plain, found = (model.logits(asking(*content), adapter=name) for name in (None, "a"))
+    assert relative_error(plain, reference_logits(family(case), ids, **inputs)) < 1e-4
+    assert relative_error(found, merged_logits(family(case), lora, ids, **inputs)) < 1e-4
+    assert planned(family(case), lora={"a": lora}, images=0).manifest.images is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_size": 48}, r"its model.layers.0.self_attn.q_proj is 120 × 48"),
+        ({"num_hidden_layers": 3}, "nothing uses its tensors for model.layers.2"),
+        ({"num_hidden_layers": 1}, "ends after 1 layers"),
+    ],
+)
+def test_an_adapter_for_another_model_is_refused_by_name(tiny, tmp_path, changes, cause):
+    other = write_llama(tmp_path / "other", **changes)
+    lora = write_adapter(other, tmp_path / "lora", target_modules=["q_proj"])
+    with pytest.raises(SourceError, match=f"the adapter legal does not fit.*{cause}.*/other"):
+        lmcast.compile(tiny, tmp_path / "out", lora={"legal": lora})
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "cause"),
+    [
+        ({"use_dora": True}, {}, "use_dora"),
+        ({"peft_type": "IA3"}, {}, "IA3"),
+        ({"init_lora_weights": "pissa"}, {}, "pissa"),
+        ({"lora_alpha": "high"}, {}, "lora_alpha"),
+        ({}, {"model.norm.bias": (72,)}, "nothing uses: base_model.model.model.norm.bias"),
+        ({}, {"model.norm.weight": (72,)}, "other weights for model.norm"),
+        ({}, {"lm_head.base_layer.weight": (301, 72)}, "other weights for lm_head"),
+        ({}, {"model.layers.0.mlp.up_proj.lora_A.weight": (3, 72)}, "not a pair"),
+    ],
+)
+def test_what_plain_lora_does_not_cover_is_refused(
+    tiny, adapters, tmp_path, config, tensors, cause
+):
+    lora = shutil.copytree(adapters["odd"], tmp_path / "lora")
+    with editing_json(lora / "adapter_config.json") as fields:
+        fields |= config
+    more = {f"base_model.model.{name}": np.ones(shape, "f4") for name, shape in tensors.items()}
+    save_file(
+        load_file(adapters["odd"] / "adapter_model.safetensors") | more,
+        lora / "adapter_model.safetensors",
+    )
+    with pytest.raises(SourceError, match=f"the adapter mine .*{cause}"):
+        planned(tiny, lora={"mine": lora})
+
+
+def test_the_command_line_and_a_recipe_name_adapters(cli, tiny, adapters, adapted, tmp_path):
+    greedy = "-p", "Hi", "-n", 12, "--temp", 0, "--ignore-eos", "--adapter", "odd"
+    flags = (f"--lora={name}={path}" for name, path in adapters.items())
+    assert (
+        cli("run", tiny, "--quant", "f32", *flags, *greedy).stdout
+        == cli("run", adapted, *greedy).stdout
+        != ""
+    )
+    shutil.copytree(adapters["odd"], tmp_path / "beside")
+    (tmp_path / "recipe.toml").write_text('[lora]\nnear = "beside"\n')
+    assert planned(tiny, recipe=tmp_path / "recipe.toml").manifest.settings.lora == ["near"]
+    with pytest.raises(UsageError, match="NAME=PATH"):
+        planned(tiny, lora=[str(tmp_path)])

@@ -1,0 +1,69 @@
+import pytest
+
+import lmcast
+from lmcast import UsageError
+from lmcast.runtime import speculation
+from lmcast.runtime.runner import Loading, Runner
+from lmcast.runtime.sampling import Sampling
+from lmcast.runtime.sequence import Sequence
+from lmcast.runtime.speculation import Lookup
+from tests.checkpoints import editing_json, random_ids
+
+# A few tokens are far likelier than the rest, so that answers repeat themselves.
+FEW = {"logit_bias": {3: 12, 4: 11}, "ignore_eos": True, "logprobs": 2}
+SAMPLINGS = [Sampling(max_tokens=90, **FEW), Sampling(max_tokens=90, temperature=1, seed=5, **FEW)]
+PROMPTS = [random_ids(length, seed=length) for length in (60, 3, 600, 33, 1)]
+
+
+def answers(runner, sampling, prompts):
+    runner.finish(generations := [runner.generation(prompt, sampling) for prompt in prompts])
+    counts = (sum(each.kept for each in generations), sum(each.guessed for each in generations))
+    return [each.result() for each in generations], *counts
+
+
+@pytest.mark.parametrize("case", ["mistral", "lfm2", "phi3"])
+def test_no_answer_changes_by_a_bit_over_rings_convolutions_and_longropes_switch(
+    built, case, monkeypatch
+):
+    monkeypatch.setattr(speculation, "least_chance", lambda _: 1e-9)  # a random draft is never sure
+    bundle = built(case, chunk=7, batch=3)
+    plain = Runner(bundle)
+    for loading, more in [
+        (Loading(lookup=True), {}),
+        (Loading(draft=bundle), {"logit_bias": {}}),
+    ]:
+        guessing, kept, guessed = Runner(bundle, loading), 0, 0
+        for sampling in (each.model_copy(update=more) for each in SAMPLINGS):
+            for prompts in (PROMPTS[:1], PROMPTS):
+                found, *counts = answers(guessing, sampling, prompts)
+                assert found == answers(plain, sampling, prompts)[0]
+                kept, guessed = kept + counts[0], guessed + counts[1]
+        assert 0 < kept < guessed
+
+
+def test_a_stop_string_or_the_last_token_may_fall_among_the_guesses(compiled, model):
+    options = {"logit_bias": {3: 100}, "ignore_eos": True}
+    with lmcast.load(compiled(), lookup=True) as guessing:
+        for more in [{"max_tokens": 23}, {"stop": "$" * 17}]:
+            pieces = list(guessing.stream([3] * 30, **options, **more))
+            expected = model.generate([3] * 30, **options, **more)
+            assert [token for piece in pieces for token in piece.tokens] == expected.tokens
+            assert "".join(piece.text for piece in pieces) == expected.text
+            assert len(pieces) < 6
+
+
+def test_lookup_guesses_more_after_a_longer_match_and_less_in_a_batch():
+    def guesses(matched, sequences):
+        batch = [Sequence([*range(100), 500, *range(matched)]) for _ in range(sequences)]
+        Lookup().guess(dict.fromkeys(batch, 100))
+        assert batch[0].guesses == list(range(matched, matched + len(batch[0].guesses)))
+        return len(batch[0].guesses)
+
+    assert 0 == guesses(1, 1) < guesses(3, 1) < guesses(20, 1) > guesses(20, 8)
+
+
+def test_a_draft_with_other_tokens_is_refused(compiled, checkpoint, tmp_path):
+    with editing_json(checkpoint / "tokenizer.json") as tokenizer:
+        tokenizer["model"]["vocab"] |= {"!": 1, '"': 0}
+    with pytest.raises(UsageError, match="other tokens"):
+        lmcast.load(compiled(), draft=lmcast.compile(checkpoint, tmp_path / "draft", quant="int4"))

@@ -1,0 +1,85 @@
+"""A real `lmcast serve` process on a free port of the loopback."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import openai
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+    key: str
+
+    def __post_init__(self):
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+        self.model = self.client.models.list().data[0].id
+
+    def chat(self, content, **fields):
+        messages = content if isinstance(content, list) else [{"role": "user", "content": content}]
+        return self.client.chat.completions.create(
+            **{"model": self.model, "messages": messages} | fields
+        )
+
+    def complete(self, prompt, **fields):
+        return self.client.completions.create(model=self.model, prompt=prompt, **fields)
+
+    def send(self, path, body=None, key=True, promised=0):
+        """The connection, with a request on it. `promised` more bytes of its body never come."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = {"Authorization": f"Bearer {self.key}"} if key else {}
+        headers |= {"Content-Length": len(data) + promised} if promised else {}
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def fetch(self, *request, **more):
+        with contextlib.closing(self.send(*request, **more)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metric(self, name):
+        found = re.search(rf"^lmcast_{re.escape(name)} (.+)$", self.fetch("/metrics")[1], re.M)
+        return float(found[1]) if found else 0
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + 60
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} is {self.metric(name)}, not {value}"
+            time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def serving(model, *options, key="secret"):
+    """Whatever it logs after it has started fails the test."""
+    command = [
+        sys.executable,
+        "-m",
+        "lmcast",
+        "serve",
+        model,
+        "--port",
+        0,
+        "--api-key",
+        key,
+        *options,
+    ]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            lines = []
+            while not (found := re.search(r"at http://127.0.0.1:(\d+)", "".join(lines[-1:]))):
+                lines.append(process.stderr.readline())
+                assert lines[-1], "".join(lines)
+            yield Server(process, int(found[1]), key)
+            process.terminate()
+            assert (process.wait(60), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
