@@ -1,4 +1,4 @@
-"""What HTTP costs, through the official client on the same cores, and what the prefix cache saves."""
+"""What HTTP costs, with the official client on the same cores, and what a cached prefix saves."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor

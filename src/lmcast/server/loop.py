@@ -3,26 +3,37 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import Iterator, Sequence
 
 from lmcast.runtime.engine import Engine
 from lmcast.runtime.requests import Generation
 from lmcast.server.errors import api_error
 
+# A step empties the CPU's caches, so the first event after it costs the server and a local client
+# several times what the next ones do. Each stream beyond the first therefore makes all of them wait
+# this many seconds longer between writes, up to a limit. Every token is still an event of its own.
+_PAUSE, _LONGEST_PAUSE = 0.02, 0.15
+
 
 class Watch:
-    """`news` is set when its generations have pieces or, unless it is `eager`, have all ended."""
+    """`news` is set when its generations have all ended or, if it is `eager`, have pieces."""
 
     def __init__(self, generations: Sequence[Generation], eager: bool) -> None:
         self.generations, self._is_eager, self.news = generations, eager, asyncio.Event()
+        self._has_begun = False
 
     @property
     def is_done(self) -> bool:
         return all(generation.done for generation in self.generations)
 
-    @property
-    def has_news(self) -> bool:
-        return self.is_done or (self._is_eager and any(each.pieces for each in self.generations))
+    def has_news(self, is_due: bool) -> bool:
+        """A first piece never waits."""
+        if self._is_eager and (is_due or not self._has_begun):
+            if any(generation.pieces for generation in self.generations):
+                self._has_begun = True
+                return True
+        return self.is_done
 
 
 class EngineLoop:
@@ -58,6 +69,7 @@ class EngineLoop:
             self._wake.set()
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        last_write = 0.0
         while not self._is_stopping:
             if not self._engine.has_work:
                 self._wake.wait()
@@ -70,7 +82,10 @@ class EngineLoop:
                 for generation in (each for watch in self._watches for each in watch.generations):
                     generation.error = generation.error if generation.done else error
                     self._engine.remove(generation)
-            if events := [watch.news for watch in self._watches if watch.has_news]:
+            watches, now = self._watches, time.perf_counter()
+            if is_due := now - last_write >= min(_PAUSE * (len(watches) - 1), _LONGEST_PAUSE):
+                last_write = now
+            if events := [watch.news for watch in watches if watch.has_news(is_due)]:
                 loop.call_soon_threadsafe(_set_all, events)
 
 
