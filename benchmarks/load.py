@@ -24,6 +24,7 @@ MOST_GROWTH = 0.02
 
 PATH = "/v1/chat/completions"
 WORDS = "river stone market winter engine garden letter signal harbour lantern".split()  # noqa: SIM905
+FLOOD = {"messages": [{"role": "user", "content": [1] * 200_000}]}
 EXPECTED = {
     "whole": {200, 503},
     "streamed": {200, 503},
@@ -66,6 +67,9 @@ def run_load(minutes: float, settings: Settings) -> None:
     faults = [f"{kind} got {status}" for kind, status in outcomes if status not in EXPECTED[kind]]
     faults += ["a request failed"] * bool(failed) + ["blocks leaked"] * bool(held)
     faults += ["memory grew"] * (fifths[-1] > fifths[1] * (1 + MOST_GROWTH))
+    faults += [
+        f"no {k} request was answered" for k in ("whole", "streamed") if not outcomes[k, 200]
+    ]
     if faults:
         sys.exit("; ".join(faults))
 
@@ -83,7 +87,7 @@ def _request(server: Server, draw: random.Random, kind: str) -> int | None:
     body = _body(draw) | {"stream": kind == "streamed" or (kind != "whole" and draw.random() < 0.5)}
     data = json.dumps(body).encode()
     if kind == "malformed":
-        wrong = draw.choice([{"messages": 7}, {"n": 0}, {"messages": [{"role": "cook"}]}])
+        wrong = draw.choice([{"messages": 7}, {"n": 0}, {"messages": [{"role": "cook"}]}, FLOOD])
         data = draw.choice([data[: draw.randrange(len(data))], draw.randbytes(99), body | wrong])
     elif kind == "oversized":
         data += b" " * MOST_BODY

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+    from pydantic_core import ErrorDetails
 
 
 class LmcastError(Exception):
@@ -38,20 +39,17 @@ def needing_extra(extra: str, packages: str, purpose: str) -> Iterator[None]:
 
 def explain(error: "ValidationError") -> str:
     """Pydantic's findings as one line that names each field."""
-    findings = []
-    for finding in error.errors():
-        field = ".".join(str(part) for part in finding["loc"])
-        message = finding["msg"].removeprefix("Value error, ")
-        if finding["type"] == "missing":
-            findings.append(f"{field} is missing")
-        elif finding["type"] == "extra_forbidden":
-            findings.append(f"{field} is not known")
-        elif field and isinstance(finding["input"], dict):
-            findings.append(f"in {field}, {message[0].lower()}{message[1:]}")
-        elif field:
-            findings.append(
-                f"{field} is {finding['input']!r:.80} ({message[0].lower()}{message[1:]})"
-            )
-        else:
-            findings.append(message)
-    return "; ".join(findings)
+    return "; ".join(map(explain_finding, error.errors()))
+
+
+def explain_finding(finding: "ErrorDetails") -> str:
+    field = ".".join(str(part) for part in finding["loc"])
+    message = finding["msg"].removeprefix("Value error, ")
+    reason = message[0].lower() + message[1:]
+    if finding["type"] == "missing":
+        return f"{field} is missing"
+    if finding["type"] == "extra_forbidden":
+        return f"{field} is not known"
+    if field and isinstance(finding["input"], dict):
+        return f"in {field}, {reason}"
+    return f"{field} is {finding['input']!r:.80} ({reason})" if field else message

@@ -121,6 +121,14 @@ def test_an_adapter_for_another_model_is_refused_by_name(tiny, tmp_path, changes
         lmcast.compile(tiny, tmp_path / "out", lora={"legal": lora})
 
 
+def test_an_adapter_for_some_layers_fits_a_model_under_another_name(tiny, checkpoint, tmp_path):
+    lora = write_adapter(
+        checkpoint, tmp_path / "a", target_modules=["q_proj"], layers_to_transform=0
+    )
+    with pytest.warns(UserWarning, match="was trained on .*checkpoint"):
+        assert planned(tiny, lora={"first": lora}).manifest.settings.lora == ["first"]
+
+
 @pytest.mark.parametrize(
     ("config", "tensors", "cause"),
     [

@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -134,6 +135,31 @@ def test_a_forced_call_fits_its_schema_and_can_be_sent_back(server, choice):
     )
 
 
+def tool(parameters, **more):
+    return {"type": "function", "function": {"name": "find", "parameters": parameters, **more}}
+
+
+AHEAD = {"properties": {"code": {"enum": ["ab"], "pattern": "(?=a)ab"}}, "required": ["code"]}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "arguments"), [({"title": "Find"}, "{}"), (AHEAD, '{"code": "ab"}')]
+)
+def test_a_call_is_cut_by_no_stop_string_and_gets_only_its_own_arguments(
+    server, parameters, arguments
+):
+    (answer,) = server.chat("?", tools=[tool(parameters)], tool_choice=tool({}), stop='"').choices
+    assert [call.function.arguments for call in answer.message.tool_calls] == [arguments]
+
+
+@pytest.mark.parametrize("arguments", ['{"size": ', '{"a":' * 250 + "1" + "}" * 250])
+def test_a_call_whose_arguments_cannot_be_read_can_be_sent_back(server, arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "up", "arguments": arguments}}
+    history = [*HI, {"role": "assistant", "content": [], "tool_calls": [call]}, *HI]
+    status, text = server.fetch("/v1/chat/completions", {"messages": history, "max_tokens": 1})
+    assert status == 200 if len(arguments) < 99 else "context_length_exceeded" in text
+
+
 def image(url):
     return {
         "messages": [
@@ -147,6 +173,10 @@ def image(url):
     [
         ({"prompt": [-1]}, 400, "token id -1 is out of range"),
         ({"prompt": [1] * 641}, 400, "context_length_exceeded"),
+        ({"prompt": [1.5] * 10**5}, 400, '"param":"prompt.0"'),
+        ({"prompt": "a", "repeat_penalty": 1e-40}, 400, "repeat_penalty"),
+        ({"messages": [HI[0] | {"content": [1] * 10**5}]}, 400, '"param":"messages.0.content.0"'),
+        ({"messages": HI, "tools": [tool(AHEAD, strict=True)]}, 400, "tool find, .*look-ahead"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
         ({"prompt": "a", "logit_bias": {"301": 1}}, 400, "out of range"),
@@ -174,7 +204,7 @@ def image(url):
 def test_a_bad_request_gets_openais_error_body(server, body, status, cause):
     is_text = isinstance(body, dict) and "prompt" in body
     found, text = server.fetch("/v1/completions" if is_text else "/v1/chat/completions", body)
-    assert found == status and cause in text
+    assert found == status and re.search(cause, text)
     assert json.loads(text)["error"].keys() == {"message", "type", "param", "code"}
 
 

@@ -88,3 +88,9 @@ def test_no_part_of_a_stop_string_leaks(pieces, stop):
         shown += stops.flush()
     assert shown == "".join(pieces).partition(stop)[0]
     assert stops.stopped == (stop in "".join(pieces))
+
+
+def test_nothing_stops_the_text_once_a_call_has_opened():
+    stops = StopFilter(["\n"], until="<call>")
+    assert "".join(map(stops.push, ["a<ca", "ll>\n", "b\n"])) == "a<call>\nb\n"
+    assert not stops.stopped and StopFilter(["\n"], until="<call>").push("a\n<call>") == "a"

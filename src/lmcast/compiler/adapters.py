@@ -49,8 +49,12 @@ class _Modules:
         problems = [self._misfit(*item) for item in modules.items()]
         problems += [self._difference(*item) for item in copies.items()]
         source = self._checkpoint.name
-        is_other = bool(adapter.base) and _key(adapter.base) not in _key(source)
-        if is_other and 0 < (depth := _depth(modules)) < _depth(self._shapes):
+        is_other = bool(adapter.base) and _key(adapter.base) != _key(source)
+        if (
+            is_other
+            and adapter.has_every_layer
+            and 0 < (depth := _depth(modules)) < _depth(self._shapes)
+        ):
             problems.append(f"it ends after {depth} layers")
         for problem in filter(None, problems):
             made = f"; it was trained on {adapter.base}" * is_other
@@ -88,7 +92,8 @@ class _Modules:
 
 def _key(model: str) -> str:
     """The last part of a model's id or path, however it is spelt."""
-    return re.sub(r"[\W_]", "", re.split(r"[/\\]", model.rstrip("/\\"))[-1]).lower()
+    model = re.sub(r"[/\\]snapshots[/\\]\w+$", "", model.rstrip("/\\"))  # in the hub's cache
+    return re.sub(r"[\W_]", "", re.split(r"[/\\]|--", model)[-1]).lower()
 
 
 def _depth(modules: Iterable[str]) -> int:

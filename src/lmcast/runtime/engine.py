@@ -1,6 +1,7 @@
 """Runs programs: schedules a step, calls the program that fits, and hands out the results."""
 
 import threading
+import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping
@@ -56,6 +57,10 @@ class _Turns:
 
     def __init__(self) -> None:
         self._door, self._lock = threading.Lock(), threading.RLock()
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._door.locked()
 
     def __enter__(self) -> None:
         with self._door:
@@ -152,12 +157,12 @@ class Engine:
             return True
 
     def run_tower(self, inputs: Mapping[str, Array], adapter: int) -> Array:
-        """One run, between two steps."""
+        """One run, between two steps. Another thread's steps then get as long as it took."""
         rows, wanted = len(inputs["pixels"]), len(inputs["wanted"])
         inputs = {"positions": np.arange(rows), "lasts": np.full(rows, rows - 1), **inputs}
         with self._turn:
             self._require_open()
-            table = self.session.view("tower.table")
+            start, table = time.perf_counter(), self.session.view("tower.table")
             table[:] = np.arange(table.size)
             self._columns.choose_adapter("tower", adapter)
             for name, values in inputs.items():
@@ -165,7 +170,11 @@ class Engine:
             self._run(self._programs["tower"], rows, wanted)
             if self.profile:
                 self.profile.record("tower", inputs["lasts"].tolist(), [0] * rows, range(wanted))
-            return self.session.view("tower.results")[:wanted].copy()
+            results = self.session.view("tower.results")[:wanted].copy()
+            end = 2 * time.perf_counter() - start if self._turn.is_wanted else 0
+        while self.has_work and time.perf_counter() < end:
+            time.sleep(0.005)
+        return results
 
     def _apply_changes(self) -> None:
         while self._changed:

@@ -52,6 +52,7 @@ class Generation:
         prompt: Encoded,
         sampling: Sampling,
         text: Detokenizer | None,
+        stops: StopFilter | None = None,
         constraint: Constraint | None = None,
     ) -> None:
         manifest = engine.session.manifest
@@ -67,9 +68,8 @@ class Generation:
         self.done = not self._left
         self._logits, self._top, self._constraint = engine.logits, sampling.logprobs, constraint
         self._sample = Sampler(sampling, engine.session, engine.logits)
-        self._ends = frozenset(() if sampling.ignore_eos else manifest.end_tokens)
-        self._text = text
-        self._stops = StopFilter(sampling.stop) if sampling.stop else None
+        self.ends = frozenset(() if sampling.ignore_eos else manifest.end_tokens)
+        self._text, self._stops = text, stops
 
     def score_prompt(self) -> None:
         """Ask for `prompt_logprobs`, before it starts."""
@@ -116,7 +116,7 @@ class Generation:
             tokens.append(token)
             self.sequence.tokens.append(token)
             self._left -= 1
-            is_end = token in self._ends
+            is_end = token in self.ends
             reason = "stop" if is_end or is_last else None if self._left else "length"
             new = ""
             if self._text:

@@ -20,7 +20,7 @@ from lmcast.runtime.prompts import Encoded, Prompt, Prompts
 from lmcast.runtime.requests import Generation, Piece, Scoring
 from lmcast.runtime.sampling import Sampling
 from lmcast.runtime.speculation import Draft, Lookup
-from lmcast.text.streaming import Detokenizer
+from lmcast.text.streaming import Detokenizer, StopFilter
 
 if TYPE_CHECKING:
     from lmcast.runtime.structure import Constraint, Grammars
@@ -127,15 +127,21 @@ class Runner:
         sampling: Sampling,
         constraint: Constraint | None = None,
         shown: frozenset[int] = frozenset(),
+        until: str | None = None,
     ) -> Generation:
-        """A request that has not started. Of the special tokens, only the `shown` give text."""
+        """A request that has not started. Of the special tokens, only the `shown` give text.
+
+        Stop strings cut no JSON, and nothing that follows `until`.
+        """
         if sampling.stop and self.tokenizer is None:
             raise UsageError("stop strings need a tokenizer, and this model has none")
         self.prompts.require_ids(sampling.logit_bias)
         constraint = constraint.copy() if constraint else self.constraint(sampling)
         encoded = self.prepare(prompt)
         text = Detokenizer(self.tokenizer, encoded.tokens, shown) if self.tokenizer else None
-        return Generation(self.engine, encoded, sampling, text, constraint)
+        is_free = sampling.response_format.answer_schema is None
+        stops = StopFilter(sampling.stop, until) if sampling.stop and is_free else None
+        return Generation(self.engine, encoded, sampling, text, stops, constraint)
 
     def finish(self, requests: Sequence[Generation | Scoring]) -> None:
         with self._running(requests):

@@ -43,7 +43,7 @@ class SamplingOptions(TypedDict, total=False):
 
 
 class JsonSchema(BaseModel):
-    content: dict[str, Any] = Field(alias="schema", default={})
+    content: dict[str, Any] | None = Field(alias="schema", default=None)
 
 
 class ResponseFormat(BaseModel):
@@ -57,7 +57,7 @@ class ResponseFormat(BaseModel):
     @property
     def answer_schema(self) -> dict[str, Any] | None:
         if self.json_schema:
-            return self.json_schema.content
+            return self.json_schema.content or {}
         return {"type": "object"} if self.type == "json_object" else None
 
     @model_validator(mode="after")
@@ -75,7 +75,7 @@ class Sampling(BaseModel):
     top_k: int = Field(default=0, ge=0, lt=2**31)
     top_p: float = Field(default=1, ge=0, le=1)
     min_p: float = Field(default=0, ge=0, le=1)
-    repeat_penalty: float = Field(default=1, gt=0)
+    repeat_penalty: float = Field(default=1, ge=0.001, le=1000)
     repeat_last_n: int = Field(default=64, ge=-1)
     seed: int | None = None
     stop: tuple[Annotated[str, StringConstraints(min_length=1)], ...] = ()

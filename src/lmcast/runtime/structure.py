@@ -34,6 +34,8 @@ def json_rule(schema: Mapping[str, Any], spaced: bool = False, lenient: bool = F
     }
     text = checked_schema(schema)
     closed = schema if '"allOf"' in text else _closed(schema)
+    if lenient and '"pattern"' in text:
+        closed = json.loads(json.dumps(closed), object_hook=_without_bad_pattern)
     return "%json " + json.dumps({**closed, "x-guidance": options})
 
 
@@ -57,6 +59,15 @@ def checked_schema(schema: object) -> str:
     raise UsageError(f"the JSON schema is longer than {LONGEST_SCHEMA:,} characters")
 
 
+def _without_bad_pattern(schema: dict[str, Any]) -> dict[str, Any]:
+    """Such as one that looks ahead. `llguidance` is lenient only about keywords."""
+    if isinstance(pattern := schema.get("pattern"), str):
+        alone = json.dumps({"type": "string", "pattern": pattern})
+        if LLMatcher.validate_grammar(f"start: %json {alone}"):
+            del schema["pattern"]
+    return schema
+
+
 def _nests(value: object) -> bool:
     return isinstance(value, Mapping | list | tuple)
 
@@ -68,7 +79,7 @@ def _closed(schema: Any) -> Any:
     result, keys = dict(schema), schema.keys() - {"additionalProperties", "minItems", "maxItems"}
     if keys - NOTES == {"anyOf"} and isinstance(schema["anyOf"], list):
         result["anyOf"] = list(map(_closed, schema["anyOf"]))
-    if not keys <= _PLAIN:
+    if not (keys <= _PLAIN or keys - NOTES <= {"$ref", "$defs", "definitions"}):
         return result
     for group in ("properties", "$defs", "definitions"):
         if isinstance(members := schema.get(group), Mapping):
@@ -106,7 +117,11 @@ class Constraint:
 
     def check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0]
+            lines = self._matcher.get_error().strip().splitlines()
+            causes = (line.removeprefix("error:") for line in lines if line.startswith("error:"))
+            reason = "".join([lines[0], *causes])
+            if "coerce_one_of" in reason:
+                reason = "the alternatives of a oneOf may overlap; use anyOf"
             raise UsageError(f"the JSON schema cannot be enforced: {reason:.300}")
 
 

@@ -1,16 +1,20 @@
 """Errors as OpenAI's API reports them."""
 
 import logging
+import re
 from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from lmcast.errors import LmcastError, UsageError, explain
+from lmcast.errors import LmcastError, UsageError, explain_finding
 from lmcast.runtime.prompts import PromptTooLong
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+# Pydantic's name for one of a field's forms, such as `list[int]`.
+_FORM = re.compile(r".*\[.*|(constrained-)?str")
 
 
 class ApiError(LmcastError):
@@ -35,8 +39,7 @@ def api_error(error: BaseException) -> ApiError:
         case ApiError():
             return error
         case ValidationError():
-            param = ".".join(map(str, error.errors()[0]["loc"]))[:200]
-            return ApiError(400, explain(error), None, param or None)
+            return _invalid(error)
         case PromptTooLong():
             return ApiError(400, str(error), "context_length_exceeded")
         case UsageError():
@@ -47,3 +50,14 @@ def api_error(error: BaseException) -> ApiError:
             return ApiError(500, str(error))
     logging.getLogger("lmcast").error("a request failed", exc_info=error)
     return ApiError(500, "the server failed; its log has the cause")
+
+
+def _invalid(error: ValidationError) -> ApiError:
+    """Where a field has several forms, the one that fitted furthest is the one that was meant."""
+    findings = error.errors()
+    for finding in findings:
+        finding["loc"] = tuple(part for part in finding["loc"] if not _FORM.fullmatch(str(part)))
+    meant = max(findings, key=lambda finding: len(finding["loc"]))
+    return ApiError(
+        400, explain_finding(meant), None, ".".join(map(str, meant["loc"]))[:200] or None
+    )

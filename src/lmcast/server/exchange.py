@@ -20,6 +20,7 @@ from lmcast.server.replies import ChatChoice, Choice, Json, TextChoice, envelope
 from lmcast.server.schema import ChatBody, ImagePart, TextBody
 
 _HUNG_UP = 499
+_SMALL_BODY = 1 << 16  # bytes that are read at once; more would hold up the streams
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -68,7 +69,8 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._asgi, status = (scope, receive, send), _HUNG_UP
         try:
-            body = self._kind.model_validate_json(await self._body(Request(scope, receive)))
+            data, read = await self._body(Request(scope, receive)), self._read
+            body = read(data) if len(data) <= _SMALL_BODY else await asyncio.to_thread(read, data)
             status = await self._admit(body)
         except ClientDisconnect:
             pass
@@ -79,6 +81,9 @@ class Exchange(Response):
             else:
                 await error.response()(scope, receive, send)
         self._service.metrics.requests.labels(status).inc()
+
+    def _read(self, data: bytes) -> ChatBody | TextBody:
+        return self._kind.model_validate_json(data)
 
     async def _body(self, request: Request) -> bytes:
         most, data = self._policy.most_body, bytearray()

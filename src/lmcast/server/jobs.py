@@ -28,7 +28,8 @@ class Job:
     generations: list[Generation]  # one for each choice
     prompt_tokens: int
     reader: Callable[[], CallReader] | None = None
-    echoes: list[str] = field(default_factory=list)  # each choice's prompt, if it is wanted back
+    prompts: list[str] = field(default_factory=list)  # each choice's, where the prompt is raw
+    echoes: bool = False
 
 
 class Jobs:
@@ -42,8 +43,8 @@ class Jobs:
         generations = [g for p in prompts for g in self._choices(p, sampling, body.n, constraint)]
         for generation in generations if body.echo and body.logprobs is not None else ():
             generation.score_prompt()
-        echoes = [self._text_of(p) for p in body.prompts for _ in range(body.n * body.echo)]
-        return Job(generations, sum(len(prompt.tokens) for prompt in prompts), None, echoes)
+        texts = [text for prompt in body.prompts for text in [self._text_of(prompt)] * body.n]
+        return Job(generations, sum(len(p.tokens) for p in prompts), None, texts, body.echo)
 
     def chat(self, body: ChatBody, adapter: str | None) -> Job:
         runner, functions = self._runner, [tool.function for tool in body.tools]
@@ -72,20 +73,39 @@ class Jobs:
             return Job(generations, len(prompt.tokens))
 
         marks = runner.grammars.marks
-        lark = CallGrammar(notation, marks, runner.manifest.end_tokens).lark(
-            body.callable,
-            body.must_call,
-            isinstance(body.tool_choice, schema.Tool) or not body.parallel_tool_calls,
-            sampling.response_format.answer_schema,
-        )
         shown = frozenset(
             id for text, id in marks.items() if any(text in t for t in notation.texts)
         )
         generations = self._choices(
-            prompt, sampling, body.n, runner.grammars.constraint(lark), shown
+            prompt,
+            sampling.model_copy(update={"stop": ()}) if body.must_call else sampling,
+            body.n,
+            self._calling(body, notation, sampling),
+            shown,
+            notation.trigger,
         )
         names = [function.name for function in body.callable]
         return Job(generations, len(prompt.tokens), partial(CallReader, notation, names))
+
+    def _calling(self, body: ChatBody, notation: Notation, sampling: Sampling) -> Constraint:
+        grammars, ends = self._runner.grammars, self._runner.manifest.end_tokens
+        is_single = isinstance(body.tool_choice, schema.Tool) or not body.parallel_tool_calls
+
+        def constraint(
+            functions: list[schema.Function], answer: dict[str, Any] | None
+        ) -> Constraint:
+            grammar = CallGrammar(notation, grammars.marks, ends)
+            return grammars.constraint(grammar.lark(functions, body.must_call, is_single, answer))
+
+        try:
+            return constraint(body.callable, sampling.response_format.answer_schema)
+        except UsageError:
+            for function in body.callable:
+                try:
+                    constraint([function], None)
+                except UsageError as cause:
+                    raise UsageError(f"for the tool {function.name}, {cause}") from cause
+            raise
 
     def _choices(
         self,
@@ -94,12 +114,13 @@ class Jobs:
         count: int,
         constraint: Constraint | None,
         shown: frozenset[int] = frozenset(),
+        until: str | None = None,
     ) -> list[Generation]:
         """With a seed, the first is what one choice alone would be."""
         seed = sampling.seed
         seeds = (None if seed is None else seed + (index << 64) for index in range(count))
         samplings = (sampling.model_copy(update={"seed": each}) for each in seeds)
-        return [self._runner.generation(prompt, each, constraint, shown) for each in samplings]
+        return [self._runner.generation(prompt, s, constraint, shown, until) for s in samplings]
 
     def _text_of(self, prompt: str | list[int]) -> str:
         tokenizer = self._runner.tokenizer
@@ -154,7 +175,7 @@ def _messages(messages: Sequence[schema.Message]) -> calls.Messages:
     for message in messages:
         fields = message.model_dump(exclude={"content"}, exclude_none=True)
         content = message.content
-        fields["content"] = content if isinstance(content, str) else list(map(part, content))
+        fields["content"] = content if isinstance(content, str) else [*map(part, content)] or ""
         fields["role"] = "system" if message.role == "developer" else message.role
         plain.append({name: value for name, value in fields.items() if value or name == "content"})
     return plain

@@ -29,10 +29,10 @@ class Watch:
 
     def has_news(self, is_due: bool) -> bool:
         """A first piece never waits."""
-        if self._is_eager and (is_due or not self._has_begun):
-            if any(generation.pieces for generation in self.generations):
-                self._has_begun = True
-                return True
+        may_write = self._is_eager and (is_due or not self._has_begun)
+        if may_write and any(generation.pieces for generation in self.generations):
+            self._has_begun = True
+            return True
         return self.is_done
 
 

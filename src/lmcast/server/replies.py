@@ -91,6 +91,7 @@ class ChatChoice(Choice):
         content = [
             entry(each.token, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]}
             for each in piece.logprobs or ()
+            if each.token not in self.generation.ends
         ]
         return {"content": content, "refusal": None} if self._scores else None
 
@@ -100,7 +101,9 @@ class TextChoice(Choice):
 
     def __init__(self, job: Job, index: int, tokenizer: Tokenizer | None, scores: bool) -> None:
         super().__init__(job, index, tokenizer, scores)
-        self._echo, self._offset = job.echoes[index] if job.echoes else None, 0
+        prompt = job.prompts[index]
+        self._echo = prompt if job.echoes else None
+        self._offset = 0 if job.echoes else len(prompt)
 
     def chunks(self, piece: Piece) -> list[Json]:
         is_empty = not (piece.text or piece.finish_reason or self._scores or self._echo)

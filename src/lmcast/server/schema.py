@@ -1,17 +1,29 @@
 """The bodies of requests. A null counts as absent, and a field that is not known is ignored."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
 from lmcast.runtime.sampling import ResponseFormat, Sampling, read_sampling
+from lmcast.runtime.structure import NOTES
 
 # Of one request.
 MOST_CHOICES = 128
 MOST_MESSAGES = 4096
 MOST_TOOLS = 128
 MOST_STOPS = 16
+MOST_BIASES = 1024
 
+Item = TypeVar("Item")
+# An error for each of a million items would hold up every other request.
+Many: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -39,10 +51,10 @@ class Body(Part):
     temperature: float = Field(default=1, ge=0, le=2)
     top_p: float = Field(default=1, ge=0, le=1)
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] = []
+    stop: Stop | Annotated[Many[Stop], Field(max_length=MOST_STOPS)] = []
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
-    logit_bias: dict[int, float] = Field(default={}, max_length=1024)
+    logit_bias: dict[int, float] = {}
     response_format: ResponseFormat | None = None
     # Beyond OpenAI's, as llama.cpp spells them.
     top_k: int = Field(default=0, ge=-1)
@@ -62,6 +74,13 @@ class Body(Part):
                 raise ValueError(f"{name} is not supported")
         return fields
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: object) -> object:
+        if isinstance(biases, dict) and len(biases) > MOST_BIASES:
+            raise ValueError(f"there are more than {MOST_BIASES} tokens")
+        return biases
+
     def sampling(self, **more: object) -> Sampling:
         shared = {
             name: getattr(self, name) for name in Body.model_fields.keys() & Sampling.model_fields
@@ -70,7 +89,7 @@ class Body(Part):
 
 
 class TextBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     max_tokens: int | None = Field(default=16, ge=0)
     logprobs: int | None = Field(default=None, ge=0, le=20)
     echo: bool = False
@@ -82,6 +101,11 @@ class TextBody(Body):
     def prompts(self) -> list[Any]:
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, count: object) -> object:
+        return None if count is False else count
 
     @model_validator(mode="after")
     def _counts(self) -> Self:
@@ -128,9 +152,9 @@ ContentPart = Annotated[TextPart | ImagePart | RefusalPart, Field(discriminator=
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] = ""
+    content: str | Many[ContentPart] = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Many[ToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
@@ -150,7 +174,7 @@ class Function(Part):
     @property
     def schema_of_arguments(self) -> dict[str, Any]:
         """With no properties, it takes no arguments unless it says so."""
-        is_bare = self.parameters.keys() <= {"type", "properties", "required"}
+        is_bare = self.parameters.keys() <= {"type", "properties", "required", *NOTES}
         is_empty = is_bare and not any(map(self.parameters.get, ("properties", "required")))
         return (
             self.parameters
@@ -172,7 +196,7 @@ class Tool(Part):
 
 class AllowedTools(Part):
     mode: Literal["auto", "required"]
-    tools: list[Tool] = Field(min_length=1)
+    tools: Many[Tool] = Field(min_length=1)
 
 
 class AllowedChoice(Part):
@@ -181,11 +205,11 @@ class AllowedChoice(Part):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
-    tools: list[Tool] = Field(default=[], max_length=MOST_TOOLS)
+    tools: Many[Tool] = Field(default=[], max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

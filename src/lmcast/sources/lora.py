@@ -50,6 +50,13 @@ class _Config(BaseModel):
     alpha_pattern: dict[re.Pattern[str], float] = {}
     use_rslora: bool = False
     base_model_name_or_path: str = ""
+    layers_to_transform: int | list[int] | None = None
+    target_modules: str | list[str] = []
+
+    @property
+    def has_every_layer(self) -> bool:
+        picks_layers = re.search(r"layers\W+\d", str(self.target_modules))
+        return self.layers_to_transform is None and not picks_layers
 
     def scale(self, module: str, rank: int) -> float:
         patterns = self.alpha_pattern.items()
@@ -70,6 +77,7 @@ class Factors:
 class Adapter:
     name: str
     base: str  # the model that it says it was trained on
+    has_every_layer: bool  # of that model
     modules: Mapping[str, Factors]
     copies: Mapping[str, Stored]  # of modules' own weights: PEFT saves those of embeddings
 
@@ -78,7 +86,9 @@ def open_adapter(name: str, path: Path) -> Adapter:
     try:
         folder = _folder(path)
         config = _config(folder / CONFIG_FILE)
-        return Adapter(name, config.base_model_name_or_path, *_tensors(folder, config))
+        return Adapter(
+            name, config.base_model_name_or_path, config.has_every_layer, *_tensors(folder, config)
+        )
     except SourceError as cause:
         raise SourceError(f"the adapter {name} cannot be used: {cause}") from cause
 

@@ -40,16 +40,22 @@ class Detokenizer:
 
 
 class StopFilter:
-    """Passes text on, but holds back any end of it that might grow into a stop string."""
+    """Passes text on, but holds back any end of it that might grow into a stop string.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    Once `until` has come, nothing stops the text.
+    """
+
+    def __init__(self, stops: Sequence[str], until: str | None = None) -> None:
+        self._stops, self._until = [*stops, until] if until else list(stops), until
         self._held = ""
         self.stopped = False
 
     def push(self, text: str) -> str:
         text, self._held = self._held + text, ""
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            if self._until and text.startswith(self._until, min(found)):
+                self._stops = []
+                return text
             self.stopped = True
             return text[: min(found)]
         for at in range(len(text)):

@@ -1,12 +1,13 @@
 """A conversation with tools, as a template takes it."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from lmcast.errors import UsageError
-from lmcast.files import parse_json
+from pydantic_core import from_json
+
 from lmcast.server.calls.notation import PLAIN
 from lmcast.server.schema import Function
 
@@ -28,8 +29,7 @@ def for_own_notation(messages: Messages) -> Messages:
         for call in message.get("tool_calls", ()):
             function = call["function"]
             names[call["id"]], call["id"] = function["name"], _short(call["id"])
-            text = function["arguments"].strip() or "{}"
-            function["arguments"] = parse_json(text, "a tool call's arguments", UsageError)
+            function["arguments"] = _as_object(function["arguments"])
         if (id := message.get("tool_call_id")) is not None:
             message["tool_call_id"] = _short(id)
             message.setdefault("name", names.get(id, ""))
@@ -69,6 +69,14 @@ def in_plain_words(
     else:
         plain[0]["content"] = _joined(text + "\n", plain[0]["content"])
     return plain
+
+
+def _as_object(arguments: str) -> dict[str, Any]:
+    """Any text is taken, since a call that was cut off may be sent back."""
+    with contextlib.suppress(ValueError):
+        if isinstance(found := from_json(arguments.strip() or "{}"), dict):
+            return found
+    return {"arguments": arguments}
 
 
 def _short(id: str) -> str:

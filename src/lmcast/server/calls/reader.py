@@ -38,8 +38,7 @@ class CallReader:
 
     def finish(self) -> tuple[str, list[Call]]:
         """The rest of the text, and the calls."""
-        calls = list(self._calls()) if self._is_calling else []
-        return "" if calls else self._held, calls
+        return ("", list(self._calls())) if self._is_calling else (self._held, [])
 
     def _calls(self) -> Iterator[Call]:
         notation = self._notation
