@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lmcast.bundle.manifest import Manifest
+from lmcast.bundle.manifest import CPU, Manifest
 from lmcast.bundle.read import DamagedBundle, looks_like_bundle, open_bundle
 from lmcast.errors import UsageError
 from lmcast.runtime.model import Model
@@ -32,11 +32,18 @@ def compile(
     """
     from lmcast.bundle.write import check_destination
     from lmcast.compiler.options import read_options
+    from lmcast.compiler.parts import COMPILE
     from lmcast.compiler.pipeline import compile_bundle
+    from lmcast.sources import open_outline
 
     chosen, destination = read_options(options), Path(output).expanduser()
-    check_destination(destination, chosen.recipe)
-    compile_bundle(checkpoint_of(source, chosen.mmproj), destination, chosen, progress, sample)
+    if chosen.makes_bundle:
+        check_destination(destination, chosen.recipe)
+    if chosen.stop_after not in (None, COMPILE):  # the early stages need no weights
+        checkpoint = open_outline(_name(source), chosen.mmproj)
+    else:
+        checkpoint = checkpoint_of(source, chosen.mmproj)
+    compile_bundle(checkpoint, destination, chosen, progress, sample)
     return destination
 
 
@@ -71,7 +78,8 @@ def open_runner(
     def start(rebuild: bool) -> Runner:
         own = _bundle_of(model, options, progress, rebuild)
         small = None if draft is None else _bundle_of(draft, {}, progress, rebuild)
-        return Runner(own, replace(loading, draft=small))
+        device = options.get("device")
+        return Runner(own, replace(loading, draft=small, device=str(device) if device else None))
 
     try:
         return start(rebuild=False)
@@ -132,9 +140,22 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
         manifest = open_bundle(folder).manifest
         fixed = manifest.settings.model_dump() | {"target": manifest.libraries[0].target}
         if "memory" in given:
-            _check_budget(folder, sum(manifest.buffers.values()), given.pop("memory"))
+            _check_budget(folder, sum(manifest.sizes.values()), given.pop("memory"))
+        if "device" in given:  # its argument may change, as from one GPU to another
+            named = str(given["device"]).partition(":")[0]
+            given["device"] = CPU if named == "none" else named
+            fixed["device"] = manifest.device.name if manifest.device else CPU
         for name, value in given.items():
-            if name in ("calibrate", "size", "recipe", "mmproj", "lora"):
+            if name in (
+                "calibrate",
+                "size",
+                "recipe",
+                "mmproj",
+                "lora",
+                "on_cpu",
+                "only",
+                "stop_after",
+            ):
                 raise UsageError(f"{folder} is compiled already; {name} goes with its source")
             if name not in fixed:
                 raise UsageError(f"bad compile option: {name} is not known")

@@ -21,6 +21,10 @@ class BundleError(LmcastError):
     """A bundle is missing, damaged or cannot run on this machine."""
 
 
+class DeviceError(LmcastError):
+    """A device is missing, is out of memory, or has failed. The others can still be used."""
+
+
 class UsageError(LmcastError, ValueError):
     """An option or a prompt is not valid."""
 

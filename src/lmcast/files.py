@@ -85,6 +85,13 @@ def writing(destination: Path) -> Iterator[None]:
         raise LmcastError(f"cannot write {where}: {cause.strerror or cause}") from cause
 
 
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    """Several threads may do this to one file."""
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)
+
+
 def cache_folder() -> Path:
     """Where kernels and implicitly compiled bundles are kept. All of it can be rebuilt."""
     chosen = os.environ.get("LMCAST_CACHE")

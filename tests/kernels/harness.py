@@ -14,7 +14,7 @@ from lmcast.devices.cpu import host
 from lmcast.devices.cpu.check import KernelCheck
 from lmcast.devices.cpu.library import kernel_unit
 from lmcast.devices.cpu.plan import generate
-from lmcast.devices.cpu.weights import slabs_of
+from lmcast.devices.slabs import slabs_of
 from lmcast.ir.check import check_graph
 from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant

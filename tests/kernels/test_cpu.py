@@ -18,9 +18,9 @@ from lmcast.formats import BF16, F16, F32, I8, I32, Q8, Grouped, Paged
 from lmcast.formats.panels import Panels
 from lmcast.ir import ops
 from lmcast.ir.leaves import Constant, Input, State
+from lmcast.ir.memory import arguments
 from lmcast.ir.paged import Attention, CacheWrite, Convolve
 from lmcast.ir.tensor import Columns, Type
-from lmcast.kernels.cpu.kernel import arguments
 from lmcast.kernels.tables import TABLES
 from lmcast.passes.fuse import fuse
 from tests.graphs import constant, lowered, rows

@@ -10,7 +10,7 @@ from lmcast import UsageError
 from lmcast.compiler.lowering import lower
 from lmcast.compiler.options import read_options
 from lmcast.sources import open_source
-from lmcast.tools.export import export_gguf
+from lmcast.tools.export.gguf import export_gguf
 from tests.checkpoints import (
     divergence,
     random_ids,

@@ -16,6 +16,10 @@ WEIGHTS_FILE = "weights.bin"
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 RECIPE_FILE = "recipe.toml"
+DEVICE_WEIGHTS = "device.bin"
+DEVICE_PROGRAMS = "device.zip"
+
+CPU = "cpu"
 
 # The `quant` of a bundle whose matrices keep the source's formats, or have a recipe's or a size's.
 KEPT, MIXED = "source", "mixed"
@@ -52,6 +56,11 @@ class Settings(Entry):
     images: int
     kv_tokens: int
     lora: list[str] = []  # the adapters' names
+    device: str = CPU
+    offload: str = "all"
+    ngl: int = -1
+    on_cpu: list[str] = []
+    split: str | None = None
 
 
 class Images(Entry):
@@ -90,28 +99,35 @@ class ScratchEntry(TensorEntry):
 
 
 class LayerEntry(Entry):
-    """The embedding or a layer's result, and the launch that stores it."""
+    """The embedding or a layer's result."""
 
+    name: str
     tensor: str
-    launch: int
+    rows: str
 
 
-class ProgramEntry(Entry):
+class PieceEntry(Entry):
+    """Launches at one capacity. `ops` counts a CPU's launch as one, and a device's ops each."""
+
     name: str
     graph: str
     rows: int
     wanted: int
     first_launch: int
+    launch_count: int
     ops: int
     scratch: int
     devices: dict[str, int]
-    inputs: list[str]
-    outputs: list[str]
-    tensors: dict[str, ScratchEntry]
 
     @property
     def launches(self) -> slice:
-        return slice(self.first_launch, self.first_launch + self.ops)
+        return slice(self.first_launch, self.first_launch + self.launch_count)
+
+
+class ProgramEntry(PieceEntry):
+    inputs: list[str]
+    outputs: list[str]
+    tensors: dict[str, ScratchEntry]
 
 
 class OpEntry(Entry):
@@ -120,24 +136,76 @@ class OpEntry(Entry):
     output: str
     type: str
     attributes: dict[str, Any]
+    reason: str | None = None  # why it is not on the device
 
 
-class LaunchEntry(Entry):
-    """A launch, and its work: for each row, and for each position that a row attends to."""
+class Work(Entry):
+    """For a launch, for each of its `rows`, and for each position that a row attends to."""
 
-    kernel: str
     rows: str
-    arguments: list[str]
-    ops: list[OpEntry]
     weight_bytes: int
+    row_bytes: int
     row_macs: int
     position_bytes: int
     position_macs: int
     window: int | None
 
+
+class Binding(Entry):
+    """Of each row of a tensor, the values from `start`, in a `shape`."""
+
+    tensor: str
+    rows: str | None
+    start: int
+    shape: list[int]
+
+
+class Variant(Entry):
+    rows: int
+    length: int | None
+    program: FileName  # its folder among the device's programs
+
+
+class SegmentEntry(Entry):
+    """What a device's program calls each tensor. A call takes the first variant that fits."""
+
+    each: Literal["step", "sequence", "row"]
+    window: int | None  # of attention that runs for each sequence
+    variants: list[Variant]
+    inputs: dict[str, Binding]
+    outputs: dict[str, Binding]
+    spare: list[str]  # the outputs that only tools read
+    state: dict[str, str]
+
+
+class LaunchEntry(Entry):
+    """A kernel on the CPU with the `work` of all its ops, or a `segment` with that of each."""
+
+    device: str
+    kernel: str
+    rows: str
+    arguments: list[str]
+    ops: list[OpEntry]
+    work: list[Work]
+    segment: SegmentEntry | None = None
+
     @property
     def label(self) -> str:
         return "+".join(op.op for op in self.ops)
+
+
+class DeviceEntry(Entry):
+    name: str
+    argument: str
+    buffers: dict[str, int]
+    tensors: dict[str, TensorEntry]
+
+    @property
+    def spelling(self) -> str:
+        return f"{self.name}:{self.argument}".removesuffix(":")
+
+    def tensors_in(self, buffer: str) -> dict[str, TensorEntry]:
+        return {name: entry for name, entry in self.tensors.items() if entry.buffer == buffer}
 
 
 class Library(Entry):
@@ -173,6 +241,19 @@ class Manifest(Entry):
     programs: list[ProgramEntry]
     launches: list[LaunchEntry]
     tensors: dict[str, TensorEntry]
+    pieces: list[PieceEntry] = []  # of a split bundle
+    device: DeviceEntry | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of the buffers on the CPU and the device together."""
+        others = self.device.buffers if self.device else {}
+        return {name: size + others.get(name, 0) for name, size in self.buffers.items()}
+
+    @property
+    def all_tensors(self) -> list[tuple[str, TensorEntry]]:
+        """A constant that both the CPU and the device use comes twice."""
+        return [*self.tensors.items(), *(self.device.tensors.items() if self.device else ())]
 
     def programs_of(self, graph: str) -> list[ProgramEntry]:
         return [program for program in self.programs if program.graph == graph]
@@ -181,7 +262,7 @@ class Manifest(Entry):
     def matrix_formats(self) -> Counter[str]:
         """The bytes of the weight matrices, by format."""
         sizes = Counter[str]()
-        for tensor in self.tensors.values():
+        for _, tensor in self.all_tensors:
             if tensor.buffer == "weights" and len(tensor.shape) == 2:
                 sizes[tensor.format] += tensor.size
         return sizes

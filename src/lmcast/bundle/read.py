@@ -1,5 +1,6 @@
 """Opening a bundle. Nothing is used before its checksum has matched."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,18 @@ class Bundle:
         return bytes(content)
 
     def read_into(self, name: str, target: memoryview) -> None:
+        self._read(name, (target[at : at + _PIECE] for at in range(0, len(target), _PIECE)))
+
+    def check(self, name: str) -> None:
+        """For a file that others will read."""
+        room = memoryview(bytearray(_PIECE))
+        self._read(name, (room for _ in range(0, self.manifest.files[name].size, _PIECE)))
+
+    def _read(self, name: str, pieces: Iterable[memoryview]) -> None:
         digest = xxhash.xxh3_64()
         try:
             with (self.folder / name).open("rb") as file:
-                for start in range(0, len(target), _PIECE):
-                    piece = target[start : start + _PIECE]
+                for piece in pieces:
                     digest.update(piece[: file.readinto(piece)])
         except OSError as cause:
             raise BundleError(f"cannot read {self.folder / name}: {cause.strerror}") from cause

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lmcast.cli import bench, compile, export, plan, run, serve, verify
+from lmcast.cli import bench, compile, devices, export, plan, run, serve, verify
 from lmcast.cli.shared import note, with_optional_values
 from lmcast.errors import LmcastError
 from lmcast.version import __version__
@@ -30,6 +30,7 @@ for command in (
     export.export,
 ):
     app.command()(command)
+app.add_typer(devices.app, name="devices")
 
 
 def _show_version(asked: bool) -> None:

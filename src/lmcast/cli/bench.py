@@ -39,6 +39,8 @@ def bench(
         print(json.dumps(asdict(report)))
         return
     print(f"{report.cpu}, {report.target}, {report.quant}, {report.threads} threads, depth {depth}")
+    if report.device:
+        print(report.device)
     for phase, speed in (("prefill", report.prefill), ("decode", report.decode)):
         if speed:
             rate = f"{speed.tokens_per_second:9.1f} tokens/s"

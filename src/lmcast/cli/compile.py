@@ -8,7 +8,7 @@ from typer import Option
 
 from lmcast import api
 from lmcast.bundle.manifest import RECIPE_FILE
-from lmcast.bundle.read import open_bundle
+from lmcast.bundle.read import looks_like_bundle, open_bundle
 from lmcast.cli.shared import SourceArgument, note, with_compile_options
 
 
@@ -23,10 +23,17 @@ def compile(
     """Compile a checkpoint into a bundle."""
     start, folder = time.perf_counter(), output.expanduser().resolve()
     api.compile(source, folder, progress=True, **options)
+    if not looks_like_bundle(folder):
+        note(f"Wrote the programs' files to {output} in {time.perf_counter() - start:.1f} s")
+        return
     manifest = open_bundle(folder).manifest
+    targets = [
+        manifest.libraries[0].target,
+        *([manifest.device.spelling] if manifest.device else []),
+    ]
     note(
         f"Wrote {output} in {time.perf_counter() - start:.1f} s: {manifest.weights_label}, "
-        f"{manifest.buffers['weights'] / 1e6:.1f} MB of weights, for {manifest.libraries[0].target}"
+        f"{manifest.sizes['weights'] / 1e6:.1f} MB of weights, for {' and '.join(targets)}"
     )
     if RECIPE_FILE in manifest.files:
         note(f"The formats are in {output / RECIPE_FILE}, which --recipe takes")

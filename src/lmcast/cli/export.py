@@ -14,8 +14,8 @@ from lmcast.units import in_units
 def export(
     options: dict[str, object],
     source: SourceArgument,
-    output: Annotated[Path, Option("-o", "--output", metavar="PATH", help="The file to write.")],
-    format: Annotated[str, Option(help="Only gguf.")] = "gguf",
+    output: Annotated[Path, Option("-o", "--output", metavar="PATH", help="The file or folder.")],
+    format: Annotated[str, Option(help="gguf or onnx.")] = "gguf",
     type: Annotated[
         str | None,
         Option(
@@ -24,10 +24,18 @@ def export(
         ),
     ] = None,
 ) -> None:
-    """Write a source for llama.cpp."""
-    from lmcast.tools.export import export_gguf  # it imports the whole compiler
+    """Write a source for llama.cpp or ONNX Runtime."""
+    if format.lower() not in ("gguf", "onnx"):
+        raise UsageError(f"lmcast cannot export {format}; --format takes gguf or onnx")
+    if format.lower() == "onnx":
+        if type:
+            raise UsageError("--type is GGUF's; for ONNX, choose the formats with --quant")
+        from lmcast.tools.export.onnx import export_onnx  # each imports the whole compiler
 
-    if format.lower() != "gguf":
-        raise UsageError(f"lmcast cannot export {format}; --format takes gguf")
+        export_onnx(source, output.expanduser(), options, show=True)
+        note(f"Wrote {output}")
+        return
+    from lmcast.tools.export.gguf import export_gguf
+
     for path in export_gguf(source, output.expanduser(), type, options, show=True):
         note(f"Wrote {path}: {in_units(path.stat().st_size)}")

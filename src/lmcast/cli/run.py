@@ -1,6 +1,6 @@
 """`lmcast run`."""
 
-import contextlib
+import json
 import time
 from pathlib import Path
 from typing import Annotated
@@ -11,11 +11,12 @@ from lmcast import api
 from lmcast.cli import shared, terminal
 from lmcast.cli.shared import note, unless_automatic
 from lmcast.errors import UsageError
-from lmcast.files import parse_json, read_json, read_text
+from lmcast.files import parse_json, read_json, read_text, writing
 from lmcast.runtime.chat import Chat
-from lmcast.runtime.runner import Loading
+from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import read_sampling
-from lmcast.tools.profile import profile_lines
+
+_TRACE = Path("lmcast-trace.json")
 
 
 @shared.with_compile_options
@@ -64,7 +65,11 @@ def run(
     verbose: Annotated[
         bool, Option("-v", "--verbose", help="Show the settings, and each tiling.")
     ] = False,
-    profile: Annotated[bool, Option("--profile", help="Time each kernel.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Time each op and device.")] = False,
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", help=f"Profile, with the Chrome trace here. Default: {_TRACE}."),
+    ] = None,
 ) -> None:
     """Answer a prompt, or chat."""
     sampling = read_sampling(
@@ -96,7 +101,9 @@ def run(
     variables = parse_json(chat_template_kwargs, "--chat-template-kwargs", UsageError)
 
     start = time.perf_counter()
-    loading = Loading(unless_automatic(threads), image_max_tokens, lookup=lookup)
+    loading = Loading(
+        unless_automatic(threads), image_max_tokens, lookup=lookup, profile=profile or bool(trace)
+    )
     runner = api.open_runner(shared.one_model(model, model_option), loading, True, options, draft)
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:
@@ -104,13 +111,26 @@ def run(
     session = terminal.Terminal(Chat(runner, system, adapter, variables), sampling, verbose)
     for image in pictures or ():
         session.attach(image)
-    with runner.profiling() if profile else contextlib.nullcontext() as times:
-        if prompt is None:
-            session.chat()
-        else:
-            session.answer(prompt, raw)
-    if times:
-        note("\n".join(profile_lines(times)))
+    if prompt is None:
+        session.chat()
+    else:
+        session.answer(prompt, raw)
+    _report(runner, (trace or _TRACE).expanduser())
+
+
+def _report(runner: Runner, trace: Path) -> None:
+    if not runner.profile:
+        return
+    end = time.perf_counter()
+    from lmcast.tools.profile import profile_lines
+    from lmcast.tools.profile.chrome import chrome_trace
+    from lmcast.tools.profile.totals import Totals
+
+    runner.engine.session.flush_traces()
+    note("\n".join(profile_lines(Totals(runner.profile, runner.manifest, end))))
+    with writing(trace):
+        trace.write_text(json.dumps(chrome_trace(runner.profile, runner.manifest)))
+    note(f"The trace is in {trace}, which Perfetto opens")
 
 
 def _response_format(text: str | None, file: Path | None) -> dict[str, object] | None:

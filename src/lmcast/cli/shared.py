@@ -107,6 +107,37 @@ _COMPILE_OPTIONS = {
     "target": Annotated[
         list[str] | None, Option(help="native (default), portable, avx2, avx512 or avx512-vnni.")
     ],
+    "device": Annotated[
+        str | None,
+        Option("--device", "-dev", help="cpu (default), opencl, onnx[:PROVIDER] or a plug-in."),
+    ],
+    "offload": Annotated[
+        str | None,
+        Option(help="all (default): every op that the device runs. cost: where it pays."),
+    ],
+    "ngl": Annotated[
+        int | None,
+        Option(
+            "-ngl", "--n-gpu-layers", "--gpu-layers", help="Offload only the last so many layers."
+        ),
+    ],
+    "on_cpu": Annotated[
+        list[str] | None,
+        Option(
+            metavar="KIND", help="Keep a kind of op, or the tower, on the CPU. May be repeated."
+        ),
+    ],
+    "split": Annotated[
+        str | None,
+        Option(metavar="layers", help="One small static program for each layer's piece."),
+    ],
+    "only": Annotated[
+        list[str] | None,
+        Option(metavar="GLOB", help="Write these programs' files, and no bundle. May be repeated."),
+    ],
+    "stop_after": Annotated[
+        str | None, Option(metavar="STAGE", help="Write that stage's files, and no bundle.")
+    ],
     "jobs": Annotated[
         int | None, Option("-j", "--jobs", help="Parallel jobs. Default: the cores.")
     ],

@@ -8,6 +8,7 @@ import shlex
 import sys
 import time
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lmcast.cli.shared import note
@@ -28,9 +29,11 @@ def describe(runner: Runner) -> None:
     note(f"bundle: {runner.folder}, from {manifest.source.name}")
     note("settings: " + ", ".join(f"{name} {value}" for name, value in manifest.settings))
     note(f"target: {runner.engine.session.target.target}, on {runner.threads} threads")
+    if manifest.device:
+        note(f"device: {runner.engine.session.hardware}")
     note(
         "memory: "
-        + ", ".join(f"{name} {size / 1e6:.1f} MB" for name, size in manifest.buffers.items())
+        + ", ".join(f"{name} {size / 1e6:.1f} MB" for name, size in manifest.sizes.items())
     )
 
 
@@ -43,7 +46,8 @@ class Terminal:
         self._attached: list[Picture] = []
 
     def attach(self, path: str) -> None:
-        self._attached.append(picture := self._runner.prompts.open_picture(path))
+        with self._runner.part("preparing pictures"):
+            self._attached.append(picture := self._runner.prompts.open_picture(path))
         if self._verbose:
             note("{}: {} × {} as {}".format(path[:200], *picture.size, picture.layout))
 
@@ -58,7 +62,7 @@ class Terminal:
             )
             generation = self._runner.generation(prompt, self._sampling)
             self._report_pictures()
-            _show(self._runner.pieces(generation), generation, self._sampling)
+            self._show(self._runner.pieces(generation), generation)
         else:
             self._take_turn(text)
 
@@ -67,7 +71,7 @@ class Terminal:
             raise UsageError(
                 "this model has no chat template, so it cannot chat; use --raw with -p"
             )
-        for line in _lines():
+        for line in iter(partial(self._next_line, _lines()), None):
             if line in ("/exit", "/quit"):
                 return
             try:
@@ -93,7 +97,15 @@ class Terminal:
         if turn.dropped_turns:
             turns = "turn" if turn.dropped_turns == 1 else f"{turn.dropped_turns} turns"
             note(f"The context is full: dropped the oldest {turns}.")
-        _show(turn.pieces, turn.generation, self._sampling)
+        self._show(turn.pieces, turn.generation)
+
+    def _show(self, pieces: Generator[Piece, None, None], generation: Generation) -> None:
+        with self._runner.part("printing"):
+            _show(pieces, generation, self._sampling)
+
+    def _next_line(self, lines: Iterator[str]) -> str | None:
+        with self._runner.part("waiting for input"):
+            return next(lines, None)
 
     def _report_pictures(self) -> None:
         for picture in self._attached:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from lmcast.bundle.read import looks_like_bundle
 from lmcast.cli import shared
-from lmcast.errors import BundleError, LmcastError, UsageError
+from lmcast.errors import BundleError, DeviceError, LmcastError, UsageError
 from lmcast.files import read_text
 from lmcast.runtime.runner import Loading, Runner
 from lmcast.tools import verify as tool
@@ -23,6 +23,9 @@ def verify(
     ] = None,
     pictures: shared.Pictures = None,
     image_max_tokens: shared.ImageMaxTokens = None,
+    against: Annotated[
+        str, Option(help="source, in transformers; or cpu, to find a device's first wrong op.")
+    ] = "source",
     source: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
     tolerance: Annotated[
         float | None, Option(min=0, help="Most mean KL. Default: by format.")
@@ -30,17 +33,18 @@ def verify(
     threads: shared.Threads = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Compare a bundle with its source in transformers."""
+    """Compare a bundle with its source, or its device with the CPU."""
+    if against not in ("source", "cpu"):
+        raise UsageError(f"--against takes source or cpu, not {against!r:.80}")
     if not looks_like_bundle(bundle):
         raise BundleError(f"{bundle} is not a bundle; make one with `lmcast compile`")
     content = read_text(text, UsageError) if text else None
-    report = tool.verify(
-        Runner(bundle, Loading(shared.unless_automatic(threads), image_max_tokens)),
-        content,
-        source,
-        tolerance,
-        pictures or (),
-    )
+    if against == "cpu":  # one tile is enough to reach every op
+        runner = Runner(bundle, Loading(shared.unless_automatic(threads), image_max_tokens or 1))
+        _against_cpu(runner, content, source, tolerance, pictures or [], as_json)
+        return
+    runner = Runner(bundle, Loading(shared.unless_automatic(threads), image_max_tokens))
+    report = tool.verify(runner, content, source, tolerance, pictures or ())
     print(json.dumps(asdict(report)) if as_json else "\n".join(_lines(report)))
     if not report.passed:
         findings = []
@@ -54,6 +58,35 @@ def verify(
         raise LmcastError(
             f"{', and '.join(findings)}; "
             "check that the source has not changed, or try a finer --quant"
+        )
+
+
+def _against_cpu(
+    runner: Runner,
+    text: str | None,
+    source: str | None,
+    tolerance: float | None,
+    pictures: list[str],
+    as_json: bool,
+) -> None:
+    from lmcast.tools.verify_device import verify_device  # it imports the whole compiler
+
+    report = verify_device(runner, text, source, tolerance, pictures)
+    kl = "not measured" if report.kl is None else f"{report.kl:.3g}"
+    lines = [
+        f"device         {report.device}",
+        f"ops compared   {report.ops}",
+        f"largest error  {report.error:.2e} (tolerance {report.op_tolerance:g})",
+        f"first bad op   {report.first_bad_op or 'none'}",
+        f"KL divergence  {kl} (tolerance {report.tolerance:g})",
+    ]
+    print(json.dumps(asdict(report)) if as_json else "\n".join(lines))
+    if report.first_bad_op:
+        raise DeviceError(f"the device first leaves the CPU's result at {report.first_bad_op}")
+    if not report.passed:
+        raise DeviceError(
+            "each op is right by itself, but the bundle's logits are not; the device goes wrong "
+            "where it joins ops, or the source has changed. Narrow it down with -ngl and --on-cpu"
         )
 
 

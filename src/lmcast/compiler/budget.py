@@ -5,12 +5,13 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from lmcast.compiler.lowering import UNTUNED, Planned, Tuning, plan_model
+from lmcast.compiler.lowering import UNTUNED, Tuning
 from lmcast.compiler.options import Options
-from lmcast.devices.cpu.plan import size_of
+from lmcast.compiler.planning import Planned, plan_model
 from lmcast.errors import UsageError
 from lmcast.ir.graph import STEP
 from lmcast.ir.leaves import BlockTable
+from lmcast.ir.memory import size_of
 from lmcast.ir.paged import CacheWrite
 from lmcast.models.state import CELLS
 from lmcast.passes.plan_memory import aligned
@@ -30,7 +31,7 @@ def plan_within_memory(
     planned = plan_model(checkpoint, options, tuning)
     if options.memory is None or planned.total <= options.memory:
         return planned
-    settings, block = planned.settings, _block_bytes(planned)
+    settings, block = planned.lowered.settings, _block_bytes(planned)
     if options.kv_tokens is None and block:
         excess = -(-(planned.total - options.memory) // block) * CELLS
         while (tokens := settings.kv_tokens - excess) >= settings.context:
@@ -53,7 +54,7 @@ def _block_bytes(planned: Planned) -> int:
 
 
 def _refusal(checkpoint: Checkpoint, options: Options, planned: Planned, memory: int) -> str:
-    context = planned.settings.context
+    context = planned.lowered.settings.context
 
     @cache
     def least(changes: Changes) -> Planned:
@@ -76,7 +77,7 @@ def _refusal(checkpoint: Checkpoint, options: Options, planned: Planned, memory:
     ways = (first_fit([(), *shortened(())]) + ways) or first_fit(together)
 
     needed = planned if options.kv_tokens else least(())
-    sizes = needed.plan.sizes
+    sizes = needed.sizes
     reason = (
         f"the model does not fit --memory {in_units(memory)}: it needs {in_units(needed.total)}, "
         f"with {in_units(sizes['weights'])} of weights and {in_units(sizes['state'])} of KV cache"
@@ -92,7 +93,7 @@ def _refusal(checkpoint: Checkpoint, options: Options, planned: Planned, memory:
 
 def _savings(planned: Planned) -> Mapping[str, object]:
     """Options that take less memory than the present ones, the most harmless first."""
-    settings = planned.settings
+    settings = planned.lowered.settings
     smallest = {
         "batch": 1,
         "chunk": min(settings.chunk, 32),
@@ -100,8 +101,8 @@ def _savings(planned: Planned) -> Mapping[str, object]:
         "quant": "int4",
         "group": 128,
     }
-    if planned.images:
-        smallest["images"] = int(planned.images.attention == "cross")
+    if planned.lowered.images:
+        smallest["images"] = int(planned.lowered.images.attention == "cross")
     return {name: value for name, value in smallest.items() if getattr(settings, name) != value}
 
 

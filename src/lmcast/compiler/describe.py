@@ -1,26 +1,32 @@
 """A plan as a manifest."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 from lmcast.bundle import manifest as entries
-from lmcast.bundle.manifest import Manifest
-from lmcast.compiler.lowering import Planned
-from lmcast.devices.cpu.plan import Launch, Place, Plan, Program, shape_of, size_of
-from lmcast.ir.graph import STEP, computed
+from lmcast.bundle.manifest import CPU, Manifest
+from lmcast.compiler.arrange import Offload, Part
+from lmcast.compiler.device_files import program_name
+from lmcast.compiler.planning import Planned
+from lmcast.devices.cpu.plan import Launch, Place, Plan, Program
+from lmcast.devices.work import work_of
+from lmcast.ir.graph import STEP, Graph, Region, computed
 from lmcast.ir.leaves import AdapterWeights, BlockTable, Input, Leaf, Regimes
-from lmcast.ir.ops import Embed, Matmul, matrix_of
-from lmcast.ir.paged import Attention, CacheWrite, storage
-from lmcast.ir.tensor import Columns, Tensor
-from lmcast.kernels.cpu.kernel import arguments
+from lmcast.ir.memory import shape_of, size_of
+from lmcast.ir.ops import Embed, matrix_of
+from lmcast.ir.paged import CacheWrite, storage
+from lmcast.ir.tensor import Capacity, Columns, Tensor
 from lmcast.sources import Checkpoint
 from lmcast.version import __version__
 
 
 def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
     """All but the libraries and the files, which only a compile makes."""
-    plan, entry = planned.plan, _Entries(planned.plan)
+    plan, lowered, entry = planned.plan, planned.lowered, _Entries(planned)
+    pieces = planned.arrangement.parts.values() if lowered.settings.split else ()
     family = checkpoint.config["model_type"]
     regimes = (tensor.op for tensor in plan.places if isinstance(tensor.op, Regimes))
     tables = (matrix_of(t) for t in plan.graphs[STEP].tensors if t.op == Embed())
@@ -32,7 +38,7 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
             revision=checkpoint.revision,
             family=family,
         ),
-        settings=planned.settings,
+        settings=lowered.settings,
         vocabulary=plan.logits.width,
         end_tokens=list(checkpoint.end_tokens),
         special_tokens=dict(checkpoint.tokenizer.special_tokens) if checkpoint.tokenizer else {},
@@ -40,7 +46,7 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
         libraries=[],
         files={},
         state=entry.state(),
-        images=planned.images,
+        images=lowered.images,
         needs_tokens=sum(not isinstance(table, AdapterWeights) for table in tables) > 1,
         regime_length=next((op.length for op in regimes), None),
         layers=entry.layers(),
@@ -50,29 +56,44 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
             entry.name(tensor): _tensor(tensor, place, plan.shapes[tensor])
             for tensor, place in plan.places.items()
         },
+        pieces=list(map(entry.piece, pieces)),
+        device=planned.layout.entry if planned.layout else None,
     )
 
 
-@dataclass(frozen=True)
-class _Entries:
-    plan: Plan
-
-    @cached_property
-    def _names(self) -> dict[Tensor | Launch, str]:
-        graphs = self.plan.graphs.values()
+class TensorNames:
+    def __init__(self, plan: Plan) -> None:
+        graphs = plan.graphs.values()
         tensors = (tensor for graph in graphs for tensor in computed(graph.tensors))
         named = (item for graph in graphs for item in {**graph.marks, **graph.outputs}.items())
-        return {
-            **{launch: f"temporary.{index}" for index, launch in enumerate(self.plan.launches)},
-            **{tensor: f"%{index}" for index, tensor in enumerate(tensors)},
-            **{tensor.origin: name for name, tensor in named},
-        }
+        self._names = {tensor: f"%{index}" for index, tensor in enumerate(tensors)}
+        self._names |= {tensor.origin: name for name, tensor in named}
 
-    def name(self, tensor: Tensor) -> str:
+    def __call__(self, tensor: Tensor) -> str:
         owner = storage(tensor)
         name = owner.op.name if isinstance(owner.op, Leaf) else self._names[owner]
         is_part = isinstance(tensor.base.op, Columns)
         return f"{name}[:,{tensor.offset}:{tensor.offset + tensor.width}]" if is_part else name
+
+
+@dataclass(frozen=True)
+class _Entries:
+    planned: Planned
+
+    @property
+    def plan(self) -> Plan:
+        return self.planned.plan
+
+    @cached_property
+    def _indices(self) -> dict[Region, int]:
+        return {launch.region: index for index, launch in enumerate(self.plan.launches)}
+
+    @cached_property
+    def name(self) -> TensorNames:
+        return TensorNames(self.plan)
+
+    def _temporary(self, launch: Launch) -> str:
+        return f"temporary.{self._indices[launch.region]}"
 
     def state(self) -> list[entries.StateEntry]:
         tensors = (tensor for graph in self.plan.graphs.values() for tensor in graph.tensors)
@@ -91,11 +112,10 @@ class _Entries:
         ]
 
     def layers(self) -> list[entries.LayerEntry]:
-        stored = {
-            t: i for i, launch in enumerate(self.plan.launches) for t in launch.region.outputs
-        }
-        marks = self.plan.graphs[STEP].marks
-        return [entries.LayerEntry(tensor=name, launch=stored[t]) for name, t in marks.items()]
+        return [
+            entries.LayerEntry(name=name, tensor=self.name(tensor), rows=str(tensor.rows))
+            for name, tensor in self.plan.graphs[STEP].marks.items()
+        ]
 
     def program(self, program: Program) -> entries.ProgramEntry:
         graph, tensors = self.plan.graphs[program.graph], {}
@@ -104,51 +124,101 @@ class _Entries:
                 name, format = self.name(key), key.format.name
                 shape = shape_of(key, program.capacity.of(key))
             else:
-                name, shape, format = self._names[cast(Launch, key)], [life.size], "bytes"
+                name, shape, format = self._temporary(cast(Launch, key)), [life.size], "bytes"
             place = {"buffer": "scratch", "offset": program.offsets[key], **asdict(life)}
             tensors[name] = entries.ScratchEntry(shape=shape, format=format, **place)
         return entries.ProgramEntry(
-            name=program.name,
-            graph=program.graph,
-            rows=program.capacity.rows,
-            wanted=program.capacity.wanted,
-            first_launch=program.launches.start,
-            ops=len(program.launches),
+            **self._shared(program.name, program.graph, program.capacity, program.launches),
             scratch=program.scratch,
-            devices={"cpu": len(program.launches)},
             inputs=[t.op.name for t in graph.tensors if isinstance(t.op, Input)],
             outputs=list(graph.outputs),
             tensors=tensors,
         )
 
+    def piece(self, part: Part) -> entries.PieceEntry:
+        first, device = self._indices[part.regions[0]], self.planned.lowered.device
+        own = range(first, first + len(part.regions))
+        program = next(program for program in self.plan.programs if first in program.launches)
+        start = first - program.launches.start
+        ends = [
+            program.offsets[key] + life.size
+            for key, life in program.lifetimes.items()
+            if life.first < start + len(own) and start <= life.last
+        ]
+        segments = self.planned.arrangement.segments_of(part)
+        on_device = max(map(device.scratch, segments), default=0) if device else 0
+        shared = self._shared(part.name, part.graph, part.shape.capacity, own)
+        return entries.PieceEntry(**shared, scratch=max(ends, default=0) + on_device)
+
+    def _shared(self, name: str, graph: str, capacity: Capacity, own: range) -> dict[str, Any]:
+        devices = Counter[str]()
+        for launch in (self.plan.launches[index] for index in own):
+            devices[self._device(launch)] += 1 if launch.code else len(launch.region.tensors)
+        place = {"first_launch": own.start, "launch_count": len(own)}
+        counts = {"ops": devices.total(), "devices": dict(devices)}
+        return {"name": name, "graph": graph, **asdict(capacity), **place, **counts}
+
+    def _device(self, launch: Launch) -> str:
+        device = self.planned.lowered.device
+        return device.name if device and not launch.code else CPU
+
     def launch(self, launch: Launch) -> entries.LaunchEntry:
-        region = launch.region
-        matrices = [t.inputs[1] for t in region.tensors if isinstance(t.op, Matmul)]
-        # What cross-attention reads depends on the images, and not on a row's position.
-        tables = {t: t.inputs[-1].op for t in region.tensors if isinstance(t.op, Attention)}
-        attentions = [t for t, table in tables.items() if getattr(table, "kind", "") != "images"]
-        caches = [cache for attention in attentions for cache in attention.inputs[1:3]]
-        temporary = [self._names[launch]] if launch.code.kernel.temporary.size(1) else []
-        return entries.LaunchEntry(
-            kernel=launch.code.name,
-            rows=str(launch.rows),
-            arguments=[*map(self.name, arguments(region)), *temporary],
-            ops=[
-                entries.OpEntry(
-                    op=tensor.op.label,
-                    inputs=list(map(self.name, tensor.inputs)),
-                    output=self.name(tensor),
-                    type=str(tensor.type),
-                    attributes=asdict(tensor.op),
-                )
-                for tensor in region.tensors
-            ],
-            weight_bytes=sum(size_of(matrix, 0) for matrix in matrices),
-            row_macs=sum(matrix.dim(0) * matrix.width for matrix in matrices),
-            position_bytes=sum(size_of(c, 0) // (c.dim(0) * c.dim(2)) for c in caches),
-            position_macs=sum(2 * attention.width for attention in attentions),
-            window=next((getattr(table, "reach", None) for table in tables.values()), None),
+        offload, device = (
+            self.planned.arrangement.offloads.get(launch.region),
+            self.planned.lowered.device,
         )
+        ops: Sequence[Tensor] = launch.region.tensors
+        work, segment = [work_of(ops)], None
+        if offload and device:
+            ops, segment = offload.cut.ops, self._segment(offload)
+            work = [work_of([op], device.size) for op in ops]
+        temporary = [self._temporary(launch)] if launch.temporary(1) else []
+        return entries.LaunchEntry(
+            device=self._device(launch),
+            kernel=launch.code.name if launch.code else f"a segment on {self._device(launch)}",
+            rows=str(launch.rows),
+            arguments=[*map(self.name, launch.arguments), *temporary],
+            ops=list(map(self._op, ops)),
+            work=work,
+            segment=segment,
+        )
+
+    def _op(self, tensor: Tensor) -> entries.OpEntry:
+        return entries.OpEntry(
+            op=tensor.op.label,
+            inputs=list(map(self.name, tensor.inputs)),
+            output=self.name(tensor),
+            type=str(tensor.type),
+            attributes=asdict(tensor.op),
+            reason=self.planned.lowered.reasons.get(tensor),
+        )
+
+    def _segment(self, offload: Offload) -> entries.SegmentEntry:
+        def binding(tensor: Tensor) -> entries.Binding:
+            rows, shape = tensor.rows and str(tensor.rows), shape_of(tensor)[1:]
+            name = self.name(tensor.origin)
+            return entries.Binding(tensor=name, rows=rows, start=tensor.offset, shape=shape)
+
+        cut, step = offload.cut, self.plan.graphs[STEP]
+        window = getattr(cut.ops[0].op, "window", None) if offload.each == "sequence" else None
+        return entries.SegmentEntry(
+            each=offload.each,
+            window=window,
+            variants=[
+                entries.Variant(rows=s.capacity.rows, length=s.length, program=program_name(s))
+                for s in offload.segments.values()
+            ],
+            inputs={name: binding(tensor) for name, tensor in cut.inputs.items()},
+            outputs={name: binding(tensor) for name, tensor in cut.outputs.items()},
+            spare=_spare(step, offload),
+            state=dict(cut.state),
+        )
+
+
+def _spare(step: Graph, offload: Offload) -> list[str]:
+    own, marks = set(offload.cut.ops), set(step.marks.values())
+    outputs = offload.cut.outputs.items()
+    return [name for name, t in outputs if t in marks and own.issuperset(step.readers[t])]
 
 
 def _tensor(tensor: Tensor, place: Place, shape: list[int]) -> entries.TensorEntry:

@@ -4,10 +4,12 @@ import re
 import shutil
 from pathlib import Path
 
+from lmcast.bundle.manifest import CPU
 from lmcast.compiler.cache import compiler_digest, key_of
 from lmcast.compiler.options import Options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.tuning.text import Sampler
+from lmcast.devices.registry import find_device
 from lmcast.errors import UsageError
 from lmcast.files import cache_folder, read_text
 from lmcast.sources import open_source
@@ -18,12 +20,15 @@ def cached_bundle(
     source: str | Path, options: Options, show: bool, sample: Sampler, rebuild: bool = False
 ) -> Path:
     """A bundle of this source's present files, from this compiler, for this CPU's instructions."""
+    if not options.makes_bundle:
+        raise UsageError("--only and --stop-after make no bundle; they go with `lmcast compile`")
+    device = options.device != CPU and find_device(options.device).identity()
     checkpoint = open_source(source, options.mmproj)
     chosen = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
     adapters = [(name, adapter_stamps(name, path)) for name, path in options.lora.items()]
     inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text, adapters
-    key = key_of(*inputs, options.table.name, compiler_digest())
+    key = key_of(*inputs, options.table.name, device, compiler_digest())
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name)[:64]
     folder = cache_folder() / "bundles" / f"{label}-{key[:16]}"
     if rebuild:

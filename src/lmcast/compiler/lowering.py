@@ -1,26 +1,30 @@
-"""From a checkpoint to a plan: the passes, in order. No weight is encoded, and no C is compiled."""
+"""From a checkpoint to graphs whose ops each have their formats and their device."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lmcast.bundle.manifest import MIXED, Images, Settings
+from lmcast.bundle.manifest import CPU, MIXED, Images, Settings
 from lmcast.compiler.adapters import read_adapters
+from lmcast.compiler.offload import cpu_reasons
 from lmcast.compiler.options import Options
 from lmcast.compiler.weight_formats import Costs, weight_formats
-from lmcast.devices.cpu.plan import Plan, plan
+from lmcast.devices.protocol import Device
+from lmcast.devices.registry import find_device
 from lmcast.formats import F16, F32, Stored
 from lmcast.ir.check import check_graph
-from lmcast.ir.graph import CROSS, STEP, TOWER, Graph
-from lmcast.ir.tensor import Capacity
+from lmcast.ir.graph import CROSS, STEP, TOWER, Graph, computed
+from lmcast.ir.tensor import Capacity, Tensor
 from lmcast.models import Vision, build_graphs, read_config, read_vision
 from lmcast.models.config import Config
 from lmcast.models.state import Limits
 from lmcast.passes.adapt import adapt
 from lmcast.passes.choose_formats import Formats
 from lmcast.passes.narrow import narrow
-from lmcast.passes.quantise import quantise, substitute
+from lmcast.passes.partition import Reasons
+from lmcast.passes.quantise import quantise, round_activations, substitute
+from lmcast.passes.split import last_mixed
 from lmcast.sources import Checkpoint
 
 # Rows of the tower's results whose keys and values are computed in one run.
@@ -47,18 +51,9 @@ class Lowered:
     settings: Settings
     images: Images | None
     formats: Formats
-
-
-@dataclass(frozen=True)
-class Planned:
-    settings: Settings
-    images: Images | None
-    formats: Formats
-    plan: Plan
-
-    @property
-    def total(self) -> int:
-        return sum(self.plan.sizes.values())
+    device: Device | None
+    offloaded: Set[Tensor]
+    reasons: Reasons
 
 
 @dataclass(frozen=True)
@@ -94,36 +89,52 @@ def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) ->
     shapes = (c.stored.shape for graph in model.graphs.values() for c in graph.constants.values())
     settings = options.settle(limits, sum(map(math.prod, shapes)), checkpoint.keeps_values)
 
-    graphs = {**model.graphs, STEP: narrow(model.graphs[STEP])}
-    if adapters := read_adapters(options.lora, checkpoint, graphs.values()):
+    adapters = read_adapters(options.lora, checkpoint, model.graphs.values())
+
+    def narrowed(whole: Tensor | None) -> dict[str, Graph]:
+        graphs = {**model.graphs, STEP: narrow(model.graphs[STEP], whole)}
         format = F32 if settings.quant == "f32" else F16
-        graphs = {name: adapt(name, graph, adapters, format) for name, graph in graphs.items()}
+        return {n: adapt(n, g, adapters, format) if adapters else g for n, g in graphs.items()}
+
+    graphs = narrowed(None)
     formats = weight_formats(graphs, settings, options.formats, tuning.costs)
     if options.formats or options.size:
         settings = settings.model_copy(update={"quant": MIXED})
+    if options.split:  # only now, so that it has the weights of an unsplit model
+        graphs = narrowed(last_mixed(model.graphs[STEP]))
+    graphs = {n: quantise(substitute(g, tuning.constants), formats) for n, g in graphs.items()}
+
+    capacities = _capacities(settings, limits, vision)
+    device = None if options.device == CPU else find_device(options.device)
+    reasons = cpu_reasons(graphs, capacities, device, options) if device else {}
+    offloaded = {t for g in graphs.values() for t in computed(g.tensors) if device} - reasons.keys()
     for name, graph in graphs.items():
-        graph = substitute(graph, tuning.constants)
-        graphs[name] = quantise(graph, formats, settings.activations == "int8")
+        if settings.activations == "int8":
+            new = round_activations(graph, offloaded)
+            graphs[name] = graph.replaced(new)
+            offloaded = {new.get(tensor, tensor) for tensor in offloaded}
+            reasons = {new.get(tensor, tensor): reason for tensor, reason in reasons.items()}
         check_graph(graphs[name])
 
-    patches, results = vision.tiler.capacity if vision else (0, 0)
-    powers = (1 << exponent for exponent in range(settings.batch.bit_length()))
-    steps = sorted({*powers, settings.batch, settings.chunk, limits.rows})
-    capacities = {
-        STEP: [Capacity(rows, rows) for rows in steps],
-        TOWER: [Capacity(patches, results)],
-        CROSS: [Capacity(min(_CROSS_ROWS, results), 0)],
-    }
     images = vision and Images(
         placeholder=vision.config.image_token_id,
         filler=model.config.filler_token,
         attention=model.image_attention,
         tiler=vision.tiler.model_dump(mode="json"),
     )
-    return Lowered(graphs, capacities, settings, images or None, formats)
+    return Lowered(
+        graphs, capacities, settings, images or None, formats, device, offloaded, reasons
+    )
 
 
-def plan_model(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) -> Planned:
-    lowered = lower(checkpoint, options, tuning)
-    planned = plan(lowered.graphs, options.table, lowered.capacities)
-    return Planned(lowered.settings, lowered.images, lowered.formats, planned)
+def _capacities(
+    settings: Settings, limits: Limits, vision: Vision | None
+) -> dict[str, list[Capacity]]:
+    patches, results = vision.tiler.capacity if vision else (0, 0)
+    powers = (1 << exponent for exponent in range(settings.batch.bit_length()))
+    between = () if settings.split else (*powers, settings.batch, settings.chunk)
+    return {
+        STEP: [Capacity(rows, rows) for rows in sorted({1, *between, limits.rows})],
+        TOWER: [Capacity(patches, results)],
+        CROSS: [Capacity(min(_CROSS_ROWS, results), 0)],
+    }

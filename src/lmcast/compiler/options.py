@@ -20,7 +20,7 @@ from pydantic import (
     field_validator,
 )
 
-from lmcast.bundle.manifest import KEPT, Settings
+from lmcast.bundle.manifest import CPU, KEPT, Settings
 from lmcast.compiler.progress import Workers
 from lmcast.compiler.recipe import read_recipe
 from lmcast.devices.cpu import host
@@ -28,6 +28,8 @@ from lmcast.errors import UsageError, explain
 from lmcast.files import expanded
 from lmcast.formats import weight_format
 from lmcast.formats.paged import ELEMENTS
+from lmcast.ir.graph import TOWER
+from lmcast.ir.paged import op_kinds
 from lmcast.kernels.tables import TABLES, Table
 from lmcast.models.state import CELLS, Limits
 from lmcast.units import read_size
@@ -52,6 +54,16 @@ def _adapter_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.:/@+-]{0,127}", name):
         raise ValueError("expected a name of letters, digits and . : / @ + - _")
     return name
+
+
+def _op_kind(name: str) -> str:
+    if name not in (kinds := [*op_kinds(), TOWER]):
+        raise ValueError(f"expected one of {', '.join(kinds)}")
+    return name
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 def _flag_or_file(value: object) -> bool | Path:
@@ -84,6 +96,13 @@ class Options(BaseModel):
     kv_tokens: int | None = Field(default=None, ge=1, lt=2**35)
     memory: Bytes | None = None
     target: str = "native"
+    device: str = CPU
+    offload: Literal["all", "cost"] = "all"
+    ngl: int = Field(default=-1, ge=-1)
+    on_cpu: Annotated[list[Annotated[str, AfterValidator(_op_kind)]], BeforeValidator(_listed)] = []
+    split: Literal["layers"] | None = None
+    only: Annotated[list[str], BeforeValidator(_listed)] = []
+    stop_after: str | None = None
     jobs: int | None = Field(default=None, ge=1, le=1024)
 
     @field_validator("target", mode="before")
@@ -96,6 +115,11 @@ class Options(BaseModel):
         if target not in ("native", *TABLES):
             raise ValueError(f"expected one of native, {', '.join(TABLES)}")
         return target
+
+    @field_validator("device")
+    @classmethod
+    def _none_is_the_cpu(cls, device: str) -> str:
+        return CPU if device == "none" else device
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -115,6 +139,10 @@ class Options(BaseModel):
         if self.target != "native":
             return TABLES[self.target]
         return next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
+
+    @property
+    def makes_bundle(self) -> bool:
+        return not self.only and self.stop_after is None
 
     def workers(self, show: bool) -> Workers:
         return Workers(self.jobs or host.default_threads(), show)
@@ -170,23 +198,30 @@ class Options(BaseModel):
             images=self.images,
             kv_tokens=limits.kv_tokens,
             lora=list(self.lora),
+            **self.model_dump(include={"device", "offload", "ngl", "on_cpu", "split"}),
         )
 
 
 def read_options(given: Mapping[str, object]) -> Options:
     """Options that are given take the place of a recipe's."""
-    chosen = {name: value for name, value in given.items() if value is not None}
+    chosen = _respelt({name: value for name, value in given.items() if value is not None})
     if "formats" in chosen:
         raise UsageError("bad compile option: formats belongs in a recipe")
     options = _checked(chosen, "bad compile option:")
     if options.recipe is None:
         return options
-    written = read_recipe(options.recipe)
+    written = _respelt(read_recipe(options.recipe))
     if _checked(written, f"in the recipe {options.recipe},").recipe:
         raise UsageError(f"the recipe {options.recipe} names another; a recipe stands alone")
     if options.quant and written.get("formats"):
         warnings.warn("--quant applies only where the recipe gives no format", stacklevel=1)
     return _checked(written | chosen, "bad compile option:")
+
+
+def _respelt(options: Mapping[str, object]) -> dict[str, object]:
+    return {
+        "ngl" if name in ("n_gpu_layers", "gpu_layers") else name: v for name, v in options.items()
+    }
 
 
 def _checked(options: Mapping[str, object], opening: str) -> Options:

@@ -2,9 +2,9 @@
 
 import contextlib
 import ctypes
-import os
 import shutil
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,8 +17,11 @@ from lmcast.bundle.write import holds_recipe, publishing
 from lmcast.compiler.budget import plan_within_memory
 from lmcast.compiler.cache import key_of
 from lmcast.compiler.describe import describe
-from lmcast.compiler.lowering import UNTUNED, Planned, Tuning, lower
+from lmcast.compiler.device_files import write_device_files
+from lmcast.compiler.lowering import UNTUNED, Tuning, lower
 from lmcast.compiler.options import Options
+from lmcast.compiler.parts import checked_stage, chosen_parts, write_parts
+from lmcast.compiler.planning import Planned
 from lmcast.compiler.progress import Workers
 from lmcast.compiler.recipe import recipe_text
 from lmcast.compiler.toolchain import find_toolchain
@@ -27,10 +30,11 @@ from lmcast.compiler.tuning.text import BATCH, FileText, OwnText, Sampler
 from lmcast.compiler.weight_formats import ladder, require_rounding
 from lmcast.devices.cpu import host, library
 from lmcast.devices.cpu.check import KernelCheck
-from lmcast.devices.cpu.plan import Launch, Plan
-from lmcast.devices.cpu.weights import Slab, all_slabs
+from lmcast.devices.cpu.plan import Code, Plan
+from lmcast.devices.registry import blaming
+from lmcast.devices.slabs import Slab, slabs_of
 from lmcast.errors import LmcastError
-from lmcast.files import writing
+from lmcast.files import write_at, writing
 from lmcast.ir.graph import STEP
 from lmcast.ir.leaves import Constant
 from lmcast.kernels.tables import Table
@@ -41,10 +45,38 @@ def compile_bundle(
     checkpoint: Checkpoint, destination: Path, options: Options, show: bool, sample: Sampler
 ) -> None:
     workers = options.workers(show)
-    planned, tuning = plan_within_memory(checkpoint, options), UNTUNED  # refusals come first
+    planned = plan_within_memory(checkpoint, options)  # refusals come first
+    stage = checked_stage(planned, options.stop_after)
+    chosen_parts(planned, options.only)
+    if (device := planned.lowered.device) and options.makes_bundle:
+        with blaming(device.name, "find its hardware"):
+            device.hardware()
+    with (
+        writing(destination),
+        tuned(checkpoint, planned, options, workers, sample) as (planned, tuning),
+    ):
+        if not options.makes_bundle:
+            write_parts(planned, chosen_parts(planned, options.only), stage, destination, workers)
+            return
+        with publishing(destination, options.recipe) as folder:
+            if options.size:
+                recipe = _recipe(options, planned, tuning)
+                (folder / entries.RECIPE_FILE).write_text(recipe, encoding="utf-8")
+            elif holds_recipe(destination, options.recipe):
+                shutil.copy(destination / entries.RECIPE_FILE, folder)
+            _require_room(folder, planned.sizes["weights"], destination)
+            _write_bundle(checkpoint, planned, folder, workers)
+
+
+@contextlib.contextmanager
+def tuned(
+    checkpoint: Checkpoint, planned: Planned, options: Options, workers: Workers, sample: Sampler
+) -> Iterator[tuple[Planned, Tuning]]:
+    """The plan once `--size` and `--calibrate` have had their say."""
+    tuning = UNTUNED
     if options.calibrate:
-        require_rounding(planned.plan.graphs[STEP], planned.formats)
-    with writing(destination), contextlib.ExitStack() as stack:
+        require_rounding(planned.plan.graphs[STEP], planned.lowered.formats)
+    with contextlib.ExitStack() as stack:
         if options.size or options.calibrate:
             tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
             if options.size:
@@ -55,14 +87,7 @@ def compile_bundle(
                 constants = stack.enter_context(tuner.calibrated(formats, scales=not options.lora))
                 tuning = Tuning(tuning.costs, constants)
             planned = plan_within_memory(checkpoint, options, tuning)
-        with publishing(destination, options.recipe) as folder:
-            if options.size:
-                recipe = _recipe(options, planned, tuning)
-                (folder / entries.RECIPE_FILE).write_text(recipe, encoding="utf-8")
-            elif holds_recipe(destination, options.recipe):
-                shutil.copy(destination / entries.RECIPE_FILE, folder)
-            _require_room(folder, planned.plan.sizes["weights"], destination)
-            _write_bundle(checkpoint, planned, folder, workers)
+        yield planned, tuning
 
 
 def tuner_for(
@@ -84,8 +109,11 @@ def _write_bundle(checkpoint: Checkpoint, planned: Planned, folder: Path, worker
     plan = planned.plan
     library_file = _write_library(plan, folder, workers)
     _write_weights(plan, folder / entries.WEIGHTS_FILE, workers)
-    if not host.lacking(plan.table.machine, plan.table.features):
+    if plan.kernels and not host.lacking(plan.table.machine, plan.table.features):
         _check_kernels(plan, folder, library_file, workers)
+    if planned.layout:
+        segments = list(planned.arrangement.segments.values())
+        write_device_files(planned.layout, segments, folder, workers)
     _write_tokenizer(checkpoint, folder)
     manifest = _completed(describe(checkpoint, planned), plan.table, folder, library_file)
     (folder / entries.MANIFEST_FILE).write_text(manifest.to_json())
@@ -94,7 +122,7 @@ def _write_bundle(checkpoint: Checkpoint, planned: Planned, folder: Path, worker
 def _recipe(options: Options, planned: Planned, tuning: Tuning) -> str:
     """All that decided the weights, with the formats in place of the size."""
     chosen = options.model_dump(include={"activations", "calibrate"}, exclude_defaults=True)
-    names = {matrix: format.name for matrix, format in planned.formats.items()}
+    names = {matrix: format.name for matrix, format in planned.lowered.formats.items()}
     known = {m: costs[names[m]] for m, costs in tuning.costs.items() if names[m] in costs}
     return recipe_text(chosen | ({} if options.images else {"images": 0}), names, known)
 
@@ -117,29 +145,31 @@ def _write_library(planned: Plan, folder: Path, workers: Workers) -> str:
 
 
 def _write_weights(planned: Plan, path: Path, workers: Workers) -> None:
+    constants = ((t, place) for t, place in planned.places.items() if isinstance(t.op, Constant))
+    slabs = [slab for tensor, place in constants for slab in slabs_of(tensor, place.offset)]
     with path.open("wb") as file:
         file.truncate(planned.sizes["weights"])
 
         def write(slab: Slab) -> None:
-            data, done = slab.encode().data, 0
-            while done < len(data):
-                done += os.pwrite(file.fileno(), data[done:], slab.offset + done)
+            write_at(file.fileno(), slab.encode().data, slab.offset)
 
-        workers.map("Packing weights", write, all_slabs(planned))
+        workers.map("Packing weights", write, slabs)
 
 
 def _check_kernels(planned: Plan, folder: Path, library_file: str, workers: Workers) -> None:
     """With the library and the weights exactly as they will be published."""
     loaded = ctypes.CDLL(str(folder / library_file))
-    weights = np.memmap(folder / entries.WEIGHTS_FILE, np.uint8, "r")
+    path = folder / entries.WEIGHTS_FILE
+    weights = np.memmap(path, np.uint8, "r") if planned.sizes["weights"] else np.empty(0, np.uint8)
 
-    def check(launch: Launch) -> None:
+    def check(code: Code) -> None:
+        launch = planned.kernels[code]
         constants = (x for x in launch.region.inputs if isinstance(x.op, Constant))
         packed = {x: weights[planned.places[x].offset :] for x in constants}
-        KernelCheck(launch.region, launch.code, loaded, packed).run()
+        KernelCheck(launch.region, code, loaded, packed).run()
 
     # One at a time, because each holds its weights in float32.
-    replace(workers, jobs=1).map("Checking kernels", check, list(planned.kernels.values()))
+    replace(workers, jobs=1).map("Checking kernels", check, list(planned.kernels))
 
 
 def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:

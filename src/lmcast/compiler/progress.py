@@ -1,5 +1,6 @@
 """Parallel work with a progress bar on standard error."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -32,6 +33,10 @@ class Workers:
         """For work that is done in turn."""
         with self._bar(title) as bar:
             yield from bar.track(items)
+
+    def note(self, text: str) -> None:
+        if self.show:
+            print(text, file=sys.stderr)
 
     def _bar(self, title: str) -> progress.Progress:
         return progress.Progress(

@@ -29,12 +29,16 @@ class Toolchain:
     cache: BuildCache
 
     def build(self, units: Sequence[Unit], workers: Workers) -> bytes:
-        """The library. Each object is cached as soon as it exists, so a killed build resumes."""
-        objects = workers.map("Compiling kernels", self._object, units)
+        """The library."""
+        objects = self.objects(units, workers)
         files = {f"{unit.name}.o": content for unit, content in zip(units, objects, strict=True)}
         arguments = ["-shared", "-O2", "-Wl,-Bsymbolic", *files, "-lm", "-lpthread"]
         key = key_of([self._key(unit) for unit in units], arguments)
         return self.cache.fetch(key, lambda: self._run(files, arguments, "library.so"))
+
+    def objects(self, units: Sequence[Unit], workers: Workers) -> list[bytes]:
+        """Each is cached as soon as it exists, so a killed build resumes."""
+        return workers.map("Compiling kernels", self._object, units)
 
     def _key(self, unit: Unit) -> str:
         return key_of(self.identity, unit.name, unit.source, unit.flags, unit.headers)

@@ -1,1 +1,1 @@
-"""The devices that run programs. Each has a compile half and a run half."""
+"""The `Device` protocol and the devices. Each has a half that compiles and a half that runs."""

@@ -1,15 +1,18 @@
 """A graph is its outputs and all that they depend on. A region is a part that runs as one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-from lmcast.ir.leaves import Constant, Leaf
+from lmcast.formats import Array
+from lmcast.ir.leaves import Constant, Input, Leaf, State
 from lmcast.ir.tensor import Mark, Tensor, View
 
 # The names of a model's graphs: a step of the text model, one run of the image tower, and the keys
 # and values that cross-attention takes from the tower's results.
 STEP, TOWER, CROSS = "step", "tower", "cross"
+
+Rule = Callable[[Tensor, tuple[Tensor, ...]], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -43,20 +46,49 @@ class Graph:
         return {t.op.name: t.origin for t in self.tensors if isinstance(t.op, Mark)}
 
     @cached_property
+    def results(self) -> set[Tensor]:
+        """What must reach memory: the outputs and the marks."""
+        return {tensor.origin for tensor in (*self.outputs.values(), *self.marks.values())}
+
+    @cached_property
+    def layers(self) -> Mapping[Tensor, int]:
+        """The first layer that needs each op. The embedding is −1; the head follows the last."""
+        left, found = set(computed(self.tensors)), dict[Tensor, int]()
+        for index, ends in enumerate([*([t] for t in self.marks.values()), self.outputs.values()]):
+            found |= dict.fromkeys(own := ancestors(ends, left), index - 1)
+            left -= own
+        return found
+
+    @cached_property
     def constants(self) -> Mapping[str, Constant]:
         return {t.op.name: t.op for t in self.tensors if isinstance(t.op, Constant)}
 
-    def rewrite(self, rule: Callable[[Tensor, tuple[Tensor, ...]], Tensor | None]) -> "Graph":
+    def leaves(self, values: Mapping[str, Array]) -> dict[Tensor, Array]:
+        """The inputs' and the state's values, from those by name."""
+        return {t: values[t.op.name] for t in self.tensors if isinstance(t.op, Input | State)}
+
+    def rewrite(self, rule: Rule) -> "Graph":
         """A new graph. `rule(tensor, rewritten inputs)` gives a replacement, or None to keep it."""
+        return self.replaced(self.rewritten(rule))
+
+    def rewritten(self, rule: Rule) -> dict[Tensor, Tensor]:
+        """What `rewrite` makes of each tensor."""
         new: dict[Tensor, Tensor] = {}
         for tensor in self.tensors:
             inputs = tuple(new[x] for x in tensor.inputs)
             new[tensor] = rule(tensor, inputs) or (
                 tensor if inputs == tensor.inputs else tensor.op(*inputs)
             )
+        return new
+
+    def replaced(self, new: Mapping[Tensor, Tensor]) -> "Graph":
         return Graph({name: new[tensor] for name, tensor in self.outputs.items()})
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         names = {tensor: name for name, tensor in self.outputs.items()}
         lines = []
         for tensor in self.tensors:
@@ -76,6 +108,16 @@ def computed(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if not isinstance(tensor.op, Leaf | View)]
 
 
+def ancestors(tensors: Iterable[Tensor], among: Container[Tensor]) -> set[Tensor]:
+    """Those of some ops that the tensors are, or that they depend on through such ops."""
+    found, pending = set[Tensor](), list(tensors)
+    while pending:
+        if (tensor := pending.pop().origin) in among and tensor not in found:
+            found.add(tensor)
+            pending += tensor.inputs
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     """Plain ops that one kernel computes, in order. Only `outputs` reach memory."""
@@ -87,7 +129,8 @@ class Region:
     def operands(self) -> tuple[Tensor, ...]:
         """What the region reads from outside: one tensor for each address."""
         read = dict.fromkeys(x.base for tensor in self.tensors for x in tensor.inputs)
-        return tuple(x for x in read if x not in self.tensors)
+        own = set(self.tensors)
+        return tuple(x for x in read if x not in own)
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:

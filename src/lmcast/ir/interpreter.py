@@ -6,7 +6,7 @@ import numpy as np
 
 from lmcast.formats import Array
 from lmcast.ir.graph import Graph
-from lmcast.ir.leaves import Constant, Input, State
+from lmcast.ir.leaves import Constant, State
 from lmcast.ir.ops import Embed
 from lmcast.ir.paged import CacheWrite
 from lmcast.ir.tensor import Tensor, View
@@ -14,8 +14,7 @@ from lmcast.ir.tensor import Tensor, View
 
 def interpret(graph: Graph, leaves: Mapping[str, Array]) -> dict[str, Array]:
     """One step. `leaves` holds the inputs and the state by name; state is updated in place."""
-    known = {t: leaves[t.op.name] for t in graph.tensors if isinstance(t.op, Input | State)}
-    values = evaluate(graph.tensors, known)
+    values = evaluate(graph.tensors, graph.leaves(leaves))
     return {name: values[tensor] for name, tensor in graph.outputs.items()}
 
 

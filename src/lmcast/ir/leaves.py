@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from lmcast.formats import Array, Stored
+from lmcast.formats import Array, Coded, Grouped, Plain, Stored
 from lmcast.ir.tensor import Op, Tensor, Type, require
 
 
@@ -72,16 +72,20 @@ class Constant(Leaf):
     def evaluate(self, inputs: list[Array]) -> Array:
         values = np.empty(self.stored.shape, np.float32)
         for rows in self.stored.slabs():
-            values[rows] = self._rounded(rows)
+            values[rows] = self.rounded(rows)
         return values
 
     def pick(self, rows: Array) -> Array:
         """Some rows of a matrix, without reading the others."""
-        return np.concatenate([self._rounded(slice(row, row + 1)) for row in rows])
+        return np.concatenate([self.rounded(slice(row, row + 1)) for row in rows])
 
-    def _rounded(self, rows: slice) -> Array:
-        values = self.stored.read(rows)
-        return values if self.stored.format == self.type.format else self.type.format.round(values)
+    def rounded(self, rows: slice) -> Array:
+        """Some rows as float32, with the values that its format gives them."""
+        if self.stored.format == (format := self.type.format):
+            return self.stored.read(rows)
+        assert isinstance(format, Plain | Grouped)
+        encoded = self.stored.encoded(rows, format, self.name)
+        return encoded.decode() if isinstance(encoded, Coded) else encoded.astype(np.float32)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import numpy as np
 
 from lmcast.formats import I32, Array, Paged
 from lmcast.ir.leaves import State
-from lmcast.ir.ops import RowOp, require_activations, require_indices
-from lmcast.ir.tensor import Op, Tensor, Type, require
+from lmcast.ir.ops import Matmul, Quantise, RowOp, require_activations, require_indices
+from lmcast.ir.tensor import Op, Tensor, Type, label_of, require
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,15 @@ class Convolve(RowOp):
             block, _ = _locate(history, positions[rows] - back, slots[rows], tables)
             result[rows] += history[block].reshape(-1, len(tap)) * tap
         return result
+
+
+def op_kinds() -> list[str]:
+    """The labels of the ops that a device may be offered."""
+    kinds, found = list[type[Op]]([RowOp]), list[type[Op]]([Matmul, Attention])
+    while kinds:
+        kinds += (children := (kind := kinds.pop()).__subclasses__())
+        found += [] if children or kind is Quantise else [kind]
+    return sorted(label_of(kind) for kind in found)
 
 
 def reach(tensor: Tensor) -> int | None:

@@ -1,13 +1,16 @@
-"""Random but valid inputs for a region, with which to compare a kernel and the interpreter."""
+"""Random but valid inputs, with which to compare a kernel or a device and the interpreter."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from lmcast.formats import Array, Paged
-from lmcast.ir.graph import Region
-from lmcast.ir.leaves import Constant
+from lmcast.ir.graph import Graph, Region, computed
+from lmcast.ir.leaves import Constant, Input, Transient
+from lmcast.ir.memory import shape_of
 from lmcast.ir.ops import Adapt, Angles, Choose, Embed, Gather
-from lmcast.ir.paged import Attention, reach
-from lmcast.ir.tensor import Tensor
+from lmcast.ir.paged import Attention, reach, storage
+from lmcast.ir.tensor import Capacity, Tensor
 
 # Sequences run at most this far past a window: several blocks and spans, and still quick to
 # interpret. They never fill a window that is wider than `_WIDEST`.
@@ -20,25 +23,68 @@ def sample_inputs(region: Region, rows: int, random: np.random.Generator) -> dic
     values: dict[Tensor, Array] = {}
     if paged := [t for t in region.tensors if any(isinstance(x.format, Paged) for x in t.inputs)]:
         values |= _sequences(paged, rows, random)
-    for tensor in region.tensors:
-        if isinstance(tensor.op, Gather):
-            count = tensor.inputs[0].dim(0) if isinstance(tensor.op, Embed) else rows
-            shape = (rows, *map(tensor.inputs[1].dim, range(1, len(tensor.inputs[1].shape))))
-            values[tensor.inputs[1]] = random.integers(count, size=shape, dtype=np.int32)
-            values[tensor.inputs[1]][-1] = count - 1
-        elif isinstance(tensor.op, Choose):
-            count = len(tensor.inputs) - 1
-            values[tensor.inputs[0]] = random.integers(count, size=rows, dtype=np.int32)
-        elif isinstance(tensor.op, Adapt):
-            values[tensor.inputs[2]] = random.integers(
-                tensor.op.count + 1, size=rows, dtype=np.int32
-            )
-        elif isinstance(tensor.op, Angles) and tensor.inputs[0] not in values:
-            values[tensor.inputs[0]] = random.integers(1 << 17, size=rows, dtype=np.int32)
+    values = _indices(region.tensors, Capacity(rows, rows), random) | values
     for x in region.inputs:
         if x not in values and not isinstance(x.op, Constant):
-            drawn = 2 * random.standard_normal((rows, x.width), np.float32)
-            values[x] = x.format.round(drawn).reshape(rows, *map(x.dim, range(1, len(x.shape))))
+            values[x] = _floats(x, rows, random)
+    return values
+
+
+def sample_step(
+    graph: Graph, runs: Sequence[tuple[int, range]], wanted: int, random: np.random.Generator
+) -> dict[str, Array]:
+    """The inputs for some runs of (slot, positions). A table is the same at every step."""
+    lengths = [len(run) for _, run in runs]
+    counts, ops = Capacity(sum(lengths), wanted), computed(graph.tensors)
+    values = _indices(ops, counts, random)
+    own = np.concatenate([run for _, run in runs], dtype=np.int32)
+    for op in (op for op in ops if any(isinstance(x.format, Paged) for x in op.inputs)):
+        *_, positions, slots, tables = op.inputs
+        values[positions], count = own, tables.dim(0) * tables.width
+        values[slots] = np.repeat([slot for slot, _ in runs], lengths).astype(np.int32)
+        values[tables] = np.arange(count, dtype=np.int32)[::-1].reshape(-1, tables.dim(0)).T.copy()
+        if isinstance(op.op, Attention):
+            if isinstance(storage(op.inputs[1]).op, Transient):
+                values[positions] = np.full_like(own, own.max())
+            for firsts in op.inputs[3:-3]:  # some rows see nothing
+                values[firsts] = random.integers(own + 3, dtype=np.int32)
+    inputs = {t.op.name: t for t in graph.tensors if isinstance(t.op, Input)}
+    return {
+        n: values[t] if t in values else _floats(t, counts.of(t), random) for n, t in inputs.items()
+    }
+
+
+def _floats(x: Tensor, rows: int, random: np.random.Generator) -> Array:
+    drawn = 2 * random.standard_normal((rows, x.width), np.float32)
+    return x.format.round(drawn).reshape(shape_of(x, rows))
+
+
+def _indices(
+    ops: Sequence[Tensor], counts: Capacity, random: np.random.Generator
+) -> dict[Tensor, Array]:
+    """For the columns that pick something. The last row picks the last that it may."""
+    limits: dict[Tensor, int] = {}
+    for tensor in ops:
+        match tensor.op, tensor.inputs:
+            case Embed(), (table, column):
+                limit = table.dim(0)
+            case Gather(), (_, column):
+                limit = counts.rows
+            case Choose(), (column, *options):
+                limit = len(options)
+            case Adapt(count), (*_, column):
+                limit = count + 1
+            case Angles(), (column, _):
+                limit = 1 << 17
+            case _:
+                continue
+        limits[column] = min(limit, limits.get(column, limit))
+    values = {}
+    for column, limit in limits.items():
+        values[column] = random.integers(
+            limit, size=shape_of(column, counts.of(column)), dtype=np.int32
+        )
+        values[column][max(1, len(values[column]) - 1) :] = limit - 1
     return values
 
 

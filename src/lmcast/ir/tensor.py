@@ -61,7 +61,7 @@ class Op:
 
     @property
     def label(self) -> str:
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+        return label_of(type(self))
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:
         """The result's type. Raises GraphError if the inputs do not suit the op."""
@@ -77,6 +77,10 @@ class Op:
         except (GraphError, ValueError) as cause:  # unpacking too few inputs is a ValueError
             types = ", ".join(str(tensor.type) for tensor in inputs)
             raise GraphError(f"{self.label}({types}): {cause}") from None
+
+
+def label_of(kind: type) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind.__name__).lower()
 
 
 @dataclass(frozen=True)

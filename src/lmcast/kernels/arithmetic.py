@@ -85,8 +85,8 @@ def tanh(f: Function, x: Expr) -> Expr:
 
 
 @primitive
-def from_f16(f: Function, half: Expr) -> Expr:
-    bits = f.let("bits", half.to(I32))
+def from_f16(f: Function, stored: Expr) -> Expr:
+    bits = f.let("bits", stored.to(I32))
     body = f.let("body", (bits & 0x7FFF) << 13)
     finite = (body.bits_as(F32) * 2.0**112).bits_as(I32)  # the product corrects the exponent's bias
     unsigned = where(body >= 0x7C00 << 13, body | 0x7F800000, finite)
@@ -105,8 +105,8 @@ def to_f16(f: Function, x: Expr) -> Expr:
 
 
 @primitive
-def from_bf16(f: Function, half: Expr) -> Expr:
-    return (half.to(U32) << 16).bits_as(F32)
+def from_bf16(f: Function, stored: Expr) -> Expr:
+    return (stored.to(U32) << 16).bits_as(F32)
 
 
 def stored_type(format: formats.Format) -> Type:

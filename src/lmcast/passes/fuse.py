@@ -13,34 +13,49 @@ row ops form regions that work on whole rows. For a Llama layer these rules give
     down projection + residual
 """
 
+from collections.abc import Callable, Sequence
+
 from lmcast.ir.graph import Graph, Region, computed
 from lmcast.ir.ops import Matmul, RowOp
 from lmcast.ir.paged import Attention, CacheWrite
 from lmcast.ir.tensor import Tensor
 
+# Whether the kernel that starts with an op holds so many adjacent columns at one time.
+Fits = Callable[[Tensor, int | None], bool]
 
-def fuse(graph: Graph) -> list[Region]:
+
+def fuse(
+    graph: Graph, tensors: Sequence[Tensor] | None = None, fits: Fits | None = None
+) -> list[Region]:
+    """Of some of the graph's ops, or all. Another device than the CPU says what `fits`."""
     groups: list[list[Tensor]] = []
     group_of: dict[Tensor, int] = {}
-    for tensor in computed(graph.tensors):
-        index = _host(tensor, graph, groups, group_of)
+    for tensor in tensors or computed(graph.tensors):
+        index = _host(tensor, graph, groups, group_of, fits or _fits)
         if index is None:
             index = len(groups)
             groups.append([])
         groups[index].append(tensor)
         group_of[tensor] = index
+    return [region_of(graph, group) for group in groups]
 
-    results = {tensor.origin for tensor in (*graph.outputs.values(), *graph.marks.values())}
 
-    def leaves_group(tensor: Tensor) -> bool:
-        read_elsewhere = any(group_of[r] != group_of[tensor] for r in graph.readers[tensor])
-        return read_elsewhere or tensor in results or isinstance(tensor.op, CacheWrite)
+def region_of(graph: Graph, tensors: Sequence[Tensor]) -> Region:
+    own = set(tensors)
 
-    return [Region(tuple(group), tuple(filter(leaves_group, group))) for group in groups]
+    def leaves(tensor: Tensor) -> bool:
+        is_read_elsewhere = not own.issuperset(graph.readers[tensor])
+        return is_read_elsewhere or tensor in graph.results or isinstance(tensor.op, CacheWrite)
+
+    return Region(tuple(tensors), tuple(filter(leaves, tensors)))
 
 
 def _host(
-    tensor: Tensor, graph: Graph, groups: list[list[Tensor]], group_of: dict[Tensor, int]
+    tensor: Tensor,
+    graph: Graph,
+    groups: list[list[Tensor]],
+    group_of: dict[Tensor, int],
+    fits: Fits,
 ) -> int | None:
     """The index of the group that `tensor` can join, if there is one."""
     if isinstance(tensor.op, Matmul):
@@ -52,11 +67,10 @@ def _host(
     last = max((group_of.get(x.origin, -1) for x in tensor.inputs), default=-1)
     if last < 0 or any(x.base is not x.origin and x.origin in groups[last] for x in tensor.inputs):
         return None  # a view of some columns is read from memory
-    return last if _fits(groups[last][0], tensor.op.span(tensor)) else None
+    return last if fits(groups[last][0], tensor.op.span(tensor)) else None
 
 
 def _fits(first: Tensor, span: int | None) -> bool:
-    """Whether the kernel that starts with `first` holds `span` adjacent columns at one time."""
     if isinstance(first.op, Matmul):
         return span is not None
     if isinstance(first.op, Attention):

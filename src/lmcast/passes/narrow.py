@@ -11,7 +11,8 @@ from lmcast.ir.paged import Attention
 from lmcast.ir.tensor import Columns, Tensor
 
 
-def narrow(graph: Graph) -> Graph:
+def narrow(graph: Graph, whole: Tensor | None = None) -> Graph:
+    """The tensor `whole`, and so all before it, keeps every row."""
     (wanted,) = {tensor.inputs[1] for tensor in graph.tensors if tensor.op == Select()}
     moved: dict[Tensor, Tensor] = {}
 
@@ -22,14 +23,14 @@ def narrow(graph: Graph) -> Graph:
             moved[x] = Select()(x, wanted) if x.rows else x
         return moved[x]
 
-    movable = _read_only_when_wanted(graph)
+    movable = _read_only_when_wanted(graph, whole)
     for tensor in graph.tensors:
         if tensor.origin in movable:
             moved[tensor] = tensor.op(*map(selected, tensor.inputs))
     return graph.rewrite(lambda t, _: selected(t.inputs[0]) if t.op == Select() else None)
 
 
-def _read_only_when_wanted(graph: Graph) -> set[Tensor]:
+def _read_only_when_wanted(graph: Graph, whole: Tensor | None) -> set[Tensor]:
     """The row-by-row ops whose every use ends in a Select."""
     found: set[Tensor] = set()
     for tensor in reversed(graph.tensors):
@@ -37,6 +38,10 @@ def _read_only_when_wanted(graph: Graph) -> set[Tensor]:
         shares = isinstance(tensor.op, Attention) and len(graph.readers[tensor.inputs[1]]) > 1
         if shares or isinstance(tensor.op, Pointwise | RmsNorm | Rope | Matmul):
             readers = graph.readers[tensor]
-            if readers and all(r in found or r.op == Select() for r in readers):
+            if (
+                readers
+                and tensor is not whole
+                and all(r in found or r.op == Select() for r in readers)
+            ):
                 found.add(tensor)
     return found

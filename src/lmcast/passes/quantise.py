@@ -4,7 +4,7 @@ Nothing is rounded here. A constant only changes its type; its values are encode
 when the bundle is written.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -16,9 +16,8 @@ from lmcast.ir.ops import Matmul, Quantise, Reorder
 from lmcast.ir.tensor import Tensor, Type
 
 
-def quantise(graph: Graph, formats: Mapping[str, WeightFormat], int8_activations: bool) -> Graph:
-    graph = _reorder(graph.rewrite(lambda tensor, _: _with_format(tensor, formats)))
-    return _round_activations(graph) if int8_activations else graph
+def quantise(graph: Graph, formats: Mapping[str, WeightFormat]) -> Graph:
+    return _reorder(graph.rewrite(lambda tensor, _: _with_format(tensor, formats)))
 
 
 def substitute(graph: Graph, values: Mapping[str, Stored]) -> Graph:
@@ -54,17 +53,23 @@ def _reorder(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _round_activations(graph: Graph) -> Graph:
-    matmuls = (tensor.inputs for tensor in graph.tensors if isinstance(tensor.op, Matmul))
-    halved = {x for x, w in matmuls if isinstance(w.format, Grouped) and w.format.group < BLOCK}
+def round_activations(graph: Graph, offloaded: Container[Tensor]) -> dict[Tensor, Tensor]:
+    """What becomes of each tensor. A device gets floats, and rounds them in its own way."""
+    matmuls = {
+        t: format
+        for t in graph.tensors
+        if isinstance(t.op, Matmul) and t not in offloaded
+        if isinstance(format := t.inputs[1].format, Grouped)
+    }
+    halved = {t.inputs[0] for t, format in matmuls.items() if format.group < BLOCK}
 
     @cache  # matmuls that share an input share its rounding
     def rounded(x: Tensor, halves: bool) -> Tensor:
         return Quantise(halves)(x)
 
     def rule(tensor: Tensor, inputs: tuple[Tensor, ...]) -> Tensor | None:
-        if isinstance(tensor.op, Matmul) and isinstance(inputs[1].format, Grouped):
+        if tensor in matmuls:
             return tensor.op(rounded(inputs[0], tensor.inputs[0] in halved), inputs[1])
         return None
 
-    return graph.rewrite(rule)
+    return graph.rewritten(rule)

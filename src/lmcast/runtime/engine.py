@@ -10,11 +10,10 @@ from typing import Protocol
 
 import numpy as np
 
-from lmcast.devices.cpu.session import Session
+from lmcast.devices.cpu.session import EVERY_LAUNCH, Session
 from lmcast.errors import UsageError
 from lmcast.formats import Array
 from lmcast.runtime.columns import Columns, cross_order
-from lmcast.runtime.profile import Profile
 from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.sequence import Sequence
 from lmcast.runtime.state import open_scheduler
@@ -42,7 +41,7 @@ class Guesser(Protocol):
 
 
 @dataclass(slots=True)
-class _Share:
+class Share:
     """A request's part of a step."""
 
     request: Request
@@ -79,7 +78,6 @@ class Engine:
     def __init__(self, session: Session, cache_tokens: int, guesser: Guesser | None = None) -> None:
         self.session, self._manifest = session, session.manifest
         self.logits = session.view("logits")
-        self.profile: Profile | None = None
         self.scheduler = open_scheduler(session, cache_tokens)
         self._cache_tokens, self._guesser = cache_tokens, guesser
         self._capacities = [program.rows for program in self._manifest.programs_of("step")]
@@ -136,24 +134,13 @@ class Engine:
                     self._keep_images(request.prompt, sequence)
                     sequence.is_fresh = False
                 columns.add(sequence, stop, request.prompt)
-                shares.append(_Share(request, stop, row, wanted, columns.wanted - wanted))
+                shares.append(Share(request, stop, row, wanted, columns.wanted - wanted))
                 traces = traces or request.layers is not None
 
             program = bisect_left(self._capacities, columns.rows)
             done = self._trace(program, shares) if traces else 0
             self._run(program, columns.rows, columns.wanted, done)
-            if self.profile:
-                self.profile.record("step", *columns.written())
-
-            self._is_torn = True
-            for share in shares:
-                request = share.request
-                request.sequence.computed = share.stop
-                if share.wanted and not request.done:
-                    request.take(share.first_wanted, share.wanted)
-                if request.done:
-                    self._drop(request.sequence)
-            self._is_torn = False
+            self._hand_out(shares)
             return True
 
     def run_tower(self, inputs: Mapping[str, Array], adapter: int) -> Array:
@@ -168,13 +155,22 @@ class Engine:
             for name, values in inputs.items():
                 self.session.view(f"tower.{name}")[: len(values)] = values
             self._run(self._programs["tower"], rows, wanted)
-            if self.profile:
-                self.profile.record("tower", inputs["lasts"].tolist(), [0] * rows, range(wanted))
             results = self.session.view("tower.results")[:wanted].copy()
             end = 2 * time.perf_counter() - start if self._turn.is_wanted else 0
         while self.has_work and time.perf_counter() < end:
             time.sleep(0.005)
         return results
+
+    def _hand_out(self, shares: list[Share]) -> None:
+        self._is_torn = True
+        for share in shares:
+            request = share.request
+            request.sequence.computed = share.stop
+            if share.wanted and not request.done:
+                request.take(share.first_wanted, share.wanted)
+            if request.done:
+                self._drop(request.sequence)
+        self._is_torn = False
 
     def _apply_changes(self) -> None:
         while self._changed:
@@ -222,30 +218,30 @@ class Engine:
                     done + np.arange(count),
                 )
                 self._run(self._programs["cross"], count, 0)
-                if self.profile:
-                    self.profile.record("cross", [0] * count, [0] * count, ())
                 done += count
 
-    def _trace(self, program: int, shares: list[_Share]) -> int:
+    def _trace(self, program: int, shares: list[Share]) -> int:
         """Run to each layer's end, and read its result from scratch. Returns the launches done."""
-        done, columns = 0, self._columns
+        done, columns, tensors = 0, self._columns, self._manifest.programs[program].tensors
+        self.session.keeps_layers = True
         for index, layer in enumerate(self._manifest.layers):
-            self._run(program, columns.rows, columns.wanted, done, done := layer.launch + 1)
-            results = self.session.view(layer.tensor, program)
-            is_narrow = self._manifest.launches[layer.launch].rows == "wanted"
+            stop = max(done, tensors[layer.tensor].first + 1)
+            self._run(program, columns.rows, columns.wanted, done, done := stop)
+            results, is_narrow = self.session.view(layer.tensor, program), layer.rows == "wanted"
             for share in shares:
                 if share.request.layers is not None:
                     first = share.first_wanted if is_narrow else share.first_row
                     own = share.request.layers[index, share.stop - share.wanted : share.stop]
                     own[:] = results[first : first + share.wanted]
+        self.session.keeps_layers = False
         return done
 
     def _run(
-        self, program: int, rows: int, wanted: int, first: int = 0, end: int = 2**31 - 1
+        self, program: int, rows: int, wanted: int, first: int = 0, end: int = EVERY_LAUNCH
     ) -> None:
         if self.session.run(program, rows, wanted, first, end):
             raise RuntimeError(f"no program takes {rows} rows")
 
     def _require_open(self) -> None:
-        if not self.session.close.alive:
+        if not self.session.is_open:
             raise UsageError("the model is closed")

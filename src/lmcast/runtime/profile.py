@@ -1,75 +1,95 @@
-"""Where the time of the steps goes, kernel by kernel, and how fast each kernel works."""
+"""Records where a run's time goes. `lmcast.tools.profile` adds it up."""
 
+import contextlib
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lmcast.bundle.manifest import Manifest
+from lmcast.devices.cpu.session import EVERY_LAUNCH, Session
+from lmcast.devices.trace import Trace
 from lmcast.formats import Array
+from lmcast.runtime.engine import Engine, Guesser, Share
 
-
-@dataclass
-class KernelTime:
-    """`bytes` counts weights once a step and the KV cache once a sequence: the least to be read."""
-
-    launches: int = 0
-    seconds: float = 0
-    bytes: int = 0
-    macs: int = 0
+# The part in which programs run. Kernels, transfers and a device's ops lie within it.
+PROGRAMS = "programs"
 
 
 @dataclass(frozen=True)
-class _Step:
+class Run:
+    """Of a program."""
+
+    program: int
+    start: float
+    end: float
     positions: Sequence[int]
     slots: Sequence[int]
     wanted: Sequence[int]
-
-    def work(self, axis: str, window: int | None) -> tuple[int, int, int]:
-        """The rows on an axis, and the positions read: once a sequence, and once a row."""
-        rows = self.wanted if axis == "wanted" else range(len(self.slots))
-        ends = [self.positions[row] + 1 for row in rows]
-        seen = [min(end, window or end) for end in ends]
-        return (
-            len(rows),
-            sum({self.slots[row]: n for row, n in zip(rows, seen, strict=True)}.values()),
-            sum(seen),
-        )
+    seconds: Array  # of each of the manifest's launches on the CPU
+    calls: list[tuple[int, Trace]]  # of the device, by launch
 
 
 class Profile:
-    """The library adds to `seconds`, and the engine calls `record` after each step."""
+    """For one thread. Each part is timed by itself, so that what none covers can be seen."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self.seconds = np.zeros(len(manifest.launches))
-        self._manifest = manifest
-        self._times: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros_like(self.seconds))
-        self._steps: dict[tuple[str, str], list[_Step]] = defaultdict(list)
+    def __init__(self) -> None:
+        self.start, self.load = time.perf_counter(), Trace([])
+        self.parts: dict[str, float] = defaultdict(float)  # without the parts within them
+        self.spans: list[tuple[str, float, float]] = []
+        self.runs: list[Run] = []
+        self._inner = [0.0]
 
-    def record(
-        self, graph: str, positions: Sequence[int], slots: Sequence[int], wanted: Sequence[int]
+    @contextlib.contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        self._inner.append(0)
+        try:
+            yield
+        finally:
+            end = time.perf_counter()
+            self.parts[name] += end - start - self._inner.pop()
+            self._inner[-1] += end - start
+            self.spans.append((name, start, end))
+
+
+class ProfiledEngine(Engine):
+    def __init__(
+        self, session: Session, cache_tokens: int, guesser: Guesser | None, profile: Profile
     ) -> None:
-        text = "decode" if len(set(slots)) == len(slots) == len(wanted) else "prefill"
-        phase = graph, text if graph == "step" else graph
-        self._steps[phase].append(_Step(positions, slots, wanted))
-        self._times[phase] += self.seconds
-        self.seconds[:] = 0
+        super().__init__(session, cache_tokens, guesser)
+        self._profile, self._seconds = profile, np.zeros(len(session.manifest.launches))
+        session.time_into(self._seconds)
 
-    def phases(self) -> dict[str, dict[tuple[str, str], KernelTime]]:
-        """For prefill, decode and the tower, the totals of each (kernel, ops)."""
-        found: dict[str, dict[tuple[str, str], KernelTime]] = {}
-        for (graph, phase), steps in self._steps.items():
-            own = self._manifest.programs_of(graph)[0].launches
-            launches, times = self._manifest.launches[own], self._times[graph, phase][own]
-            kinds = {(launch.rows, launch.window) for launch in launches}
-            work = {kind: np.array([step.work(*kind) for step in steps]).T for kind in kinds}
-            kernels = found[phase] = defaultdict(KernelTime)
-            for launch, seconds in zip(launches, times, strict=True):
-                rows, cached, attended = work[launch.rows, launch.window]
-                runs, total = int(np.count_nonzero(rows)), kernels[launch.kernel, launch.label]
-                total.launches += runs
-                total.seconds += seconds
-                total.bytes += runs * launch.weight_bytes + cached.sum() * launch.position_bytes
-                total.macs += rows.sum() * launch.row_macs + attended.sum() * launch.position_macs
-        return found
+    def step(self) -> bool:
+        with self._profile.part("scheduling"):
+            return super().step()
+
+    def run_tower(self, inputs: Mapping[str, Array], adapter: int) -> Array:
+        with self._profile.part("scheduling"):
+            return super().run_tower(inputs, adapter)
+
+    def _guess(self, guesser: Guesser) -> None:
+        with self._profile.part("guessing"):
+            super()._guess(guesser)
+
+    def _hand_out(self, shares: list[Share]) -> None:
+        with self._profile.part("sampling and decoding text"):
+            super()._hand_out(shares)
+
+    def _run(
+        self, program: int, rows: int, wanted: int, first: int = 0, end: int = EVERY_LAUNCH
+    ) -> None:
+        with self._profile.part(PROGRAMS):
+            super()._run(program, rows, wanted, first, end)
+        graph, (_, start, stop) = self._manifest.programs[program].graph, self._profile.spans[-1]
+        if graph == "step":
+            positions, slots, picked = self._columns.written()
+        else:
+            positions, slots, picked = [rows - 1] * rows, [0] * rows, list(range(wanted))
+        calls, seconds = self.session.take_traces(), self._seconds.copy()
+        self._profile.runs.append(
+            Run(program, start, stop, positions, slots, picked, seconds, calls)
+        )
+        self._seconds[:] = 0

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmcast.bundle.read import open_bundle
+from lmcast.bundle.read import Bundle, open_bundle
 from lmcast.devices.cpu import host
 from lmcast.devices.cpu.session import Session
+from lmcast.devices.trace import NO_TRACE
 from lmcast.errors import UsageError
 from lmcast.formats import Array
 from lmcast.runtime.engine import Engine, Guesser
-from lmcast.runtime.profile import Profile
+from lmcast.runtime.profile import Profile, ProfiledEngine
 from lmcast.runtime.prompts import Encoded, Prompt, Prompts
 from lmcast.runtime.requests import Generation, Piece, Scoring
 from lmcast.runtime.sampling import Sampling
@@ -38,6 +40,8 @@ class Loading:
     lookup: bool = False
     draft: Path | None = None
     map_weights: bool = False
+    device: str | None = None  # the bundle's own, with another argument
+    profile: bool = False
 
     def __post_init__(self) -> None:
         def require(name: str, least: int, most: int | None = None) -> None:
@@ -60,14 +64,26 @@ DEFAULT_LOADING = Loading()
 
 class Runner:
     def __init__(self, folder: Path, loading: Loading = DEFAULT_LOADING) -> None:
+        self.profile = Profile() if loading.profile else None
+        self.part: Callable[[str], AbstractContextManager[object]] = (
+            self.profile.part if self.profile else contextlib.nullcontext
+        )
+        with self.part("load"):
+            self._load(folder, loading)
+
+    def _load(self, folder: Path, loading: Loading) -> None:
         bundle = open_bundle(folder)
         self.folder, self.manifest = folder, bundle.manifest
         self.threads = loading.threads or host.default_threads()
         self.tokenizer = bundle.tokenizer()
-        guesser, kept = self._guesser(loading), loading.cache_tokens
-        session = Session(bundle, self.threads, loading.map_weights)
-        self.engine = Engine(
-            session, self.manifest.settings.context if kept is None else kept, guesser
+        guesser, session = self._guesser(loading), self._session(bundle, loading)
+        kept = (
+            self.manifest.settings.context if loading.cache_tokens is None else loading.cache_tokens
+        )
+        self.engine = (
+            ProfiledEngine(session, kept, guesser, self.profile)
+            if self.profile
+            else Engine(session, kept, guesser)
         )
         self.pictures = None
         if self.manifest.images:
@@ -91,14 +107,16 @@ class Runner:
         variables: Mapping[str, Any] | None = None,
     ) -> Encoded:
         """A prompt that must fit the context. The variables are for the chat template."""
-        return self.prompts.encode(prompt, self.manifest.settings.context, adapter, variables)
+        with self.part("reading the prompt"):
+            return self.prompts.encode(prompt, self.manifest.settings.context, adapter, variables)
 
     def prepare(self, prompt: Prompt | Encoded) -> Encoded:
         """The same, with its pictures run through the tower."""
         encoded = self.encode(prompt)
         for picture in encoded.pictures:
             assert self.pictures
-            self.pictures.encode(picture, encoded.adapter)
+            with self.part("preparing pictures"):
+                self.pictures.encode(picture, encoded.adapter)
         return encoded
 
     def logits(self, prompt: Prompt | Encoded) -> Array:
@@ -119,7 +137,8 @@ class Runner:
             return None
         from lmcast.runtime.structure import json_rule
 
-        return self.grammars.constraint(f"start: {json_rule(schema)}")
+        with self.part("compiling a grammar"):
+            return self.grammars.constraint(f"start: {json_rule(schema)}")
 
     def generation(
         self,
@@ -160,16 +179,6 @@ class Runner:
             raise generation.error
 
     @contextlib.contextmanager
-    def profiling(self) -> Iterator[Profile]:
-        self.engine.profile = profile = Profile(self.manifest)
-        self.engine.session.time_into(profile.seconds)
-        try:
-            yield profile
-        finally:
-            self.engine.session.time_into(None)
-            self.engine.profile = None
-
-    @contextlib.contextmanager
     def _running(self, requests: Sequence[Generation | Scoring]) -> Iterator[None]:
         try:
             for request in requests:
@@ -179,10 +188,18 @@ class Runner:
             for request in requests:
                 self.engine.remove(request)
 
+    def _session(self, bundle: Bundle, loading: Loading) -> Session:
+        if not bundle.manifest.device:
+            return Session(bundle, self.threads, loading.map_weights)
+        from lmcast.devices.session import DeviceSession  # it imports the IR
+
+        trace = self.profile.load if self.profile else NO_TRACE
+        return DeviceSession(bundle, self.threads, loading.device, trace)
+
     def _guesser(self, loading: Loading) -> Guesser | None:
         if loading.draft is None:
             return Lookup() if loading.lookup else None
-        draft = Runner(loading.draft, replace(loading, draft=None))
+        draft = Runner(loading.draft, replace(loading, draft=None, device=None, profile=False))
         own, other = self.tokenizer, draft.tokenizer
         if own and other and not own.shares_tokens_with(other):
             raise UsageError(

@@ -39,6 +39,7 @@ class ImageTime:
 class Report:
     cpu: str
     target: str
+    device: str | None
     quant: str
     threads: int
     depth: int
@@ -84,7 +85,10 @@ def bench(
     seconds(max(1, prompt), 1)  # touches the memory
     target, quant = runner.engine.session.target.target, manifest.settings.quant
     prefill, decode = speed(prompt, prompt, 1), speed(new, 1, new)
-    return Report(host.name(), target, quant, runner.threads, depth, prefill, decode, pictures)
+    device = runner.engine.session.hardware
+    return Report(
+        host.name(), target, device, quant, runner.threads, depth, prefill, decode, pictures
+    )
 
 
 def _time_image(runner: Runner, path: str, repetitions: int) -> ImageTime:

@@ -1,11 +1,11 @@
 """What a manifest means for its user: programs, memory, and the fastest that decode can be."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lmcast.bundle.manifest import LaunchEntry, Manifest, StateEntry
+from lmcast.bundle.manifest import LaunchEntry, Manifest, OpEntry, PieceEntry, StateEntry, Work
 from lmcast.errors import UsageError
 from lmcast.images import read_tiler
 from lmcast.images.decode import decode
@@ -31,6 +31,14 @@ class LayerKind:
 
 
 @dataclass(frozen=True)
+class Placement:
+    op: str
+    device: str
+    reason: str
+    count: int
+
+
+@dataclass(frozen=True)
 class Report:
     manifest: Manifest
     bandwidth: float  # bytes a second
@@ -38,7 +46,7 @@ class Report:
 
     @property
     def memory(self) -> dict[str, int]:
-        sizes = dict(self.manifest.buffers)
+        sizes = self.manifest.sizes
         sizes = {"weights": sizes.pop("weights"), "kv_cache": sizes.pop("state"), **sizes}
         return sizes | {"total": sum(sizes.values())}
 
@@ -46,7 +54,7 @@ class Report:
     def parts(self) -> dict[str, dict[str, int]]:
         """For the weights and the KV cache, what they are made of."""
         formats: Counter[str] = Counter()
-        for tensor in self.manifest.tensors.values():
+        for _, tensor in self.manifest.all_tensors:
             formats[tensor.format] += tensor.size if tensor.buffer == "weights" else 0
         states = {self._describe(state): self._size(state) for state in self.manifest.state}
         return {"weights": dict((+formats).most_common()), "kv_cache": states}
@@ -55,7 +63,7 @@ class Report:
     def ceilings(self) -> list[Ceiling]:
         """With an empty cache and with a full one."""
         sizes = {
-            depth: sum(_bytes_read(launch, depth) for launch in self.launches("step"))
+            depth: sum(_bytes_read(w, depth) for each in self.launches("step") for w in each.work)
             for depth in (0, self.manifest.settings.context)
         }
         return [Ceiling(depth, size, self.bandwidth / size) for depth, size in sizes.items()]
@@ -63,12 +71,30 @@ class Report:
     @property
     def layer_kinds(self) -> list[LayerKind]:
         kinds: dict[tuple[str, ...], LayerKind] = {}
-        ends = [layer.launch + 1 for layer in self.manifest.layers]
+        tensors = self.manifest.programs[0].tensors
+        ends = [tensors[layer.tensor].first + 1 for layer in self.manifest.layers]
         for layer, launches in enumerate(map(range, ends, ends[1:])):
             kernels = tuple(self.manifest.launches[index].kernel for index in launches)
-            if launches:
+            if launches and not any(self.manifest.launches[i].segment for i in launches):
                 kinds.setdefault(kernels, LayerKind([], launches)).layers.append(layer)
         return list(kinds.values())
+
+    @property
+    def programs(self) -> Sequence[PieceEntry]:
+        return self.manifest.pieces or self.manifest.programs
+
+    @property
+    def graphs(self) -> list[str]:
+        return list(dict.fromkeys(program.graph for program in self.manifest.programs))
+
+    def placement(self, graph: str) -> list[Placement]:
+        """Where each kind of op runs, and why."""
+        counts = Counter(
+            (op.op, launch.device, op.reason or _plain_reason(launch, op))
+            for launch in self.launches(graph)
+            for op in launch.ops
+        )
+        return [Placement(*key, count) for key, count in sorted(counts.items())]
 
     def launches(self, graph: str) -> list[LaunchEntry]:
         return self.manifest.launches[self.manifest.programs_of(graph)[0].launches]
@@ -76,9 +102,11 @@ class Report:
     def as_json(self, full: bool) -> dict[str, Any]:
         content = self.manifest.model_dump()
         if not full:
-            content = {key: content[key] for key in ("source", "settings", "programs")}
-            for program in content["programs"]:
-                del program["tensors"]
+            content = {key: content[key] for key in ("source", "settings")}
+            content["programs"] = [p.model_dump(exclude={"tensors"}) for p in self.programs]
+        if device := self.manifest.device:
+            content["placement"] = {g: list(map(vars, self.placement(g))) for g in self.graphs}
+            content["device_memory"] = device.buffers
         kinds = {state.kind: 0 for state in self.manifest.state}
         for state in self.manifest.state:
             kinds[state.kind] += self._size(state)
@@ -92,13 +120,22 @@ class Report:
         yield f"{manifest.source.name}: {manifest.source.family}, {len(manifest.layers) - 1} layers"
         yield ", ".join(f"{name} {value}" for name, value in manifest.settings)
 
-        yield f"\n{'Program':<12}{'Rows':>6}{'Ops':>6}{'Scratch':>10}"
-        for p in manifest.programs:
-            yield f"{p.name:<12}{p.rows:>6}{p.ops:>6}{in_units(p.scratch):>10}"
+        yield f"\n{'Program':<20}{'Rows':>6}{'Ops':>6}{'Scratch':>10}"
+        for p in self.programs:
+            shares = ", ".join(f"{count} on {name}" for name, count in p.devices.items())
+            line = f"{p.name:<20}{p.rows:>6}{p.ops:>6}{in_units(p.scratch):>10}"
+            yield line + f"  {shares}" * bool(manifest.device)
 
-        for graph in dict.fromkeys(program.graph for program in manifest.programs):
-            yield f"\nOps in each {graph} program"
-            for label, count in Counter(each.label for each in self.launches(graph)).most_common():
+        for graph in self.graphs:
+            launches = self.launches(graph)
+            if manifest.device:
+                count = sum(bool(launch.segment) for launch in launches)
+                yield f"\nWhere a {graph}'s ops run. Segments on {manifest.device.name}: {count}"
+                for each in self.placement(graph):
+                    yield f"{each.count:>6} × {each.op:<12} {each.device:<8} {each.reason}"
+                continue
+            yield f"\nOps in each {graph}"
+            for label, count in Counter(each.label for each in launches).most_common():
                 yield f"{count:>6} × {label}"
 
         for name, layout in self.pictures.items():
@@ -110,13 +147,16 @@ class Report:
             for part, share in self.parts.get(name, {}).items():
                 yield f"{in_units(share):>22}  {part}"
 
+        if device := manifest.device:
+            yield f"{in_units(sum(device.buffers.values())):>10}  of that on {device.name}"
+
         yield f"\nDecode ceiling, if memory is read at {self.bandwidth / 1e9:g} GB/s (--bandwidth)"
         for ceiling in self.ceilings:
             rate = f"{ceiling.tokens_per_second:10.1f} tokens/s"
             yield f"{rate} at depth {ceiling.depth}, reading {in_units(ceiling.bytes)} a token"
 
     def _size(self, state: StateEntry) -> int:
-        return sum(self.manifest.tensors[name].size for name in state.tensors)
+        return sum(entry.size for name, entry in self.manifest.all_tensors if name in state.tensors)
 
     def _describe(self, state: StateEntry) -> str:
         positions, slots = state.blocks * state.cells, self.manifest.settings.batch
@@ -129,8 +169,12 @@ class Report:
         )
 
 
-def _bytes_read(launch: LaunchEntry, depth: int) -> int:
-    return launch.weight_bytes + launch.position_bytes * min(depth, launch.window or depth)
+def _bytes_read(work: Work, depth: int) -> int:
+    return work.weight_bytes + work.position_bytes * min(depth, work.window or depth)
+
+
+def _plain_reason(launch: LaunchEntry, op: OpEntry) -> str:
+    return "the device supports it" if launch.segment else f"a matmul on the CPU needs {op.op}"
 
 
 def lay_out(manifest: Manifest, paths: Iterable[str], most_tokens: int | None) -> dict[str, Layout]:

@@ -84,7 +84,10 @@ def verify(
     from lmcast.tools.reference import Reference, Trace  # other commands need no model files
 
     manifest = runner.manifest
-    cases = [_answer(runner, text or QUESTION, images)] if images else _windows(runner, text)
+    if images:
+        cases = [_answer(runner, text or QUESTION, images)]
+    else:
+        cases = [_Case(Encoded(window)) for window in windows_of(runner, text)]
     name, revision = (source, None) if source else (manifest.source.name, manifest.source.revision)
     reference = Reference(name, revision, manifest.source.mmproj)
     results = runner.layers(cases[0].prompt)
@@ -96,7 +99,7 @@ def verify(
         ids = case.prompt.tokens
         logits, trace = runner.logits(case.prompt), reference.run(ids, case.images)
         if not layers:
-            names = [*(layer.tensor for layer in manifest.layers), "logits"]
+            names = [*(layer.name for layer in manifest.layers), "logits"]
             forced = reference.run(ids, case.images, results)
             layers = _compare(names, Trace(list(results), logits), trace, forced)
         for row in range(case.first, len(ids) - 1):
@@ -157,13 +160,23 @@ def _log_softmax(logits: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
+def divergences(expected: Array, found: Array) -> list[float]:
+    """The KL divergence of each row of logits."""
+    pairs = zip(map(_log_softmax, expected), map(_log_softmax, found), strict=True)
+    return [float(np.exp(p) @ (p - q)) for p, q in pairs]
+
+
+def question_about(runner: Runner, question: str, paths: Sequence[str]) -> Encoded:
+    content = with_images(question, paths)
+    has_template = runner.tokenizer and runner.tokenizer.template
+    return runner.encode([{"role": "user", "content": content}] if has_template else content)
+
+
 def _answer(runner: Runner, question: str, paths: Sequence[str]) -> _Case:
     from lmcast.images.decode import decode
     from lmcast.tools.reference_images import image_inputs
 
-    content = with_images(question, paths)
-    has_template = runner.tokenizer and runner.tokenizer.template
-    prompt = runner.encode([{"role": "user", "content": content}] if has_template else content)
+    prompt = question_about(runner, question, paths)
     room = runner.manifest.settings.context - len(prompt.tokens)
     if not room:
         raise UsageError("the pictures and the question fill the context, and leave no answer")
@@ -179,7 +192,7 @@ def _answer(runner: Runner, question: str, paths: Sequence[str]) -> _Case:
     return _Case(whole, len(prompt.tokens) - 1, images)
 
 
-def _windows(runner: Runner, text: str | None) -> list[_Case]:
+def windows_of(runner: Runner, text: str | None) -> list[list[int]]:
     manifest, size = runner.manifest, min(WINDOW, runner.manifest.settings.context)
     if runner.tokenizer:
         if text is None:
@@ -194,4 +207,4 @@ def _windows(runner: Runner, text: str | None) -> list[_Case]:
     windows = [ids[first : first + size] for first in range(0, len(ids) - 1, size)]
     if not windows or size < 2:
         raise UsageError("the text is too short: verifying needs at least two tokens")
-    return [_Case(Encoded(window)) for window in windows]
+    return windows

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmcast.devices.cpu.plan import Code, offset_of, size_of
+from lmcast.devices.cpu.plan import Code
 from lmcast.errors import LmcastError
 from lmcast.formats import F16, I8, Array, BlockedInt8, Grouped, Paged, Plain
 from lmcast.formats.activations import BLOCK
 from lmcast.ir.graph import Region
 from lmcast.ir.interpreter import evaluate
+from lmcast.ir.memory import arguments, offset_of, size_of
 from lmcast.ir.ops import Matmul
 from lmcast.ir.paged import storage
 from lmcast.ir.samples import sample_inputs
 from lmcast.ir.tensor import Tensor
-from lmcast.kernels.cpu.kernel import arguments
 
 # Of an output's largest value. Summing n terms in another order moves it by about √n × 6e-8.
 TOLERANCE = 1e-4

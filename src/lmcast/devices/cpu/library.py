@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import resources
 
-from lmcast.devices.cpu.plan import Code, Place, Plan
+from lmcast.devices.cpu.plan import Code, Launch, Place, Plan
 from lmcast.ir.tensor import Rows
 from lmcast.kernels.tables import Table
 
@@ -55,17 +55,12 @@ def _program_source(plan: Plan) -> str:
         lines += [f"Count {count};\nTask {task};" for count, task in pairs]
         lines += _array("Phase", code.name, (f"{{{count}, {task}}}" for count, task in pairs))
 
-    one_each = {program.graph: program for program in plan.programs}.values()
+    one_each = {program.launches: program for program in plan.programs}.values()
     counts = [len(places) for program in one_each for places in program.places]
     lines.append(f'_Static_assert({max(counts)} <= MAX_TENSORS, "a launch has too many tensors");')
-    launches = (
-        f"{{{launch.code.name}, {len(launch.code.kernel.phases)}, {count}, "
-        f"{launch.rows is Rows.WANTED:d}}}"
-        for launch, count in zip(plan.launches, counts, strict=True)
-    )
-    lines += _array("Launch", "launches", launches)
+    lines += _array("Launch", "launches", map(_launch, plan.launches, counts))
     for program in plan.programs:
-        rows = (", ".join(map(_place, places)) for places in program.places)
+        rows = (", ".join(map(_place, places)) for places in program.places if places)
         lines += _array("Place", program.name, rows)
     programs = (
         f"{{{p.capacity.rows}, {p.capacity.wanted}, launches + {p.launches.start}, "
@@ -78,13 +73,19 @@ def _program_source(plan: Plan) -> str:
         "launches": "launches",
         "programs": "programs",
         "program_count": len(plan.programs),
-        "workspace": max(code.kernel.workspace for code in plan.kernels),
+        "workspace": max((code.kernel.workspace for code in plan.kernels), default=0),
         "vocabulary": plan.logits.width,
         "logit_rows": plan.shapes[plan.logits][0],
         "logits": _place(plan.places[plan.logits]),
     }
     lines += ["const Model model = {", *(f"    .{k} = {v}," for k, v in fields.items()), "};", ""]
     return "\n".join(lines)
+
+
+def _launch(launch: Launch, tensors: int) -> str:
+    """Another device's has no phases."""
+    name, phases = (launch.code.name, len(launch.code.kernel.phases)) if launch.code else (0, 0)
+    return f"{{{name}, {phases}, {tensors}, {launch.rows is Rows.WANTED:d}}}"
 
 
 def _place(place: Place) -> str:

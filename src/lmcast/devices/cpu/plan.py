@@ -1,24 +1,34 @@
-"""From graphs to launches: fuse, generate each distinct kernel, and give every tensor a place."""
+"""From regions to launches: generate each distinct kernel, and give every tensor a place."""
 
 import hashlib
-import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from lmcast.formats import F32, Grouped, Paged, Plain
-from lmcast.formats.panels import Panels
+from lmcast.devices.work import rows_of
+from lmcast.formats import Paged
 from lmcast.ir.check import check_regions
 from lmcast.ir.graph import STEP, Graph, Region
-from lmcast.ir.leaves import Constant, Leaf
+from lmcast.ir.leaves import Leaf
+from lmcast.ir.memory import arguments, offset_of, shape_of, size_of
 from lmcast.ir.paged import storage
+from lmcast.ir.segment import lasts
 from lmcast.ir.tensor import Capacity, Rows, Tensor
 from lmcast.kernels import cpu
-from lmcast.kernels.cpu.kernel import Kernel, arguments
+from lmcast.kernels.cpu.kernel import Kernel
 from lmcast.kernels.render import render
 from lmcast.kernels.tables import Table
-from lmcast.passes.fuse import fuse
 from lmcast.passes.plan_memory import Lifetime, aligned, live_ranges, plan_memory
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A graph's regions in order, and the capacities of its programs, from the smallest."""
+
+    name: str
+    graph: Graph
+    regions: list[Region]
+    capacities: Sequence[Capacity]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +42,24 @@ class Code:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
+    """Without `code` it is another device's, and the CPU holds only what goes in and out."""
+
     region: Region
-    code: Code
+    code: Code | None
 
     @property
     def rows(self) -> Rows:
-        return next(tensor.rows for tensor in self.region.tensors if tensor.rows)
+        return rows_of(self.region.tensors)
+
+    @property
+    def arguments(self) -> list[Tensor]:
+        if self.code:
+            return arguments(self.region)
+        crossing = (*self.region.inputs, *self.region.outputs)
+        return [t for t in crossing if not (lasts(t) or isinstance(t.format, Paged))]
+
+    def temporary(self, rows: int) -> int:
+        return self.code.kernel.temporary.size(rows) if self.code else 0
 
 
 @dataclass(frozen=True)
@@ -76,39 +98,38 @@ class Plan:
     @cached_property
     def kernels(self) -> dict[Code, Launch]:
         """Each distinct kernel, with a launch of it."""
-        return {launch.code: launch for launch in self.launches}
+        return {launch.code: launch for launch in self.launches if launch.code}
 
     @property
     def logits(self) -> Tensor:
         return self.graphs[STEP].outputs["logits"].origin
 
 
-def plan(
-    graphs: Mapping[str, Graph], table: Table, capacities: Mapping[str, Sequence[Capacity]]
-) -> Plan:
-    """Each graph's capacities go from small to large. Only one program runs at a time."""
+def plan(routines: Sequence[Routine], foreign: Container[Region], table: Table) -> Plan:
+    """Only one program runs at a time, so all share their inputs, outputs and scratch."""
     code_for = _Codes(table)
     launches: list[Launch] = []
     programs: list[Program] = []
     places: dict[Tensor, Place] = {}
     shapes: dict[Tensor, list[int]] = {}
     sizes = dict.fromkeys(("weights", "inputs", "outputs", "state"), 0)
-    for name, graph in graphs.items():
-        regions, largest = fuse(graph), capacities[name][-1]
-        check_regions(graph, regions)
+    for routine in routines:
+        check_regions(routine.graph, routine.regions, foreign)
+        first = len(launches)
+        launches += [Launch(r, None if r in foreign else code_for(r)) for r in routine.regions]
+        largest = max(r.capacities[-1] for r in routines if r.graph is routine.graph)
+        results = {tensor.origin for tensor in routine.graph.outputs.values()}
         # In order of use, so that a decode step reads the weights from first to last.
-        results = {tensor.origin for tensor in graph.outputs.values()}
-        for tensor in (tensor for region in regions for tensor in arguments(region)):
+        for tensor in (t.origin for launch in launches[first:] for t in launch.arguments):
             own = tensor.op.buffer if isinstance(tensor.op, Leaf) else "scratch"
             buffer = "outputs" if tensor in results else own
             if buffer != "scratch" and tensor not in places:
                 places[tensor] = Place(buffer, sizes[buffer])
                 shapes[tensor] = shape_of(tensor, largest.of(tensor))
                 sizes[buffer] += aligned(size_of(tensor, largest.of(tensor)))
-        first = len(launches)
-        launches += [Launch(region, code_for(region)) for region in regions]
-        programs += [_program(name, launches, first, places, each) for each in capacities[name]]
+        programs += [_program(routine.name, launches, first, places, c) for c in routine.capacities]
     sizes["scratch"] = max(program.scratch for program in programs)
+    graphs = {routine.name: routine.graph for routine in routines}
     return Plan(graphs, table, launches, programs, places, shapes, sizes)
 
 
@@ -139,52 +160,25 @@ def generate(region: Region, table: Table) -> Code:
     return Code(kernel, name, f"/* {region} */\n" + source.replace("KERNEL", name))
 
 
-def panels_of(tensor: Tensor) -> Panels | None:
-    """The layout of a constant matrix. Every other tensor lies row by row."""
-    if isinstance(tensor.op, Constant) and len(tensor.shape) == 2:
-        assert isinstance(tensor.format, Plain | Grouped)
-        return Panels(tensor.format, tensor.width)
-    return None
-
-
-def shape_of(tensor: Tensor, rows: int) -> list[int]:
-    return [rows if isinstance(length, Rows) else length for length in tensor.shape]
-
-
-def offset_of(tensor: Tensor) -> int:
-    """How many bytes into its origin a view starts."""
-    return F32.row_bytes(tensor.offset)
-
-
-def size_of(tensor: Tensor, rows: int) -> int:
-    if panels := panels_of(tensor):
-        return panels.size(tensor.dim(0))
-    if isinstance(tensor.format, Paged):
-        blocks, heads, cells, size = map(tensor.dim, range(4))
-        return blocks * heads * tensor.format.tile_bytes(cells, size)
-    assert not isinstance(tensor.format, Grouped)
-    first, *others = shape_of(tensor, rows)
-    return first * tensor.format.row_bytes(math.prod(others))
-
-
 def _program(
     graph: str, so_far: list[Launch], start: int, fixed: Mapping[Tensor, Place], capacity: Capacity
 ) -> Program:
     launches = so_far[start:]
+    held = {tensor.origin for launch in launches for tensor in launch.arguments} - fixed.keys()
     lifetimes: dict[Hashable, Lifetime] = {
         storage(tensor): Lifetime(size_of(tensor, capacity.of(tensor)), first, last)
         for tensor, (first, last) in live_ranges([launch.region for launch in launches]).items()
-        if storage(tensor) not in fixed
+        if storage(tensor) in held
     }
     for index, launch in enumerate(launches):
-        if size := launch.code.kernel.temporary.size(capacity.rows):
+        if size := launch.temporary(capacity.rows):
             lifetimes[launch] = Lifetime(size, index, index)
     offsets, scratch = plan_memory(lifetimes)
 
     def places(launch: Launch) -> list[Place]:
         found = [
             fixed.get(t) or Place("scratch", offsets[t.origin] + offset_of(t))
-            for t in arguments(launch.region)
+            for t in (launch.arguments if launch.code else ())
         ]
         return [*found, Place("scratch", offsets[launch])] if launch in offsets else found
 

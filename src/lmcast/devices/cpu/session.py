@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable
 from ctypes import c_double, c_int32, c_void_p
 from functools import partial
 from typing import Any
@@ -12,8 +13,11 @@ from lmcast.bundle.manifest import ABI, BUFFERS, WEIGHTS_FILE, Library
 from lmcast.bundle.read import Bundle
 from lmcast.devices.cpu import host
 from lmcast.devices.cpu.memory import allocate
+from lmcast.devices.trace import Trace
 from lmcast.errors import BundleError
 from lmcast.formats import F32, I32, Array
+
+EVERY_LAUNCH = 2**31 - 1
 
 _SIGNATURES: dict[str, tuple[Any, Any]] = {
     "lmcast_open": (c_void_p, [c_void_p, c_int32]),
@@ -41,10 +45,24 @@ class Session:
         self._handle = c_void_p(self._library.lmcast_open(addresses, threads))
         if not self._handle:
             raise BundleError(f"cannot start {threads} threads; ask for fewer")
-        self.close = weakref.finalize(self, self._library.lmcast_close, self._handle)
-        self.close.atexit = False  # a daemon thread may still be inside a step
-        self.run = partial(self._library.lmcast_run_part, self._handle)
+        self._close = weakref.finalize(self, self._library.lmcast_close, self._handle)
+        self._close.atexit = False  # a daemon thread may still be inside a step
+        self.run: Callable[..., int] = partial(self._library.lmcast_run_part, self._handle)
         self.sample = partial(self._library.lmcast_sample, self._handle)
+        self.is_open = True
+        self.hardware: str | None = None  # of another device
+        self.keeps_layers = False  # whether a device must hand over each layer's result
+
+    def close(self) -> None:
+        self.is_open = False
+        self._close()
+
+    def take_traces(self) -> list[tuple[int, Trace]]:
+        """Of a device's calls since the last time, each with the index of its launch."""
+        return []
+
+    def flush_traces(self) -> None:
+        """Have a device complete them."""
 
     def view(self, name: str, program: int = 0) -> Array:
         """An input, an output, or one of a program's scratch tensors, in place."""

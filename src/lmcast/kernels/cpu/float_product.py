@@ -4,10 +4,10 @@ from functools import cache
 
 from lmcast.formats.panels import LINE, PANEL, Panels
 from lmcast.kernels.arithmetic import stored_type, widen
-from lmcast.kernels.cpu.layout import PREFETCH
 from lmcast.kernels.cpu.loops import add_outer_product, pieces, tile_sizes, tiles, zeros
 from lmcast.kernels.expression import F32, I64, U8
 from lmcast.kernels.function import Function
+from lmcast.kernels.layout import PREFETCH
 from lmcast.kernels.tables import Table
 
 

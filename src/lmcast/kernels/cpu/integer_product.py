@@ -14,10 +14,10 @@ from lmcast.formats import BlockedInt8, Grouped, panels
 from lmcast.formats.activations import WEIGHT_ZERO
 from lmcast.formats.panels import LINE, PANEL, STEPS, Panels
 from lmcast.kernels.arithmetic import fma, minimum
-from lmcast.kernels.cpu.layout import PackedBlock, block_lines, record_fields
 from lmcast.kernels.cpu.loops import tile_sizes, tiles
 from lmcast.kernels.expression import F32, I64, U8, U32, Expr, where
 from lmcast.kernels.function import Function
+from lmcast.kernels.layout import PackedBlock, block_lines, record_fields
 from lmcast.kernels.tables import Table
 from lmcast.kernels.tables.dot import Block
 

@@ -9,22 +9,13 @@ from dataclasses import dataclass
 
 from lmcast.formats import BlockedInt8, Plain
 from lmcast.ir.graph import Region
-from lmcast.ir.paged import storage
-from lmcast.ir.tensor import Columns, Tensor
+from lmcast.ir.memory import argument_of, arguments
+from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import stored_type
 from lmcast.kernels.expression import I64, U8, Expr, Operand, ceil_div
 from lmcast.kernels.function import Function
 
 TASKS_A_THREAD = 3
-
-
-def arguments(region: Region) -> list[Tensor]:
-    """The tensors whose addresses a region's kernel gets. Its `Temporary` comes after them."""
-    return list(dict.fromkeys(map(_argument, region.operands + region.outputs)))
-
-
-def _argument(tensor: Tensor) -> Tensor:
-    return tensor.base if isinstance(tensor.base.op, Columns) else storage(tensor)
 
 
 class Entry(Function):
@@ -39,7 +30,7 @@ class Entry(Function):
 
     def address(self, tensor: Tensor) -> Expr:
         """A pointer to a tensor's elements, or to its bytes if its format is packed."""
-        address = self.addresses[arguments(self.region).index(_argument(tensor))]
+        address = self.addresses[arguments(self.region).index(argument_of(tensor))]
         is_plain = isinstance(tensor.format, Plain)
         return address.pointing_to(stored_type(tensor.format)) if is_plain else address
 
@@ -80,7 +71,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Temporary:
-    """Scratch that a kernel's phases share, for steps of up to `rows` rows."""
+    """Scratch that a kernel's phases share, for up to `rows` rows. It is the last argument."""
 
     row_bytes: int = 0
     rows: int = 0

@@ -12,10 +12,10 @@ from lmcast.formats import Grouped
 from lmcast.formats.activations import BLOCK
 from lmcast.formats.panels import PANEL, STEP, Panels
 from lmcast.kernels.arithmetic import fma, minimum
-from lmcast.kernels.cpu.layout import PackedBlock
 from lmcast.kernels.cpu.loops import Grid, add_outer_product, pieces, tile_sizes, tiles, zeros
 from lmcast.kernels.expression import F32, I64, U8, Expr
 from lmcast.kernels.function import Function
+from lmcast.kernels.layout import PackedBlock
 from lmcast.kernels.tables import Table
 from lmcast.kernels.unpack import byte_of
 

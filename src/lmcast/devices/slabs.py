@@ -1,13 +1,13 @@
-"""Encodes a plan's constants, a slab at a time."""
+"""Encodes constants in panels, a slab at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from lmcast.devices.cpu.plan import Plan, panels_of
 from lmcast.formats import F32, Array
 from lmcast.ir.leaves import Constant
+from lmcast.ir.memory import panels_of
 from lmcast.ir.tensor import Tensor
 
 
@@ -34,8 +34,3 @@ def slabs_of(tensor: Tensor, offset: int = 0) -> Iterator[Slab]:
     assert isinstance(tensor.op, Constant)
     for rows in tensor.op.stored.slabs():
         yield Slab(tensor, rows, offset + (panels.size(rows.start) if panels else rows.start * 4))
-
-
-def all_slabs(plan: Plan) -> list[Slab]:
-    constants = ((t, place) for t, place in plan.places.items() if isinstance(t.op, Constant))
-    return [slab for tensor, place in constants for slab in slabs_of(tensor, place.offset)]

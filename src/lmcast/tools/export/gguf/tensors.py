@@ -12,8 +12,8 @@ from lmcast.passes.choose_formats import matrices
 from lmcast.sources.gguf.blocks import TYPES, TensorType
 from lmcast.sources.gguf.names import TEXT, TOWERS
 from lmcast.sources.gguf.tensors import is_shifted, text_layout, tower_layout
-from lmcast.tools.export.metadata import TextModel
-from lmcast.tools.export.writer import Entry
+from lmcast.tools.export.gguf.metadata import TextModel
+from lmcast.tools.export.gguf.writer import Entry
 
 # Their numbers in `general.file_type`.
 FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q4_K_M": 15}

@@ -1,0 +1,82 @@
+"""A device's files in a bundle: its packed weights, and its compiled segments."""
+
+import io
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from lmcast.bundle.manifest import DEVICE_PROGRAMS, DEVICE_WEIGHTS
+from lmcast.compiler.cache import BuildCache, compiler_digest, key_of
+from lmcast.compiler.progress import Workers
+from lmcast.devices.layout import Layout
+from lmcast.devices.protocol import Files
+from lmcast.devices.registry import blaming
+from lmcast.errors import DeviceError
+from lmcast.files import cache_folder
+from lmcast.ir.segment import Segment, name_of
+
+
+def program_name(segment: Segment) -> str:
+    return key_of(str(segment))[:16]
+
+
+def write_device_files(
+    layout: Layout, segments: Sequence[Segment], folder: Path, workers: Workers
+) -> None:
+    digests = write_weights(layout, folder / DEVICE_WEIGHTS, workers)
+    compiled = compile_segments(layout, segments, digests, workers)
+    # Each has an entry for its folder, since a program may need no file.
+    names = map(program_name, segments)
+    files = {
+        f"{name}/{file}": content
+        for name, own in zip(names, compiled, strict=True)
+        for file, content in {"": b"", **own}.items()
+    }
+    (folder / DEVICE_PROGRAMS).write_bytes(_archive(files))
+
+
+def write_weights(layout: Layout, path: Path, workers: Workers) -> dict[str, str]:
+    """Gives a digest of each."""
+    with path.open("wb") as file:
+        file.truncate(layout.sizes["weights"])
+        title, constants = f"Packing for {layout.device.name}", layout.constants
+        digests = workers.map(title, lambda each: layout.write(file.fileno(), each), constants)
+    return dict(zip(map(name_of, constants), digests, strict=True))
+
+
+def compile_segments(
+    layout: Layout, segments: Sequence[Segment], digests: Mapping[str, str], workers: Workers
+) -> list[Files]:
+    """A segment is compiled again only if its ops, its weights or the compiler have changed."""
+    device, cache, built = layout.device, BuildCache(cache_folder() / "segments"), []
+    with blaming(device.name, "say which version it is"):
+        compiler = device.identity(), compiler_digest()
+
+    def build(segment: Segment) -> bytes:
+        built.append(segment)
+        with blaming(device.name, "compile a segment"):
+            return _archive(checked_files(device.name, device.compile(segment)))
+
+    def fetch(segment: Segment) -> Files:
+        key = key_of(compiler, str(segment), [digests[name] for name in segment.constants])
+        with zipfile.ZipFile(io.BytesIO(cache.fetch(key, lambda: build(segment)))) as opened:
+            return {name: opened.read(name) for name in opened.namelist()}
+
+    compiled = workers.map("Compiling segments", fetch, segments)
+    workers.note(f"Segments: {len(built)} compiled, {len(segments) - len(built)} from the cache")
+    return compiled
+
+
+def checked_files(device: str, files: Files) -> Files:
+    for name in (name for name in files if not re.fullmatch(r"\w[\w.-]*", name)):
+        raise DeviceError(f"the device {device} made {name!r:.80}, which is no plain file name")
+    return files
+
+
+def _archive(files: Files) -> bytes:
+    """With no dates, so that equal files give equal bytes."""
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, 1)
+    return content.getvalue()

@@ -1,0 +1,74 @@
+"""Which ops stay on the CPU, and why: the user's choice, the device's refusal, or the cost."""
+
+from collections.abc import Mapping, Sequence
+
+from lmcast.compiler.options import Options
+from lmcast.devices.protocol import Device
+from lmcast.devices.registry import blaming
+from lmcast.devices.work import Speeds, rows_of, work_of
+from lmcast.ir.graph import STEP, TOWER, Graph, computed
+from lmcast.ir.memory import size_of
+from lmcast.ir.tensor import Capacity, Rows, Tensor
+from lmcast.passes.partition import Reasons, keep_state_together, unprofitable
+
+# Two cores of a recent x86-64. A fixed figure keeps a plan the same on every machine.
+_CPU = Speeds(bytes=25e9, macs=150e9)
+
+# The request by which `--offload cost` judges: its prompt's and its answer's tokens.
+_PROMPT, _ANSWER = 512, 128
+
+
+def cpu_reasons(
+    graphs: Mapping[str, Graph],
+    capacities: Mapping[str, Sequence[Capacity]],
+    device: Device,
+    options: Options,
+) -> Reasons:
+    reasons: Reasons = {}
+    with blaming(device.name, "say what it runs"):
+        for name, graph in graphs.items():
+            for op in computed(graph.tensors):
+                if reason := _choice(name, graph, op, options) or device.refusal(op):
+                    reasons[op] = str(reason)
+        reasons = keep_state_together(graphs.values(), reasons)
+        if options.offload == "cost":
+
+            def gain(name: str, ops: list[Tensor]) -> float:
+                runs = _runs(name, capacities[name][-1])
+                return sum(n * _gain(graphs[name], ops, device, each) for each, n in runs.items())
+
+            losing = unprofitable(graphs, reasons, gain)
+            reasons |= dict.fromkeys(losing, "its segment would not pay for its transfers")
+    return reasons
+
+
+def _choice(name: str, graph: Graph, op: Tensor, options: Options) -> str | None:
+    if op.op.label in options.on_cpu:
+        return f"on_cpu names {op.op.label}"
+    if name == TOWER and TOWER in options.on_cpu:
+        return "on_cpu names the tower"
+    if options.ngl == 0:
+        return "-ngl is 0"
+    if options.ngl > 0 and name == STEP:
+        first = len(graph.marks) - 1 - options.ngl  # as in llama.cpp, the last layers go
+        if max(graph.layers[op], 0) < first:
+            return f"-ngl leaves layers before {first} out"
+    return None
+
+
+def _runs(name: str, largest: Capacity) -> dict[Capacity, float]:
+    if name != STEP or largest.rows == 1:
+        return {largest: 1}
+    return {Capacity(largest.rows, 1): _PROMPT / largest.rows, Capacity(1, 1): _ANSWER}
+
+
+def _gain(graph: Graph, ops: list[Tensor], device: Device, capacity: Capacity) -> float:
+    """The seconds that one call of a segment saves."""
+    own, saved = set(ops), 0.0
+    for op in ops:
+        rows = capacity.wanted if rows_of([op]) is Rows.WANTED else capacity.rows
+        saved += _CPU.seconds(work_of([op]), rows, _PROMPT) - device.cost(op, rows, _PROMPT)
+    crossing = {x.base for op in ops for x in op.inputs if x.origin not in own}
+    crossing |= {op for op in ops if not graph.readers[op] or set(graph.readers[op]) - own}
+    moved = sum(size_of(x, capacity.of(x)) for x in crossing if x.rows)
+    return saved - moved / device.speeds.link - device.speeds.call

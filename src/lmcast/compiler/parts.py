@@ -1,0 +1,120 @@
+"""`--only` and `--stop-after`: the files of some programs, for people and for other tools."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from lmcast.bundle.manifest import DEVICE_WEIGHTS
+from lmcast.compiler.arrange import Part
+from lmcast.compiler.device_files import checked_files, compile_segments, write_weights
+from lmcast.compiler.planning import Planned
+from lmcast.compiler.progress import Workers
+from lmcast.compiler.toolchain import find_toolchain
+from lmcast.devices.cpu.library import kernel_unit
+from lmcast.devices.layout import lay_out
+from lmcast.devices.protocol import Files
+from lmcast.devices.registry import blaming
+from lmcast.errors import UsageError
+from lmcast.ir.graph import Region
+from lmcast.ir.segment import Cut, cut_out
+from lmcast.passes.fuse import region_of
+
+GRAPH, SOURCE, COMPILE = "graph", "source", "compile"
+
+# It marks a folder as one that lmcast may write more parts into.
+_MARK = ".lmcast-parts"
+
+
+def chosen_parts(planned: Planned, patterns: Sequence[str]) -> list[Part]:
+    parts = planned.arrangement.parts
+    for pattern in (p for p in patterns if not any(fnmatchcase(name, p) for name in parts)):
+        some = ", ".join(list(parts)[:4])
+        raise UsageError(
+            f"--only {pattern} matches no program; `lmcast plan` lists {some} and more"
+        )
+    return [p for p in parts.values() if any(fnmatchcase(p.name, each) for each in patterns or "*")]
+
+
+def whole_cut(planned: Planned, part: Part) -> Cut:
+    """All of a part's ops, wherever they run."""
+    tensors = [tensor for region in part.regions for tensor in region.tensors]
+    return cut_out(region_of(planned.lowered.graphs[part.graph], tensors))
+
+
+def open_folder(folder: Path, mark: str = _MARK) -> None:
+    """Files are only ever added or replaced, and only in a folder that lmcast began."""
+    if folder.exists() and not (folder / mark).exists() and not _is_empty_folder(folder):
+        raise UsageError(
+            f"{folder} exists and holds something else, so it is left alone; choose another folder"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / mark).touch()
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+def checked_stage(planned: Planned, stage: str | None) -> str:
+    device = planned.lowered.device
+    stages = [GRAPH, *(device.stages if device else [SOURCE]), COMPILE]
+    if stage is not None and stage not in stages:
+        raise UsageError(f"there is no stage {stage!r:.80}; --stop-after takes {', '.join(stages)}")
+    return stage or COMPILE
+
+
+def write_parts(
+    planned: Planned, parts: Sequence[Part], stage: str, folder: Path, workers: Workers
+) -> None:
+    """A folder for each. In it, a launch's files begin with its number."""
+    open_folder(folder)
+    files = {
+        part.name: {"graph.txt": f"{whole_cut(planned, part).graph}\n".encode()} for part in parts
+    }
+    if stage != GRAPH:
+        regions = [(part, index, r) for part in parts for index, r in enumerate(part.regions)]
+        made = dict(_on_cpu(planned, regions, stage, workers))
+        made |= _on_device(planned, regions, stage, folder, workers)
+        for (name, index), own in made.items():
+            files[name] |= {f"{index}.{file}": content for file, content in own.items()}
+    for name, own in files.items():
+        (folder / name).mkdir(exist_ok=True)
+        for file, content in own.items():
+            (folder / name / file).write_bytes(content)
+
+
+def _on_cpu(
+    planned: Planned, regions: Sequence[tuple[Part, int, Region]], stage: str, workers: Workers
+) -> Iterator[tuple[tuple[str, int], Files]]:
+    table, codes = planned.plan.table, {each.region: each.code for each in planned.plan.launches}
+    own = [(part, index, code) for part, index, region in regions if (code := codes[region])]
+    units = {code: kernel_unit(code, table) for _, _, code in own}
+    objects = {}
+    if stage == COMPILE and units:
+        built = find_toolchain(table.machine).objects(list(units.values()), workers)
+        objects = dict(zip(units, built, strict=True))
+    for part, index, code in own:
+        files = {f"{code.name}.c": code.source.encode()}
+        yield (part.name, index), files | ({f"{code.name}.o": objects[code]} if objects else {})
+
+
+def _on_device(
+    planned: Planned,
+    regions: Sequence[tuple[Part, int, Region]],
+    stage: str,
+    folder: Path,
+    workers: Workers,
+) -> dict[tuple[str, int], Files]:
+    device, offloads = planned.lowered.device, planned.arrangement.offloads
+    own = {(p.name, i): offloads[r].fitting(p.shape) for p, i, r in regions if r in offloads}
+    if not (device and own):
+        return {}
+    segments = list(own.values())
+    if stage == COMPILE:
+        layout = lay_out(device, (r for _, _, r in regions if r in offloads), ())
+        digests = write_weights(layout, folder / DEVICE_WEIGHTS, workers)
+        (folder / "device.json").write_text(layout.entry.model_dump_json(indent=1))
+        return dict(zip(own, compile_segments(layout, segments, digests, workers), strict=True))
+    with blaming(device.name, f"run its stage {stage}"):
+        made = workers.map("Compiling segments", lambda each: device.stage(each, stage), segments)
+        return {key: checked_files(device.name, f) for key, f in zip(own, made, strict=True)}

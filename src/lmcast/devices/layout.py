@@ -1,0 +1,80 @@
+"""Where a device's weights and state lie, and writing the weights."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from lmcast.bundle.manifest import DeviceEntry, TensorEntry
+from lmcast.devices.protocol import Device
+from lmcast.devices.registry import blaming
+from lmcast.errors import DeviceError
+from lmcast.files import write_at
+from lmcast.formats import Array
+from lmcast.ir.graph import Region
+from lmcast.ir.leaves import Constant, Leaf
+from lmcast.ir.memory import shape_of
+from lmcast.ir.paged import storage
+from lmcast.ir.segment import Segment, lasts, name_of
+from lmcast.ir.tensor import Tensor
+
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: Device
+    tensors: Mapping[Tensor, TensorEntry]
+    sizes: Mapping[str, int]
+
+    @property
+    def constants(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if isinstance(tensor.op, Constant)]
+
+    @property
+    def entry(self) -> DeviceEntry:
+        return DeviceEntry(
+            name=self.device.name,
+            argument=self.device.argument,
+            buffers=dict(self.sizes),
+            tensors={name_of(tensor): entry for tensor, entry in self.tensors.items()},
+        )
+
+    def write(self, descriptor: int, constant: Tensor) -> str:
+        """Pack one into an open file, and give a digest of its bytes."""
+        entry, digest, done = self.tensors[constant], xxhash.xxh3_128(), 0
+        for piece in self._packed(constant):
+            data = piece if isinstance(piece, bytes) else np.ascontiguousarray(piece).tobytes()
+            if done + len(data) > entry.size:
+                raise DeviceError(
+                    f"the device {self.device.name} packs {name_of(constant)} into more than "
+                    f"the {entry.size:,} bytes of its size"
+                )
+            write_at(descriptor, data, entry.offset + done)
+            digest.update(data)
+            done += len(data)
+        return digest.hexdigest()
+
+    def _packed(self, constant: Tensor) -> Iterable[Array | bytes]:
+        with blaming(self.device.name, f"pack {name_of(constant)}"):
+            yield from self.device.pack(constant)
+
+
+def lay_out(device: Device, regions: Iterable[Region], segments: Iterable[Segment]) -> Layout:
+    tensors, sizes = dict[Tensor, TensorEntry](), {"weights": 0, "state": 0}
+    leaves = dict.fromkeys(storage(x) for region in regions for x in region.inputs if lasts(x))
+    with blaming(device.name, "plan its memory"):
+        for leaf in leaves:
+            assert isinstance(leaf.op, Leaf)
+            buffer, size = leaf.op.buffer, int(device.size(leaf))
+            tensors[leaf] = TensorEntry(
+                buffer=buffer,
+                offset=sizes[buffer],
+                size=size,
+                shape=shape_of(leaf),
+                format=leaf.format.name,
+            )
+            sizes[buffer] += size + -size % _ALIGNMENT
+        sizes["scratch"] = max(map(device.scratch, segments), default=0)
+    return Layout(device, tensors, sizes)

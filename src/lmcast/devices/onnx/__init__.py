@@ -1,0 +1,61 @@
+"""ONNX Runtime, and through its providers CUDA, Core ML, QNN, Vitis AI and others.
+
+The argument is a provider, and then perhaps its options: `QNN,backend_path=libQnnHtp.so`.
+"""
+
+import math
+from collections.abc import Iterable
+
+from lmcast.devices.onnx import weights
+from lmcast.devices.protocol import Context, Device, Files, Runtime
+from lmcast.devices.work import Speeds
+from lmcast.errors import needing_extra
+from lmcast.formats import I8, Array, Paged
+from lmcast.ir.memory import shape_of
+from lmcast.ir.segment import Segment
+from lmcast.ir.tensor import Tensor
+
+
+class Onnx(Device):
+    stages = ("source",)
+
+    def __init__(self, argument: str = "") -> None:
+        super().__init__(argument)
+        if argument.lower().removesuffix("executionprovider") in ("", "cpu"):
+            self.speeds = Speeds(bytes=17e9, macs=70e9, link=10e9, call=50e-6)
+        else:
+            self.tolerance = 5e-3  # most providers compute in float16, or in TF32
+
+    def hardware(self) -> str:
+        from lmcast.devices.onnx.runtime import Provider
+
+        return str(Provider.find(self.argument))
+
+    def refusal(self, op: Tensor) -> str | None:
+        if any(isinstance(x.format, Paged) and x.format.element == I8 for x in op.inputs):
+            return "its cache is int8"
+        return None
+
+    def pack(self, constant: Tensor) -> Iterable[Array]:
+        return weights.pack(constant)
+
+    def size(self, leaf: Tensor) -> int:
+        if isinstance(leaf.format, Paged):
+            return leaf.format.element.row_bytes(math.prod(shape_of(leaf)))
+        return sum(part.size for part in weights.parts(leaf))
+
+    def compile(self, segment: Segment) -> Files:
+        with needing_extra("onnx", "onnx onnxruntime", "the device onnx"):
+            from lmcast.devices.onnx.pools import program_files
+
+        return program_files(segment)
+
+    def stage(self, segment: Segment, name: str) -> Files:
+        return {
+            name: data for name, data in self.compile(segment).items() if name.endswith(".onnx")
+        }
+
+    def open(self, context: Context) -> Runtime:
+        from lmcast.devices.onnx.runtime import OnnxRuntime, Provider
+
+        return OnnxRuntime(Provider.find(self.argument), context)

@@ -1,0 +1,106 @@
+"""Collects an ONNX graph's nodes, inputs, outputs and constants."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from lmcast.devices.onnx.weights import parts
+from lmcast.formats import Array
+from lmcast.ir.segment import name_of
+from lmcast.ir.tensor import Tensor
+from lmcast.version import __version__
+
+MICROSOFT = "com.microsoft"
+
+# A value's name, or a constant: a float is float32, and integers are int64.
+Operand: TypeAlias = "str | float | Sequence[int] | Array"
+Shape: TypeAlias = Sequence[int | str]
+
+
+class Builder:
+    """A weight is external. Its `location` is its constant's name, until `locate` sets it."""
+
+    def __init__(self) -> None:
+        self.scope = "main"  # begins the names of the next nodes
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: dict[str, onnx.ValueInfoProto] = {}
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._renamed: dict[str, str] = {}
+        self._constants: dict[object, TensorProto] = {}
+
+    def __call__(self, kind: str, *operands: Operand, **attributes: Any) -> str:
+        return self.several(1, kind, *operands, **attributes)[0]
+
+    def several(self, count: int, kind: str, *operands: Operand, **attributes: Any) -> list[str]:
+        name = f"{self.scope}.{len(self._nodes)}"
+        results = [f"{name}:{index}" for index in range(count)]
+        inputs = [each if isinstance(each, str) else self._literal(each) for each in operands]
+        self._nodes.append(helper.make_node(kind, inputs, results, name, **attributes))
+        return results
+
+    def cast(self, value: str, dtype: Any) -> str:
+        return self("Cast", value, to=_type(dtype))
+
+    def input(self, name: str, dtype: Any, shape: Shape) -> str:
+        self._inputs[name] = helper.make_tensor_value_info(name, _type(dtype), shape)
+        return name
+
+    def output(self, name: str, value: str, dtype: Any, shape: Shape) -> None:
+        """The value itself gets the name, so that it is computed in the caller's memory."""
+        self._renamed[value] = name
+        self._outputs.append(helper.make_tensor_value_info(name, _type(dtype), shape))
+
+    def weights(self, constant: Tensor) -> list[str]:
+        """The names of its parts."""
+        names, offset = [], 0
+        for part in parts(constant):
+            names.append(name := f"{name_of(constant)}.{part.name}")
+            tensor = TensorProto(name=name, data_type=_type(part.dtype), dims=part.shape)
+            tensor.data_location = TensorProto.EXTERNAL
+            place = {"location": name_of(constant), "offset": offset, "length": part.length}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            self._constants[name], offset = tensor, offset + part.size
+        return names
+
+    def model(self, name: str) -> onnx.ModelProto:
+        """Without what no output needs."""
+        needed, nodes = {output.name for output in self._outputs}, []
+        for node in reversed(self._nodes):
+            for names in (node.input, node.output):
+                names[:] = [self._renamed.get(each, each) for each in names]
+            if needed.intersection(node.output):
+                needed.update(node.input)
+                nodes.append(node)
+        inputs = [value for name, value in self._inputs.items() if name in needed]
+        constants = [tensor for tensor in self._constants.values() if tensor.name in needed]
+        graph = helper.make_graph(nodes[::-1], name, inputs, self._outputs, constants)
+        versions = {"": 21} | {node.domain: 1 for node in nodes if node.domain}
+        return helper.make_model(
+            graph,
+            opset_imports=[helper.make_opsetid(*each) for each in versions.items()],
+            ir_version=10,
+            producer_name="lmcast",
+            producer_version=__version__,
+        )
+
+    def _literal(self, value: "float | Sequence[int] | Array") -> str:
+        array = np.asarray(value, np.float32 if isinstance(value, float) else None)
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._constants:
+            self._constants[key] = numpy_helper.from_array(array, f"c{len(self._constants)}")
+        return self._constants[key].name
+
+
+def locate(model: onnx.ModelProto, file: str, offsets: Mapping[str, int]) -> None:
+    """Say in which file the weights are, and where each constant starts in it."""
+    for tensor in model.graph.initializer:
+        if tensor.external_data:
+            location, offset, _ = tensor.external_data
+            offset.value, location.value = str(int(offset.value) + offsets[location.value]), file
+
+
+def _type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -1,0 +1,101 @@
+"""Segments for the device. State is an input and an output, which are bound to the same memory."""
+
+import json
+from dataclasses import asdict
+from typing import Literal
+
+from lmcast.devices.onnx.addresses import SPARE_CELLS, Addressing
+from lmcast.devices.onnx.builder import Shape
+from lmcast.devices.onnx.translator import Translator
+from lmcast.devices.protocol import Files
+from lmcast.formats import Paged
+from lmcast.ir.ops import Select
+from lmcast.ir.paged import reach, storage
+from lmcast.ir.segment import Segment, lasts, name_of
+from lmcast.ir.tensor import Tensor
+
+
+class Pools(Translator):
+    """State that lasts only for the step is just the step's own rows."""
+
+    def __init__(self, segment: Segment) -> None:
+        super().__init__(segment)
+        self.addressings: dict[Addressing, tuple[str, str]] = {}  # each one's name and axis
+
+    def write(self, tensor: Tensor, x: str) -> str:
+        rows = self.stored(tensor, x)
+        if not lasts(tensor):
+            return rows
+        cells = self.b.input(
+            f"{self.addressing('write', tensor)}.cells", "i8", [self.rows(tensor), 1]
+        )
+        pool = self.b("ScatterND", self.pool(tensor.inputs[0]), cells, rows)
+        self.b.output(f"{name_of(storage(tensor))}.written", pool, *_pool_type(tensor))
+        return pool
+
+    def attend(self, tensor: Tensor, q: str) -> str:
+        caches, rows = tensor.inputs[1:3], self.rows(tensor)
+        if lasts(caches[0]):
+            name = self.addressing("attention", tensor)
+            length = self.segment.length or f"{name}.length"
+            keys, values = (self.seen(cache, name, length) for cache in caches)
+        else:
+            name, length = self.addressing("own rows", tensor), rows
+            keys, values = (self.values[cache] for cache in caches)
+        return self.dense(
+            tensor, q, keys, values, self.b.input(f"{name}.mask", "f4", [rows, length])
+        )
+
+    def seen(self, cache: Tensor, addressing: str, length: int | str) -> str:
+        """The cells that attention reads."""
+        cells = self.b.input(f"{addressing}.cells", "i8", [length])
+        return self.b("Gather", self.pool(cache), cells)
+
+    def history(self, tensor: Tensor) -> list[str]:
+        b, name, taps = self.b, self.addressing("history", tensor), len(tensor.inputs) - 4
+        cells = b.input(f"{name}.cells", "i8", [self.rows(tensor), taps])
+        every = b(
+            "Reshape", b("Gather", self.pool(tensor.inputs[0]), cells), [-1, taps * tensor.width]
+        )
+        return b.several(taps, "Split", every, [tensor.width] * taps, axis=1)
+
+    def pool(self, cache: Tensor) -> str:
+        return self.values[cache] or self.b.input(name_of(cache), *_pool_type(cache))
+
+    def rows(self, op: Tensor) -> int | str:
+        return self.shape(op.inputs[-2])[0]
+
+    def addressing(
+        self, kind: Literal["write", "history", "attention", "own rows"], op: Tensor
+    ) -> str:
+        cache = next(x for x in op.inputs if isinstance(x.format, Paged))
+        columns = op.inputs[3:] if kind in ("attention", "own rows") else op.inputs[-3:]
+        columns = (cache.inputs[2], *columns) if kind == "own rows" else columns
+        cells, length = cache.dim(2), self.segment.length
+        own = Addressing(
+            kind, tuple(map(_path, columns)), cells, cache.dim(0) * cells, reach(op), length
+        )
+        entry = f"{kind.replace(' ', '_')}{len(self.addressings)}", str(op.inputs[-2].rows)
+        return self.addressings.setdefault(own, entry)[0]
+
+
+def _path(column: Tensor) -> tuple[str, ...]:
+    if column.op == Select():
+        return *_path(column.inputs[0]), name_of(column.inputs[1])
+    return (name_of(column),)
+
+
+def _pool_type(cache: Tensor) -> tuple[object, Shape]:
+    assert isinstance(cache.format, Paged)
+    blocks, heads, cells, size = map(cache.dim, range(4))
+    return cache.format.element.dtype, [blocks * cells + SPARE_CELLS, heads, size]
+
+
+def program_files(segment: Segment) -> Files:
+    model = (pools := Pools(segment)).model()
+    content = {
+        "capacity": asdict(segment.capacity) if segment.is_static else None,
+        "axes": {n: str(t.rows) for n, t in (segment.inputs | segment.outputs).items() if t.rows},
+        "addressings": [[*entry, asdict(each)] for each, entry in pools.addressings.items()],
+    }
+    return {"model.onnx": model.SerializeToString(), "inputs.json": json.dumps(content).encode()}

@@ -1,0 +1,177 @@
+"""Runs each segment in a session of ONNX Runtime. The state stays in the provider's memory."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from lmcast.devices.onnx.addresses import SPARE_CELLS, Addressing, padded
+from lmcast.devices.protocol import Call, Context, Files, Program, Runtime
+from lmcast.devices.trace import Event, Trace
+from lmcast.errors import DeviceError, needing_extra
+from lmcast.formats import Array
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+with needing_extra("onnx", "onnx onnxruntime", "the device onnx"):
+    import onnx
+    import onnxruntime as ort
+
+    from lmcast.devices.onnx.builder import locate
+
+_SUFFIX = "ExecutionProvider"
+
+# The providers whose memory Python can allocate. The others share the host's, or copy from it.
+_MEMORIES = {"CUDA": "cuda", "Tensorrt": "cuda", "CANN": "cann"}
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    options: Mapping[str, str]
+
+    @classmethod
+    def find(cls, argument: str) -> "Provider":
+        asked, *settings = (argument or "CPU").split(",")
+        there = [name.removesuffix(_SUFFIX) for name in ort.get_available_providers()]
+        for name in (n for n in there if asked.lower() in (n.lower(), (n + _SUFFIX).lower())):
+            return cls(name, dict(setting.partition("=")[::2] for setting in settings))
+        raise DeviceError(
+            f"this ONNX Runtime has no provider {asked!r:.80}; it has {', '.join(there)}. "
+            "Install a build that has it, such as onnxruntime-gpu for CUDA"
+        )
+
+    def __str__(self) -> str:
+        return f"ONNX Runtime {ort.__version__}, {self.name} provider"
+
+
+@contextlib.contextmanager
+def _minding_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as cause:
+        if re.search("Failed to allocate|bad.alloc|out of memory", str(cause)):
+            raise MemoryError(str(cause)[-200:]) from cause
+        raise
+
+
+class OnnxRuntime(Runtime):
+    def __init__(self, provider: Provider, context: Context) -> None:
+        self._provider, self._context, self._programs = provider, context, list[_Program]()
+        self._profiles = (
+            tempfile.TemporaryDirectory(prefix="lmcast-") if context.trace.is_on else None
+        )
+        self.state, memory = dict[str, Any](), _MEMORIES.get(provider.name, "cpu")
+        for name, entry in context.state.items():
+            blocks, heads, cells, size = entry.shape
+            dtype = np.float16 if entry.format.startswith("f16") else np.float32
+            zeros = np.zeros((blocks * cells + SPARE_CELLS, heads, size), dtype)
+            with _minding_memory():
+                self.state[name] = ort.OrtValue.ortvalue_from_numpy(zeros, memory, 0)
+
+    def load(self, files: Files) -> Program:
+        context, model = self._context, onnx.load_from_string(files["model.onnx"])
+        locate(model, context.file.name, {name: e.offset for name, e in context.weights.items()})
+        options, full_name = ort.SessionOptions(), self._provider.name + _SUFFIX
+        options.intra_op_num_threads, options.log_severity_level = context.threads, 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # others run between
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(context.file.parent)
+        )
+        if self._profiles:
+            options.enable_profiling = True
+            options.profile_file_prefix = f"{self._profiles.name}/{len(self._programs)}"
+        with _minding_memory():
+            providers = [(full_name, dict(self._provider.options))]
+            session = ort.InferenceSession(
+                model.SerializeToString(), options, providers, enable_fallback=False
+            )
+        if full_name not in session.get_providers():
+            raise DeviceError(f"ONNX Runtime could not start its {self._provider.name} provider")
+        self._programs.append(_Program(session, json.loads(files["inputs.json"]), self.state))
+        return self._programs[-1]
+
+    def flush(self) -> None:
+        for program in self._programs:
+            program.flush()
+
+    def close(self) -> None:
+        self._programs.clear()
+        self.state.clear()
+
+
+class _Program:
+    def __init__(self, session: Any, content: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        self._session, self._state = session, state
+        self._capacity, self._axes = content["capacity"], content["axes"]
+        self._addressings = [(n, axis, Addressing(**f)) for n, axis, f in content["addressings"]]
+        self._inputs = {each.name for each in session.get_inputs()}
+        self._written = {each.name for each in session.get_outputs()} - self._axes.keys()
+        self._runs: list[tuple[Trace, float]] = []
+
+    def __call__(self, call: Call) -> None:
+        """Not every op takes an empty tensor, so there is always a row."""
+        counts = self._capacity or {"rows": max(1, call.rows), "wanted": max(1, call.wanted)}
+        binding, arrays = self._session.io_binding(), dict(self._arrays(call, counts))
+        with _minding_memory():
+            with call.trace.transfer(sum(array.nbytes for array in arrays.values())):
+                for name, array in arrays.items():
+                    binding.bind_cpu_input(name, array)
+            for name in call.outputs:
+                binding.bind_output(name)
+            for name, own in call.state.items():
+                binding.bind_ortvalue_input(name, self._state[own])
+                if f"{name}.written" in self._written:
+                    binding.bind_ortvalue_output(f"{name}.written", self._state[own])
+            if call.trace.is_on:
+                self._runs.append((call.trace, perf_counter()))
+            self._session.run_with_iobinding(binding)
+        with call.trace.transfer(sum(array.nbytes for array in call.outputs.values())):
+            for target, found in zip(call.outputs.values(), binding.get_outputs(), strict=False):
+                target[:] = found.numpy()[: len(target)]
+
+    def _arrays(self, call: Call, counts: Mapping[str, int]) -> Iterator[tuple[str, Array]]:
+        for name in self._inputs & call.inputs.keys():
+            array = call.inputs[name]
+            yield (
+                name,
+                padded(array, counts[self._axes[name]] if name in self._axes else len(array)),
+            )
+        for name, axis, addressing in self._addressings:
+            for part, array in addressing.inputs(call.inputs, counts[axis]).items():
+                if f"{name}.{part}" in self._inputs:
+                    yield f"{name}.{part}", np.ascontiguousarray(array)
+
+    def flush(self) -> None:
+        """ONNX Runtime gives its nodes' times only at the end, each run's before that run's own."""
+        if not self._runs:
+            return
+        runs, nodes = iter(self._runs), list[dict[str, Any]]()
+        for entry in json.loads(Path(self._session.end_profiling()).read_text()):
+            if entry["name"].endswith("_kernel_time"):
+                nodes.append(entry)
+            elif entry["name"] == "model_run":
+                trace, start = next(runs)
+                for event in _op_events(nodes, start - entry["ts"] * 1e-6):
+                    trace.add(event)
+                nodes = []
+        self._runs.clear()
+
+
+def _op_events(nodes: list[dict[str, Any]], origin: float) -> Iterator[Event]:
+    """An op's nodes may lie apart, so the ops are laid end to end, in the order of their first."""
+    seconds: dict[tuple[int, ...], float] = defaultdict(float)
+    for node in nodes:
+        found = re.search(r"op(\d+)\.", node["name"])
+        seconds[(int(found[1]),) if found else ()] += node["dur"] * 1e-6
+    now = origin + nodes[0]["ts"] * 1e-6 if nodes else origin
+    for ops, length in seconds.items():
+        yield Event("op", now, now := now + length, ops=ops)

@@ -1,0 +1,62 @@
+"""OpenCL 1.2 or later, for the GPUs in edge boxes and laptops. Its argument picks one."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from lmcast.devices.protocol import Context, Device, Files, Runtime
+from lmcast.devices.slabs import slabs_of
+from lmcast.devices.work import Speeds
+from lmcast.formats import Array
+from lmcast.ir.memory import size_of
+from lmcast.ir.segment import Segment
+from lmcast.ir.tensor import Tensor
+
+if TYPE_CHECKING:
+    import pyopencl
+
+
+class OpenCl(Device):
+    """Weights and state lie just as they do on the CPU."""
+
+    stages = ("source",)
+    speeds = Speeds(bytes=60e9, macs=400e9, link=8e9, call=200e-6)  # a laptop's integrated GPU
+
+    def hardware(self) -> str:
+        found = self._found
+        return f"{found.name.strip()} ({found.platform.name}), {found.global_mem_size >> 20:,} MiB"
+
+    def refusal(self, op: Tensor) -> str | None:
+        from lmcast.devices.opencl.program import refusal
+
+        return refusal(op)
+
+    def pack(self, constant: Tensor) -> Iterable[Array]:
+        return (slab.encode() for slab in slabs_of(constant))
+
+    def size(self, leaf: Tensor) -> int:
+        return size_of(leaf)
+
+    def scratch(self, segment: Segment) -> int:
+        from lmcast.devices.opencl.program import Layout
+
+        return Layout(segment).size
+
+    def compile(self, segment: Segment) -> Files:
+        from lmcast.devices.opencl.program import program_files
+
+        return program_files(segment)
+
+    def stage(self, segment: Segment, name: str) -> Files:
+        return {name: text for name, text in self.compile(segment).items() if name.endswith(".cl")}
+
+    def open(self, context: Context) -> Runtime:
+        from lmcast.devices.opencl.runtime import OpenClRuntime
+
+        return OpenClRuntime(self._found, context)
+
+    @cached_property
+    def _found(self) -> "pyopencl.Device":
+        from lmcast.devices.opencl.runtime import find
+
+        return find(self.argument)

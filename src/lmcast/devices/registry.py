@@ -1,0 +1,59 @@
+"""Finds devices by name. One that is broken stops only those who ask for it."""
+
+import contextlib
+from collections.abc import Iterator
+from importlib.metadata import EntryPoint, entry_points
+
+from lmcast.devices.protocol import Device
+from lmcast.errors import DeviceError, LmcastError, UsageError
+
+GROUP = "lmcast.devices"
+
+_BUILT_IN = {
+    "opencl": "lmcast.devices.opencl:OpenCl",
+    "onnx": "lmcast.devices.onnx:Onnx",
+}
+
+
+def registered() -> dict[str, EntryPoint]:
+    """All but the CPU. A plug-in cannot take the name of a built-in device."""
+    own = {name: EntryPoint(name, value, GROUP) for name, value in _BUILT_IN.items()}
+    others = sorted(entry_points(group=GROUP), key=lambda point: point.name)
+    return own | {point.name: point for point in others if point.name not in (*own, "cpu")}
+
+
+def find_device(spelling: str) -> Device:
+    """From NAME or NAME:ARGUMENT."""
+    name, _, argument = spelling.partition(":")
+    if name not in (points := registered()):
+        raise UsageError(
+            f"there is no device {name!r:.80}; there are cpu, {', '.join(points)}, "
+            "and those that a plug-in installs"
+        )
+    with blaming(name, f"be imported from {points[name].module}"):
+        kind = points[name].load()
+    if not (isinstance(kind, type) and issubclass(kind, Device)):
+        raise DeviceError(f"the device {name} is {points[name].value}, which is no Device")
+    with blaming(name, "start"):
+        device = kind(argument)
+    device.name = name
+    return device
+
+
+@contextlib.contextmanager
+def blaming(name: str, task: str) -> Iterator[None]:
+    """Around a device's own code, which may fail in any way."""
+    try:
+        yield
+    except LmcastError:
+        raise
+    except MemoryError as cause:
+        raise DeviceError(
+            f"the device {name} is out of memory{f' ({cause})' if str(cause) else ''}; offload "
+            "fewer layers with -ngl, or compile with a smaller --context, --batch or --quant"
+        ) from cause
+    except (Exception, SystemExit) as cause:
+        reason = " ".join(str(cause).split())[:600]
+        raise DeviceError(
+            f"the device {name} failed to {task}: {type(cause).__name__}: {reason}"
+        ) from cause

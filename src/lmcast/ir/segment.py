@@ -1,0 +1,108 @@
+"""What a device compiles: some ops of a model, as a graph of their own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from lmcast.formats import Paged
+from lmcast.ir.graph import Graph, Region, computed
+from lmcast.ir.leaves import Constant, Input, Leaf, State, Transient
+from lmcast.ir.paged import CacheWrite, storage
+from lmcast.ir.tensor import Capacity, Mark, Tensor
+
+
+@dataclass(frozen=True)
+class Segment:
+    graph: Graph
+    capacity: Capacity  # a call never has more rows
+    is_static: bool = False  # whether it should have just those shapes, and pad what is missing
+    length: int | None = None  # if set, a call is one sequence that sees at most so many positions
+    int8_activations: bool = False  # whether quantised matmuls may round what they multiply
+
+    @cached_property
+    def ops(self) -> list[Tensor]:
+        """In an order in which they can run. Views are not among them."""
+        return computed(self.graph.tensors)
+
+    @cached_property
+    def inputs(self) -> dict[str, Tensor]:
+        return {t.op.name: t for t in self.graph.tensors if isinstance(t.op, Input)}
+
+    @cached_property
+    def outputs(self) -> dict[str, Tensor]:
+        """The graph's, but for writes to the state."""
+        return {name: t for name, t in self.graph.outputs.items() if t.rows}
+
+    @cached_property
+    def constants(self) -> dict[str, Tensor]:
+        return {t.op.name: t for t in self.graph.tensors if isinstance(t.op, Constant)}
+
+    @cached_property
+    def state(self) -> dict[str, Tensor]:
+        return {t.op.name: t for t in self.graph.tensors if isinstance(t.op, State) and lasts(t)}
+
+    def __str__(self) -> str:
+        limits = {name: value for name, value in vars(self).items() if name in _LIMITS}
+        return f"{limits}\n{self.graph}\n"
+
+
+_LIMITS = ("capacity", "is_static", "length", "int8_activations")
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A region as a graph, and the model's tensor for each of that graph's names and ops.
+
+    The names are the same for every layer, so that layers can share what is compiled.
+    """
+
+    graph: Graph
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    state: Mapping[str, str]
+    ops: list[Tensor]
+
+
+def lasts(tensor: Tensor) -> bool:
+    """Whether it is a constant, or state that outlives a step."""
+    op = storage(tensor).op
+    return isinstance(op, Constant | State) and not isinstance(op, Transient)
+
+
+def name_of(leaf: Tensor) -> str:
+    assert isinstance(leaf.op, Leaf)
+    return leaf.op.name
+
+
+def cut_out(region: Region) -> Cut:
+    """A view of a tensor from outside becomes an input of its own."""
+    made: dict[Tensor, Tensor] = {}
+    leaves: dict[object, Tensor] = {}
+    inputs: dict[str, Tensor] = {}
+    state: dict[str, str] = {}
+
+    def inner(x: Tensor) -> Tensor:
+        if x in made or isinstance(x.op, Constant):
+            return made.get(x, x)
+        if x.origin in made:
+            return inner(x.inputs[0]) if isinstance(x.op, Mark) else x.op(inner(x.inputs[0]))
+        if isinstance(x.format, Paged):
+            if (owner := storage(x)) not in leaves:
+                assert isinstance(owner.op, State)
+                name = f"state{len(state)}" if lasts(owner) else f"kept{len(leaves)}"
+                state.update({name: owner.op.name} if lasts(owner) else {})
+                leaves[owner] = replace(owner.op, name=name)()
+            return leaves[owner]
+        if (key := (x.base, x.type)) not in leaves:
+            leaves[key] = x if isinstance(x.op, Input) else Input(f"x{len(inputs)}", x.type)()
+            inputs[name_of(leaves[key])] = x
+        return leaves[key]
+
+    for tensor in region.tensors:
+        made[tensor] = tensor.op(*map(inner, tensor.inputs))
+    outputs = {f"y{index}": t for index, t in enumerate(t for t in region.outputs if t.rows)}
+    writes = (made[t] for t in region.tensors if isinstance(t.op, CacheWrite) and lasts(t))
+    written = {f"{name_of(write.inputs[0])}.written": write for write in writes}
+    graph = Graph({name: made[tensor] for name, tensor in outputs.items()} | written)
+    originals = {new: old for old, new in made.items()}
+    return Cut(graph, inputs, outputs, state, [originals[t] for t in computed(graph.tensors)])

@@ -1,0 +1,84 @@
+"""Writes a source as the GGUF files that llama.cpp runs."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from lmcast.api import checkpoint_of
+from lmcast.compiler.lowering import float_model
+from lmcast.compiler.options import Options, read_options
+from lmcast.compiler.pipeline import tuner_for
+from lmcast.compiler.weight_formats import require_rounding, warn_of_second_rounding
+from lmcast.errors import UsageError
+from lmcast.files import writing
+from lmcast.formats import Stored
+from lmcast.ir.graph import STEP, TOWER
+from lmcast.models import named_tensors, read_config, read_vision
+from lmcast.runtime.own_text import sample
+from lmcast.tools.export.gguf.metadata import text_metadata
+from lmcast.tools.export.gguf.tensors import FILE_TYPES, TextTensors, tower_tensors
+from lmcast.tools.export.gguf.tower import tower_metadata
+from lmcast.tools.export.gguf.vocabulary import vocabulary_metadata
+from lmcast.tools.export.gguf.writer import Contents, check_destination, write_files
+
+_BY_QUANT = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+
+# The other options shape a bundle.
+_OPTIONS = {"quant", "calibrate", "mmproj", "images", "jobs", "recipe"}
+
+
+def export_gguf(
+    source: str, output: Path, type: str | None, given: Mapping[str, object], show: bool
+) -> list[Path]:
+    """Gives the model's file and, if it has a tower, that of the mmproj."""
+    options = read_options(given)
+    type = _file_type(type, options)
+    checkpoint = checkpoint_of(source, options.mmproj)
+    check_destination(output, checkpoint)
+    config, vision = read_config(checkpoint), read_vision(checkpoint) if options.images else None
+    model = text_metadata(config)
+    tower = vision and tower_metadata(vision, config.hidden_size)
+    paths = [output, output.with_name(f"mmproj-{output.name}")][: 1 + bool(tower)]
+    for path in paths[1:]:
+        check_destination(path, checkpoint)
+    metadata = model.metadata | vocabulary_metadata(checkpoint, config, model.architecture)
+
+    graphs, stored = float_model(checkpoint, options).graphs, named_tensors(checkpoint)
+    assert stored is not None
+    parameters = sum(math.prod(tensor.shape) for tensor in stored.values())
+    type = type or ("Q8_0" if parameters < 1e9 else "Q4_K_M")
+    text = TextTensors(model, config, type, graphs[STEP], stored)
+    warn_of_second_rounding(graphs[STEP].constants, text.formats, "F32 holds them exactly")
+    workers = options.workers(show)
+
+    with writing(output), contextlib.ExitStack() as stack:
+        calibrated: Mapping[str, Stored] = {}
+        if options.calibrate:
+            require_rounding(graphs[STEP], text.formats)
+            tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
+            calibrated = stack.enter_context(tuner.calibrated(text.formats))
+        metadata["general.file_type"] = FILE_TYPES[type]
+        files = [Contents(model.architecture, metadata, text.tensors(calibrated))]
+        if tower:
+            kind = "F32" if type == "F32" else "F16"
+            tensors = tower_tensors(tower.projector, kind, graphs[TOWER], stored)
+            keys = tower.metadata | {"general.file_type": FILE_TYPES[kind]}
+            files.append(Contents("clip", keys, tensors))
+        write_files(dict(zip(paths, files, strict=True)), workers)
+    return paths
+
+
+def _file_type(type: str | None, options: Options) -> str | None:
+    for name in sorted(options.model_fields_set - _OPTIONS):
+        if name in ("size", "formats", "group"):
+            raise UsageError(f"a GGUF takes no {name}; choose its formats with --type")
+        warnings.warn(f"{name} is ignored, because a GGUF does not hold it", stacklevel=1)
+    if type and options.quant:
+        raise UsageError("give --type or --quant, not both")
+    if not (asked := type or options.quant):
+        return None
+    if (name := _BY_QUANT.get(asked, asked.upper())) not in FILE_TYPES:
+        raise UsageError(f"lmcast cannot write {name}; --type takes {', '.join(FILE_TYPES)}")
+    return name

@@ -1,0 +1,60 @@
+"""Writes a source as a folder for ONNX Runtime GenAI or, if it is split, as a file a piece."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from lmcast.api import checkpoint_of
+from lmcast.bundle.manifest import CPU
+from lmcast.compiler.options import Options, read_options
+from lmcast.compiler.parts import chosen_parts, open_folder
+from lmcast.compiler.pipeline import tuned
+from lmcast.compiler.planning import plan_model
+from lmcast.errors import UsageError, needing_extra
+from lmcast.files import writing
+from lmcast.models import read_vision
+from lmcast.runtime.own_text import sample
+
+with needing_extra("onnx", "onnx", "exporting to ONNX"):
+    from lmcast.tools.export.onnx.genai import GenAi, write_genai
+    from lmcast.tools.export.onnx.pieces import write_pieces
+
+_MARK = ".lmcast-export"
+
+# They place ops, or shape a bundle's memory.
+_IGNORED = {"offload", "ngl", "on_cpu", "target", "memory", "kv_tokens"}
+
+
+def export_onnx(source: str, output: Path, given: Mapping[str, object], show: bool) -> None:
+    options = _settled(read_options(given))
+    checkpoint, workers = checkpoint_of(source, options.mmproj), options.workers(show)
+    if not options.split:
+        if options.images and read_vision(checkpoint):
+            warnings.warn(
+                "only the text model is exported; --split layers has the tower", stacklevel=1
+            )
+        options = options.model_copy(update={"images": 0})
+    planned = plan_model(checkpoint, options)
+    if not options.split:
+        GenAi(planned.lowered)  # refusals come first
+    chosen_parts(planned, options.only)
+    with writing(output):
+        open_folder(output, _MARK)
+        with tuned(checkpoint, planned, options, workers, sample) as (planned, _):
+            if options.split:
+                write_pieces(planned, chosen_parts(planned, options.only), output, workers)
+            else:
+                write_genai(checkpoint, planned, output, workers)
+
+
+def _settled(options: Options) -> Options:
+    for name in sorted(options.model_fields_set & _IGNORED):
+        warnings.warn(f"{name} is ignored, because an ONNX file does not hold it", stacklevel=1)
+    if options.kv == "int8" or options.stop_after:
+        raise UsageError("an ONNX export takes neither --kv int8 nor --stop-after")
+    if options.device.partition(":")[0] not in (CPU, "onnx"):
+        raise UsageError(f"an ONNX export is for no device, and so not for {options.device}")
+    if not options.split and (options.only or options.lora):
+        raise UsageError("in an ONNX export, --only and --lora go with --split layers")
+    defaults = {name: Options.model_fields[name].default for name in _IGNORED}
+    return options.model_copy(update=defaults | {"device": "onnx", "batch": 1})

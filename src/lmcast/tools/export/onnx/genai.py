@@ -1,0 +1,166 @@
+"""A text model as ONNX Runtime GenAI runs it: on [batch, sequence], with a past and a present."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lmcast.compiler.device_files import write_weights
+from lmcast.compiler.lowering import Lowered
+from lmcast.compiler.planning import Planned
+from lmcast.compiler.progress import Workers
+from lmcast.devices.onnx.builder import MICROSOFT, locate
+from lmcast.devices.onnx.translator import Translator
+from lmcast.errors import UsageError
+from lmcast.ir.graph import STEP
+from lmcast.ir.leaves import Input, Regimes
+from lmcast.ir.ops import Choose, Select
+from lmcast.ir.paged import Attention, Convolve
+from lmcast.ir.segment import Segment
+from lmcast.ir.tensor import Capacity, Tensor
+from lmcast.sources import Checkpoint
+from lmcast.text.tokenizer import Tokenizer
+
+_MODEL, _WEIGHTS = "model.onnx", "model.onnx.data"
+_INPUTS = {"tokens": "input_ids", "positions": "position_ids"}
+_PAST, _PRESENT = "past_key_values.%d.{}", "present.%d.{}"
+
+# `GroupQueryAttention` takes heads of a multiple of this, so others are padded with zeros.
+_HEAD_UNIT = 8
+
+
+def _every_row(tensor: Tensor, inputs: tuple[Tensor, ...]) -> Tensor | None:
+    """All rows get logits, and all come as tokens."""
+    if tensor.op == Select():
+        return inputs[0]
+    is_first = tensor.op == Choose() and isinstance(inputs[-1].op, Input)
+    return inputs[1] if is_first else None
+
+
+class GenAi(Translator):
+    def __init__(self, lowered: Lowered) -> None:
+        graph, rounds = (
+            lowered.graphs[STEP].rewrite(_every_row),
+            lowered.settings.activations == "int8",
+        )
+        super().__init__(Segment(graph, Capacity(1, 1), int8_activations=rounds))
+        self.layers = [op for op in self.segment.ops if isinstance(op.op, Attention)]
+        for op in (tensor.op for tensor in graph.tensors if isinstance(tensor.op, Regimes)):
+            raise UsageError(
+                f"this model's RoPE changes past {op.length} tokens, which the export does not "
+                f"follow; give --context {op.length}, or --split layers"
+            )
+        kinds = {(op.shape[1:], op.inputs[1].dim(1)) for op in self.layers}
+        has_own = len({op.inputs[1] for op in self.layers}) == len(self.layers)
+        if len(kinds) != 1 or not has_own or any(isinstance(t.op, Convolve) for t in graph.tensors):
+            raise UsageError(
+                "a GenAI folder is written only for models whose layers each attend to a cache of "
+                "their own, all of one shape; export this one with --split layers"
+            )
+        self.heads, self.kv_heads = self.layers[0].dim(1), self.layers[0].inputs[1].dim(1)
+        self.size = self.layers[0].dim(2) + -self.layers[0].dim(2) % _HEAD_UNIT
+
+        b = self.b
+        mask = b.input("attention_mask", "i8", ["batch", "total"])
+        self._outer = b("Shape", b.input("input_ids", "i8", ["batch", "sequence"]))
+        self._lasts = b.cast(b("Sub", b("ReduceSum", mask, [1], keepdims=0), [1]), "i4")
+        self._total = b.cast(b("Squeeze", b("Shape", mask, start=1)), "i4")
+
+    def input(self, name: str, tensor: Tensor) -> str:
+        if name not in _INPUTS:
+            return ""
+        return self.b("Reshape", self.b.input(_INPUTS[name], "i8", ["batch", "sequence"]), [-1])
+
+    def output(self, name: str, tensor: Tensor) -> None:
+        shape = "batch", "sequence", tensor.width
+        self.b.output(name, self._batched(self.values[tensor]), "f4", shape)
+
+    def write(self, tensor: Tensor, x: str) -> str:
+        return x
+
+    def history(self, tensor: Tensor) -> list[str]:
+        raise AssertionError("convolutions are refused")
+
+    def attend(self, tensor: Tensor, q: str) -> str:
+        assert isinstance(tensor.op, Attention)
+        b, index, short = self.b, self.layers.index(tensor), self.size - tensor.dim(2)
+        rows = q, *(self.values[cache] for cache in tensor.inputs[1:3])
+        rows = tuple(b("Pad", x, [0, 0, 0, 0, 0, short]) if short else x for x in rows)
+        pasts = (
+            b.input(_PAST.format(part) % index, "f4", ["batch", self.kv_heads, "past", self.size])
+            for part in ("key", "value")
+        )
+        result, *presents = b.several(
+            3,
+            "GroupQueryAttention",
+            *map(self._batched, rows),
+            *pasts,
+            self._lasts,
+            self._total,
+            domain=MICROSOFT,
+            num_heads=self.heads,
+            kv_num_heads=self.kv_heads,
+            scale=float(tensor.op.scale),
+            local_window_size=tensor.op.window or -1,
+        )
+        for part, present in zip(("key", "value"), presents, strict=True):
+            shape = "batch", self.kv_heads, "total", self.size
+            b.output(_PRESENT.format(part) % index, present, "f4", shape)
+        result = b("Reshape", result, [-1, self.heads, self.size])
+        return self.columns(result, 0, tensor.dim(2)) if short else result
+
+    def _batched(self, rows: str) -> str:
+        return self.b("Reshape", rows, self.b("Concat", self._outer, [-1], axis=0))
+
+
+def write_genai(checkpoint: Checkpoint, planned: Planned, folder: Path, workers: Workers) -> None:
+    assert planned.layout
+    model = (translator := GenAi(planned.lowered)).model(checkpoint.config["model_type"])
+    write_weights(planned.layout, folder / _WEIGHTS, workers)
+    locate(model, _WEIGHTS, {name: e.offset for name, e in planned.layout.entry.tensors.items()})
+    (folder / _MODEL).write_bytes(model.SerializeToString())
+    texts = _tokenizer_files(checkpoint.tokenizer) if checkpoint.tokenizer else {}
+    texts["genai_config.json"] = json.dumps(_config(checkpoint, planned, translator), indent=2)
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def _config(checkpoint: Checkpoint, planned: Planned, model: GenAi) -> dict[str, Any]:
+    """To GenAI every such graph is a Llama, since all that sets families apart is in the graph."""
+    ends, context = list(checkpoint.end_tokens) or [0], planned.lowered.settings.context
+    parts = "key", "value"
+    decoder = {
+        "filename": _MODEL,
+        "session_options": {"provider_options": []},
+        "head_size": model.size,
+        "hidden_size": planned.plan.graphs[STEP].marks["embedding"].width,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "num_hidden_layers": len(model.layers),
+        "inputs": {name: name for name in (*_INPUTS.values(), "attention_mask")}
+        | {f"past_{part}_names": _PAST.format(part) for part in parts},
+        "outputs": {"logits": "logits"} | {f"present_{p}_names": _PRESENT.format(p) for p in parts},
+    }
+    tokens = {
+        "eos_token_id": ends,
+        "pad_token_id": ends[0],
+        "vocab_size": planned.plan.logits.width,
+    }
+    return {
+        "model": {"type": "llama", "context_length": context, **tokens, "decoder": decoder},
+        "search": {"do_sample": False, "max_length": context, "past_present_share_buffer": True},
+    }
+
+
+def _tokenizer_files(tokenizer: Tokenizer) -> dict[str, str]:
+    """GenAI chooses its tokenizer by class: one works on bytes, and the other as SentencePiece."""
+    is_bytes = "ByteLevel" in json.dumps(json.loads(tokenizer.definition).get("decoder"))
+    config: dict[str, Any] = {
+        "tokenizer_class": "GPT2Tokenizer" if is_bytes else "LlamaTokenizer",
+        "add_bos_token": tokenizer.encode("", True) != [],
+        **tokenizer.special_tokens,
+        **({"chat_template": tokenizer.template.source} if tokenizer.template else {}),
+    }
+    return {
+        "tokenizer.json": tokenizer.definition,
+        "tokenizer_config.json": json.dumps(config, indent=2),
+    }
