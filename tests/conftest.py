@@ -2,12 +2,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import lmcast
+from lmcast.devices.registry import find_device
 from tests.checkpoints import write_llama
 from tests.families import write_family
 from tests.vision import VISION, write_vision
@@ -30,6 +33,8 @@ def private_cache(tmp_path_factory):
         folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
         patch.setenv("LMCAST_CACHE", str(folder))
         patch.setenv("ZIG_GLOBAL_CACHE_DIR", str(folder / "zig"))
+        patch.setenv("POCL_CACHE_DIR", str(folder / "pocl"))
+        patch.setenv("PYOPENCL_NO_CACHE", "1")
         patch.delenv("CC", raising=False)
         yield folder
 
@@ -106,3 +111,33 @@ def cli():
         )
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plugins(tmp_path_factory):
+    """The example and the devices of `tests.plugins`, as if they were installed."""
+    root, site = Path(__file__).parents[1], tmp_path_factory.mktemp("site")
+    example = root / "examples" / "toy-device"
+    points = tomllib.loads((example / "pyproject.toml").read_text())["project"]["entry-points"]
+    own = {
+        n.lower(): f"tests.plugins:{n}" for n in ("Some", "Wrong", "Blind", "Failing", "Counted")
+    }
+    named = points["lmcast.devices"] | own | {"broken": "a_missing_sdk:Device"}
+    (folder := site / "devices-1.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: devices\nVersion: 1\n")
+    lines = (f"{name} = {value}\n" for name, value in named.items())
+    (folder / "entry_points.txt").write_text("[lmcast.devices]\n" + "".join(lines))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, [site, example, root])), os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    try:
+        find_device("opencl").hardware()
+    except lmcast.LmcastError as error:
+        assert "CI" not in os.environ, error
+        pytest.skip(str(error))
+    return "opencl"

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnxruntime_genai as og
 import openai
 import pydantic
 import pytest
@@ -12,6 +13,7 @@ import lmcast
 from benchmarks.checkpoints import SMOL_135M, checkpoint
 from benchmarks.gguf_writer import write_gguf
 from lmcast.sources import open_source
+from lmcast.tools.export.onnx import export_onnx
 from tests.checkpoints import reference_logits, relative_error
 from tests.serving import serving
 
@@ -45,6 +47,23 @@ def test_int4_answers_and_verifies(cli, tmp_path):
     report = json.loads(cli("verify", tmp_path, "--json").stdout)
     assert report["passed"]
     assert 0.01 < report["kl"] < 0.2
+
+
+def test_int4_says_paris_on_opencl(opencl, tmp_path):
+    model = lmcast.load(lmcast.compile(SMOLLM2, tmp_path, quant="int4", device=opencl, batch=1))
+    assert "Paris" in model.generate([{"role": "user", "content": QUESTION}], max_tokens=9).text
+
+
+def test_genai_says_paris_from_an_export(tmp_path):
+    export_onnx(SMOLLM2, tmp_path, {}, False)
+    tokenizer = og.Tokenizer(model := og.Model(str(tmp_path)))
+    text = tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": QUESTION}]))
+    (generator := og.Generator(model, og.GeneratorParams(model))).append_tokens(
+        tokenizer.encode(text)
+    )
+    for _ in range(7):
+        generator.generate_next_token()
+    assert "Paris" in tokenizer.decode(generator.get_sequence(0))
 
 
 def test_a_gguf_from_another_writer_has_the_same_tokens_and_weights(tmp_path):

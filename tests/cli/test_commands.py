@@ -53,16 +53,14 @@ def test_a_chat_keeps_its_cache_survives_a_bad_turn_and_says_what_it_drops(cli, 
     assert all(text in result.stderr for text in ("cached", "too long", "dropped the oldest turn"))
 
 
-def test_the_profile_lists_each_kernel_for_both_phases(cli, compiled):
-    report = cli("run", compiled(), "-p", "hi", *FIXED, "--profile").stderr
-    assert report.count("GB/s  GMAC/s") == 2
-    head = next(
-        line
-        for line in report.partition("in kernels\n")[2].splitlines()
-        if line.endswith("  matmul")
-    )
+def test_the_profile_lists_each_kernel_for_both_phases(cli, compiled, tmp_path):
+    report = cli("run", compiled(), "-p", "hi", *FIXED, "--trace", tmp_path / "t.json").stderr
+    assert report.count("GB/s  GMAC/s") == 2 and "cpu busy" in report
+    head = next(line for line in report.splitlines() if " matmul (" in line)
     _, _, launches, bandwidth, rate, *_ = head.split()
     assert launches == "1" and float(bandwidth) >= 0 and float(rate) >= 0
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert {"load", "step_1", "matmul"} <= {event["name"] for event in events}
 
 
 def test_bench_reports_both_speeds(cli, compiled):

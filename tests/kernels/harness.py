@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,8 @@ def guarded(size):
 
 def build(codes, table):
     units = [kernel_unit(code, table) for code in codes]
+    if table.name.endswith("emulated"):  # inlining each instruction's meaning takes minutes
+        units = [replace(u, flags=(*u.flags, "-O0", "-Dalways_inline=noinline")) for u in units]
     return find_toolchain(table.machine).build(units, Workers(2))
 
 

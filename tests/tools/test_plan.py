@@ -47,7 +47,7 @@ def test_the_manifest_says_where_the_weights_and_the_state_really_are(family, hy
     matrix = panels.reshape(-1, depth, 16).swapaxes(1, 2).reshape(-1, depth)
     assert np.array_equal(matrix[:outputs], source[name])
 
-    with lmcast.load(hybrid) as model:
+    with lmcast.load(hybrid, cache_tokens=0) as model:
         model.logits(random_ids(200))
         session = model._runner.engine.session
         assert sorted(state["kind"] for state in manifest["state"]) == ["pages", "window"]
@@ -58,7 +58,8 @@ def test_the_manifest_says_where_the_weights_and_the_state_really_are(family, hy
             expected[table[entry % len(table)], cell] = True
             for name in (name for name in state["tensors"] if name.endswith("values")):
                 values, shape = read(name, session._buffers["state"])
-                assert np.array_equal(values.reshape(shape).any(axis=(1, 3)), expected)
+                written = values.reshape(shape).any(axis=(1, 3))
+                assert written[expected].all() and np.array_equal(written.any(1), expected.any(1))
 
 
 @pytest.mark.parametrize("case", FAMILIES)

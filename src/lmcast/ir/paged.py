@@ -65,14 +65,15 @@ class Attention(Op):
     def evaluate(self, inputs: list[Array]) -> Array:
         q, keys, values, *firsts, positions, slots, tables = inputs
         _, heads, _, size = values.shape
-        result = np.zeros_like(q)
+        result, seen = np.zeros_like(q), None
         for row, (position, slot) in enumerate(zip(positions, slots, strict=True)):
             first = max(0, position + 1 - self.window) if self.window else 0
             first = max(first, firsts[0][row]) if firsts else first
             if first > position:
                 continue
-            block, cell = _locate(values, np.arange(first, position + 1), slot, tables)
-            k, v = keys[block, :, cell], values[block, :, cell]
+            if seen != (slot, first, position):  # in a tower, all rows see the same
+                block, cell = _locate(values, np.arange(first, position + 1), slot, tables)
+                seen, k, v = (slot, first, position), keys[block, :, cell], values[block, :, cell]
             scores = q[row].reshape(heads, -1, size) @ k.transpose(1, 2, 0) * self.scale
             weights = np.exp(scores - scores.max(axis=2, keepdims=True))
             weights /= weights.sum(axis=2, keepdims=True)

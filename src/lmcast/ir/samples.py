@@ -1,15 +1,17 @@
 """Random but valid inputs, with which to compare a kernel or a device and the interpreter."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from lmcast.formats import Array, Paged
 from lmcast.ir.graph import Graph, Region, computed
+from lmcast.ir.interpreter import empty_state
 from lmcast.ir.leaves import Constant, Input, Transient
 from lmcast.ir.memory import shape_of
 from lmcast.ir.ops import Adapt, Angles, Choose, Embed, Gather
 from lmcast.ir.paged import Attention, reach, storage
+from lmcast.ir.segment import name_of
 from lmcast.ir.tensor import Capacity, Tensor
 
 # Sequences run at most this far past a window: several blocks and spans, and still quick to
@@ -21,7 +23,7 @@ _WIDEST = 2048
 def sample_inputs(region: Region, rows: int, random: np.random.Generator) -> dict[Tensor, Array]:
     """A value for each input that is not a constant."""
     values: dict[Tensor, Array] = {}
-    if paged := [t for t in region.tensors if any(isinstance(x.format, Paged) for x in t.inputs)]:
+    if paged := [t for t in region.tensors if _caches(t)]:
         values |= _sequences(paged, rows, random)
     values = _indices(region.tensors, Capacity(rows, rows), random) | values
     for x in region.inputs:
@@ -38,11 +40,12 @@ def sample_step(
     counts, ops = Capacity(sum(lengths), wanted), computed(graph.tensors)
     values = _indices(ops, counts, random)
     own = np.concatenate([run for _, run in runs], dtype=np.int32)
-    for op in (op for op in ops if any(isinstance(x.format, Paged) for x in op.inputs)):
+    for op in (op for op in ops if _caches(op)):
         *_, positions, slots, tables = op.inputs
-        values[positions], count = own, tables.dim(0) * tables.width
+        values[positions] = own
         values[slots] = np.repeat([slot for slot, _ in runs], lengths).astype(np.int32)
-        values[tables] = np.arange(count, dtype=np.int32)[::-1].reshape(-1, tables.dim(0)).T.copy()
+        entries = np.arange(tables.dim(0) * tables.width, dtype=np.int32).reshape(-1, tables.dim(0))
+        values[tables] = ~entries.T.copy() % _caches(op)[0].dim(0)  # from the last block down
         if isinstance(op.op, Attention):
             if isinstance(storage(op.inputs[1]).op, Transient):
                 values[positions] = np.full_like(own, own.max())
@@ -52,6 +55,24 @@ def sample_step(
     return {
         n: values[t] if t in values else _floats(t, counts.of(t), random) for n, t in inputs.items()
     }
+
+
+def sample_state(
+    graph: Graph, inputs: Mapping[str, Array], random: np.random.Generator
+) -> dict[str, Array]:
+    """Random in each block that a step's rows may reach, and else zero, which takes no memory."""
+    state = empty_state(graph)
+    for op in computed(graph.tensors):
+        for cache in _caches(op):
+            positions, slots, tables = (inputs[name_of(x)] for x in op.inputs[-3:])
+            blocks = np.unique(tables[slots, : positions.max() // cache.dim(2) + 1])
+            drawn = random.standard_normal((len(blocks), *shape_of(cache)[1:]), np.float32)
+            state[name_of(storage(cache))][blocks] = cache.format.round(drawn)
+    return state
+
+
+def _caches(op: Tensor) -> list[Tensor]:
+    return [x for x in op.inputs if isinstance(x.format, Paged)]
 
 
 def _floats(x: Tensor, rows: int, random: np.random.Generator) -> Array:
@@ -90,7 +111,7 @@ def _indices(
 
 def _sequences(paged: list[Tensor], rows: int, random: np.random.Generator) -> dict[Tensor, Array]:
     """Runs of rows from a few sequences, on shuffled blocks. Cells that no row reads hold NaN."""
-    caches = dict.fromkeys(x for t in paged for x in t.inputs if isinstance(x.format, Paged))
+    caches = dict.fromkeys(x for t in paged for x in _caches(t))
     *_, positions, slots, tables = paged[0].inputs
     cells, back = next(iter(caches)).dim(2), reach(paged[0])
     capacity = tables.width * cells

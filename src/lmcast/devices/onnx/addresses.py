@@ -1,6 +1,6 @@
 """What the host works out for a step, so that a graph needs no block tables.
 
-State is a pool of [cells, heads, size]. It ends with two more cells: one that padded rows write
+State is a pool of [cells × heads, size]. It ends with two more cells: one that padded rows write
 to, and one that stays zero.
 """
 

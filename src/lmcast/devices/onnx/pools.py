@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict
 from typing import Literal
 
+import numpy as np
+
 from lmcast.devices.onnx.addresses import SPARE_CELLS, Addressing
 from lmcast.devices.onnx.builder import Shape
 from lmcast.devices.onnx.translator import Translator
@@ -29,7 +31,8 @@ class Pools(Translator):
         cells = self.b.input(
             f"{self.addressing('write', tensor)}.cells", "i8", [self.rows(tensor), 1]
         )
-        pool = self.b("ScatterND", self.pool(tensor.inputs[0]), cells, rows)
+        places = self._places(tensor, self.b("Unsqueeze", cells, [2]), (-1, 1))
+        pool = self.b("ScatterND", self.pool(tensor.inputs[0]), places, rows)
         self.b.output(f"{name_of(storage(tensor))}.written", pool, *_pool_type(tensor))
         return pool
 
@@ -41,7 +44,7 @@ class Pools(Translator):
             keys, values = (self.seen(cache, name, length) for cache in caches)
         else:
             name, length = self.addressing("own rows", tensor), rows
-            keys, values = (self.values[cache] for cache in caches)
+            keys, values = (self.by_head(self.values[cache]) for cache in caches)
         return self.dense(
             tensor, q, keys, values, self.b.input(f"{name}.mask", "f4", [rows, length])
         )
@@ -49,15 +52,24 @@ class Pools(Translator):
     def seen(self, cache: Tensor, addressing: str, length: int | str) -> str:
         """The cells that attention reads."""
         cells = self.b.input(f"{addressing}.cells", "i8", [length])
-        return self.b("Gather", self.pool(cache), cells)
+        return self.b("Gather", self.pool(cache), self._places(cache, cells, (-1, 1)))
 
     def history(self, tensor: Tensor) -> list[str]:
         b, name, taps = self.b, self.addressing("history", tensor), len(tensor.inputs) - 4
         cells = b.input(f"{name}.cells", "i8", [self.rows(tensor), taps])
+        cells = self._places(tensor.inputs[0], b("Unsqueeze", cells, [2]), (-1,))
         every = b(
             "Reshape", b("Gather", self.pool(tensor.inputs[0]), cells), [-1, taps * tensor.width]
         )
         return b.several(taps, "Split", every, [tensor.width] * taps, axis=1)
+
+    def by_head(self, rows: str) -> str:
+        return self.b("Transpose", rows, perm=[1, 0, 2])
+
+    def _places(self, cache: Tensor, cells: str, shape: tuple[int, ...]) -> str:
+        """The pool's rows for every head of some cells. The heads are broadcast from a `shape`."""
+        heads = cache.dim(1)
+        return self.b("Add", self.b("Mul", cells, [heads]), np.arange(heads).reshape(shape))
 
     def pool(self, cache: Tensor) -> str:
         return self.values[cache] or self.b.input(name_of(cache), *_pool_type(cache))
@@ -88,7 +100,7 @@ def _path(column: Tensor) -> tuple[str, ...]:
 def _pool_type(cache: Tensor) -> tuple[object, Shape]:
     assert isinstance(cache.format, Paged)
     blocks, heads, cells, size = map(cache.dim, range(4))
-    return cache.format.element.dtype, [blocks * cells + SPARE_CELLS, heads, size]
+    return cache.format.element.dtype, [(blocks * cells + SPARE_CELLS) * heads, size]
 
 
 def program_files(segment: Segment) -> Files:

@@ -73,7 +73,7 @@ class OnnxRuntime(Runtime):
         for name, entry in context.state.items():
             blocks, heads, cells, size = entry.shape
             dtype = np.float16 if entry.format.startswith("f16") else np.float32
-            zeros = np.zeros((blocks * cells + SPARE_CELLS, heads, size), dtype)
+            zeros = np.zeros(((blocks * cells + SPARE_CELLS) * heads, size), dtype)
             with _minding_memory():
                 self.state[name] = ort.OrtValue.ortvalue_from_numpy(zeros, memory, 0)
 

@@ -65,19 +65,18 @@ class Translator(ABC):
         return self.b.cast(self.b("Clip", x, -65504.0, 65504.0), np.float16)
 
     def dense(self, tensor: Tensor, q: str, keys: str, values: str, mask: str) -> str:
-        """Attention to [positions, heads, size], with a mask that adds to [rows, positions]."""
+        """Attention to [heads, positions, size], with a mask that adds to [rows, positions]."""
         assert isinstance(tensor.op, Attention)
         b, heads, size = self.b, tensor.inputs[1].dim(1), tensor.dim(2)
         keys, values = (b("Unsqueeze", b.cast(x, np.float32), [1]) for x in (keys, values))
+        q = b("Mul", q, float(tensor.op.scale))
         q = b(
-            "Reshape",
-            b("Mul", q, float(tensor.op.scale)),
-            [-1, heads, tensor.dim(1) // heads, size],
+            "Reshape", b("Transpose", q, perm=[1, 0, 2]), [heads, tensor.dim(1) // heads, -1, size]
         )
-        q, keys = b("Transpose", q, perm=[1, 2, 0, 3]), b("Transpose", keys, perm=[2, 1, 3, 0])
+        keys = b("Transpose", keys, perm=[0, 1, 3, 2])  # which ONNX Runtime folds into the matmul
         shares = b("Softmax", b("Add", b("MatMul", q, keys), mask), axis=-1)
-        result = b("MatMul", shares, b("Transpose", values, perm=[2, 1, 0, 3]))
-        result = b("Reshape", b("Transpose", result, perm=[2, 0, 1, 3]), [-1, tensor.dim(1), size])
+        result = b("Reshape", b("MatMul", shares, values), [tensor.dim(1), -1, size])
+        result = b("Transpose", result, perm=[1, 0, 2])
         if len(tensor.inputs) == 6:
             return result
         sees = b("Equal", b("ReduceMax", mask, [1], keepdims=1), 0.0)  # with firsts, some may not

@@ -34,6 +34,7 @@ TILE = 64
 _ACROSS = TILE // LANES
 _DOWN = GROUP // _ACROSS
 _PITCH = BLOCK + 1  # so that the rows of x lie in different banks
+_UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -150,10 +151,14 @@ def tile_kernel(cluster: Cluster) -> tuple[Group, int]:
         with g.loop("start", 0, matmul.inputs[0].width, BLOCK) as start:
             _stage(g, matmul, start, xs, ws, minimum(first, (cluster.width - 1) // LANES * LANES))
             g.barrier()
-            for k in range(BLOCK):
-                w = g.let("w", ws[across + k * _ACROSS])
-                for index, total in enumerate(sums):
-                    g.set(total, total + w * xs[down * _PITCH + (index * _DOWN * _PITCH + k)])
+            # Bounds that differ by work-item keep PoCL from turning this loop inside out.
+            at = g.let("at", across)
+            with g.loop("k", down * _PITCH, down * _PITCH + BLOCK, _UNROLL) as k:
+                for step in range(_UNROLL):
+                    w = g.let("w", (ws + at)[step * _ACROSS])
+                    for index, total in enumerate(sums):
+                        g.set(total, total + w * (xs + k)[index * _DOWN * _PITCH + step])
+                g.set(at, at + _UNROLL * _ACROSS)
             g.barrier()
         for index, total in enumerate(sums):
             g.store(result + index * LANES, total)

@@ -37,7 +37,7 @@ class Case:
     steps: Steps = field(default_factory=_SEQUENCES.copy)
 
 
-class _Operands:
+class Operands:
     def __init__(self) -> None:
         self._random, self._numbers = np.random.default_rng(0), count()
         self.positions, self.slots = self.column("positions"), self.column("slots")
@@ -90,7 +90,7 @@ class _Operands:
 
 def cases() -> Iterator[tuple[str, Case]]:
     """By the kind of op."""
-    o = _Operands()
+    o = Operands()
 
     def case(**variants: Tensor) -> tuple[str, Case]:
         return next(iter(variants.values())).op.label, Case(variants)

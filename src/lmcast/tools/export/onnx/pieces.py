@@ -20,9 +20,8 @@ from lmcast.devices.onnx.builder import locate
 from lmcast.devices.onnx.pools import Pools
 from lmcast.formats import Array
 from lmcast.ir.interpreter import evaluate
-from lmcast.ir.memory import shape_of
 from lmcast.ir.paged import storage
-from lmcast.ir.samples import sample_step
+from lmcast.ir.samples import sample_state, sample_step
 from lmcast.ir.segment import Segment, lasts, name_of
 from lmcast.ir.tensor import Tensor
 
@@ -46,12 +45,15 @@ class _Stateless(Pools):
         return x
 
     def seen(self, cache: Tensor, addressing: str, length: int | str) -> str:
+        return self.by_head(self._taken(cache, addressing, length))
+
+    def _taken(self, cache: Tensor, addressing: str, length: int | str) -> str:
         self.reads[name := name_of(storage(cache))] = storage(cache), addressing
         return self.b.input(name, "f4", [length, cache.dim(1), cache.dim(3)])
 
     def history(self, tensor: Tensor) -> list[str]:
         b, cache, taps = self.b, tensor.inputs[0], len(tensor.inputs) - 4
-        earlier = [self.seen(cache, self.addressing("history", tensor), taps - 1)] * (taps > 1)
+        earlier = [self._taken(cache, self.addressing("history", tensor), taps - 1)] * (taps > 1)
         rows = b("Reshape", b("Concat", *earlier, self.values[cache], axis=0), [-1, tensor.width])
         return [self.columns(rows, tap, tap + self.segment.capacity.rows, 0) for tap in range(taps)]
 
@@ -89,9 +91,8 @@ def _reference(piece: _Stateless, context: int) -> tuple[dict[str, Array], dict[
     rows, wanted = segment.capacity.rows, segment.capacity.wanted
     end = min(segment.length or rows + 40 * bool(segment.state), context)
     run = range(max(0, end - rows), max(rows, end)) if segment.state else range(rows)
-    inputs, state = sample_step(segment.graph, [(0, run)], wanted, random), {}
-    for name, leaf in segment.state.items():
-        state[name] = leaf.format.round(random.standard_normal(shape_of(leaf), np.float32))
+    inputs = sample_step(segment.graph, [(0, run)], wanted, random)
+    state = sample_state(segment.graph, inputs, random)
 
     given = dict(inputs)
     for addressing, (name, _) in piece.addressings.items():

@@ -1,0 +1,65 @@
+"""Devices for tests, each with a fault or a quirk."""
+
+import random
+
+import numpy as np
+from lmcast_toy import Toy, ToyRuntime
+
+from lmcast.devices.onnx import Onnx
+
+
+class Some(Onnx):
+    """Takes each op or leaves it, by the toss of a seeded coin."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self._random = random.Random(seed)
+
+    def refusal(self, op):
+        return "tails" if self._random.random() < 0.4 else None
+
+
+class Wrong(Toy):
+    """Its products are sums where they have as many columns as its argument."""
+
+    def compile(self, segment):
+        files = super().compile(segment)
+        is_hit = any(op.op.label == "mul" and str(op.width) == self.argument for op in segment.ops)
+        return {n: f.replace(b'"mul"', b'"add"') if is_hit else f for n, f in files.items()}
+
+
+class Blind(Toy):
+    """Forgets where a view of one of its own results starts."""
+
+    def compile(self, segment):
+        return {
+            n: f.replace(b'"view": [3,', b'"view": [0,')
+            for n, f in super().compile(segment).items()
+        }
+
+
+class Failing(Toy):
+    """`calls_left` calls succeed, and then one raises."""
+
+    calls_left = -1
+
+    def open(self, context):
+        if self.argument == "memory":
+            np.empty(1 << 60, np.uint8)
+        return FailingRuntime(context)
+
+
+class FailingRuntime(ToyRuntime):
+    def run(self, *arguments):
+        Failing.calls_left -= 1
+        if Failing.calls_left == -1:
+            raise TimeoutError("the queue is stuck")
+        super().run(*arguments)
+
+
+class Counted(Toy):
+    compiled: list = []  # noqa: RUF012
+
+    def compile(self, segment):
+        self.compiled.append(segment)
+        return super().compile(segment)
