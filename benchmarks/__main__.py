@@ -229,5 +229,17 @@ def speculation(
     compare_speculation(quant, Settings((LMCAST,), threads, target.value, repetitions))
 
 
+@app.command()
+def npu(
+    config: Annotated[Path, Option(exists=True, dir_okay=False, help="A model's config.json.")],
+    pieces: Annotated[bool, Option("--pieces", help="Time --split layers instead.")] = False,
+    weights: Annotated[bool, Option("--weights", help="That, and a whole compile.")] = False,
+) -> None:
+    """Simulate decode and prefill on both chips, beside their rooflines."""
+    from benchmarks.npu import compile_times, rooflines
+
+    compile_times(config, weights) if pieces or weights else rooflines(config)
+
+
 if __name__ == "__main__":
     app(prog_name="python -m benchmarks")

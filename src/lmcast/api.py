@@ -113,6 +113,8 @@ def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) ->
 
     chosen = read_options(options)
     checkpoint = open_outline(_name(model), chosen.mmproj)
+    if not chosen.makes_bundle:
+        raise UsageError("--only and --stop-after go with `lmcast compile`; a plan is of the whole")
     if chosen.size:
         message = "a plan spreads --size evenly; compile measures where the bytes help most"
         warnings.warn(message, stacklevel=1)

@@ -11,7 +11,7 @@ from typing import Any
 
 import platformdirs
 
-from lmcast.errors import LmcastError
+from lmcast.errors import LmcastError, UsageError
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
 _MARKED_ENCODINGS = {
@@ -54,6 +54,23 @@ def parse_json(text: str, name: str, error: type[LmcastError]) -> dict[str, Any]
         raise error(f"{name} is not valid JSON: {cause}") from cause
     if not isinstance(content, dict):
         raise error(f"{name} must hold a JSON object, not {type(content).__name__}")
+    return content
+
+
+def read_toml(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """A file of a user's, without its `version`, which may be left out."""
+    import tomllib
+
+    text = read_text(path, UsageError)
+    try:
+        content = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as cause:
+        hint = "; put a path with backslashes in single quotes" * ("\\" in text)
+        raise UsageError(f"the {kind} {path} is not valid TOML: {cause}{hint}") from cause
+    if str(found := content.pop("version", version)) != str(version):
+        raise UsageError(
+            f"{path} is a {kind} of version {found!r}, and this lmcast reads version {version}"
+        )
     return content
 
 

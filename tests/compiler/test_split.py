@@ -84,7 +84,10 @@ def test_only_and_stop_after_write_some_pieces_files(tiny, tmp_path, compiled):
     )
     assert any(re.fullmatch(r"attention_1_128/0\..*\.o", n) for n in files(only="attention_1_128"))
     assert "final_1/0.model.onnx" in files(only=["final_1"], device="onnx")
-    assert "lm_head.weight" in json.loads((tmp_path / "out/device.json").read_text())["tensors"]
+    assert (
+        "lm_head.weight"
+        in json.loads((tmp_path / "out/final_1/device.json").read_text())["tensors"]
+    )
     for options, cause in [
         ({"only": "head"}, "matches no program"),
         ({"stop_after": "link"}, "takes graph, source, compile"),

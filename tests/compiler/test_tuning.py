@@ -11,7 +11,6 @@ from lmcast.bundle.read import open_bundle
 from lmcast.compiler import tuning
 from lmcast.compiler.lowering import Tuning, lower
 from lmcast.compiler.options import Options
-from lmcast.compiler.progress import Workers
 from lmcast.compiler.tuning import calibration, open_tuner, sensitivity
 from lmcast.compiler.tuning.gradients import backpropagate
 from lmcast.compiler.tuning.rounding import Feedback, round_with_feedback
@@ -20,6 +19,7 @@ from lmcast.compiler.tuning.text import FileText
 from lmcast.compiler.weight_formats import ladder
 from lmcast.formats import Grouped
 from lmcast.ir.interpreter import evaluate
+from lmcast.progress import Workers
 from lmcast.sources import open_source
 from tests.checkpoints import divergence, editing_tensors, reference_logits, relative_error
 from tests.families import FAMILIES

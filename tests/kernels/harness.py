@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lmcast.compiler.progress import Workers
-from lmcast.compiler.toolchain import find_toolchain
 from lmcast.devices.cpu import host
 from lmcast.devices.cpu.check import KernelCheck
 from lmcast.devices.cpu.library import kernel_unit
 from lmcast.devices.cpu.plan import generate
+from lmcast.devices.cpu.toolchain import find_toolchain
 from lmcast.devices.slabs import slabs_of
 from lmcast.ir.check import check_graph
 from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant
 from lmcast.kernels.tables import TABLES
 from lmcast.passes.fuse import fuse
+from lmcast.progress import Workers
 
 _LIBC = ctypes.CDLL(None)
 
@@ -43,7 +43,10 @@ def guarded(size):
 def build(codes, table):
     units = [kernel_unit(code, table) for code in codes]
     if table.name.endswith("emulated"):  # inlining each instruction's meaning takes minutes
-        units = [replace(u, flags=(*u.flags, "-O0", "-Dalways_inline=noinline")) for u in units]
+        units = [
+            replace(u, flags=(*u.flags, "-O0", "-fno-sanitize=all", "-Dalways_inline=noinline"))
+            for u in units
+        ]
     return find_toolchain(table.machine).build(units, Workers(2))
 
 

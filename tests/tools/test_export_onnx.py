@@ -30,9 +30,9 @@ def test_every_piece_is_static_and_reproduces_its_reference(family, tmp_path, qu
     options = {"quant": quant, "split": "layers", "context": 96, "chunk": 32, "batch": 1}
     export_onnx(family("lfm2-vl"), tmp_path, options, False)
     names = {program.name for program in planned(family("lfm2-vl"), **options).programs}
-    wiring = json.loads((tmp_path / "pieces.json").read_text())
-    assert names == {path.stem for path in tmp_path.glob("*.onnx")} == wiring.keys()
-    assert wiring["attention_32_64"]["uses"][0]["state0"] == "layer.1.keys"
+    assert names == {path.stem for path in tmp_path.glob("*.onnx")}
+    (use,) = json.loads((tmp_path / "attention_32_64.json").read_text())
+    assert use["state0"] == "layer.1.keys" and "mask" in use.values()
     for name in names:
         onnx.checker.check_model(tmp_path / f"{name}.onnx")
         session = ort.InferenceSession(tmp_path / f"{name}.onnx")
@@ -45,6 +45,19 @@ def test_every_piece_is_static_and_reproduces_its_reference(family, tmp_path, qu
             assert relative_error(found, outputs[key]) < 3e-4, (name, key)
     kinds = {node.op_type for node in onnx.load(tmp_path / "final_1.onnx").graph.node}
     assert ("MatMulNBits" in kinds) == (quant == "int4")
+
+
+def test_another_build_removes_the_last_ones_files_and_no_others(family, tmp_path):
+    export_onnx(
+        family("gemma4-both-ways"),
+        tmp_path,
+        {"split": "layers", "chunk": 32, "only": "att*_70_96"},
+        False,
+    )
+    (tmp_path / "notes.txt").write_text("mine")
+    export_onnx(family("qwen2"), tmp_path, {}, False)
+    assert [path.name for path in tmp_path.glob("*.onnx")] == ["model.onnx"]
+    assert (tmp_path / "notes.txt").exists()
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,7 @@ class PieceEntry(Entry):
     graph: str
     rows: int
     wanted: int
+    length: int | None = None  # of the cache that a bucket of attention sees
     first_launch: int
     launch_count: int
     ops: int
@@ -177,6 +178,10 @@ class SegmentEntry(Entry):
     spare: list[str]  # the outputs that only tools read
     state: dict[str, str]
 
+    def program(self, rows: int, length: int | None) -> str:
+        fitting = (v for v in self.variants if v.rows >= rows and (v.length or 0) >= (length or 0))
+        return next(fitting).program
+
 
 class LaunchEntry(Entry):
     """A kernel on the CPU with the `work` of all its ops, or a `segment` with that of each."""
@@ -199,6 +204,7 @@ class DeviceEntry(Entry):
     argument: str
     buffers: dict[str, int]
     tensors: dict[str, TensorEntry]
+    reports: dict[str, dict[str, Any]] = {}  # what it says of each of its programs
 
     @property
     def spelling(self) -> str:
@@ -254,6 +260,18 @@ class Manifest(Entry):
     def all_tensors(self) -> list[tuple[str, TensorEntry]]:
         """A constant that both the CPU and the device use comes twice."""
         return [*self.tensors.items(), *(self.device.tensors.items() if self.device else ())]
+
+    @property
+    def device_programs(self) -> dict[str, str]:
+        """The folder of each, by its name in the plan. Several in one are NAME.0, NAME.1, ..."""
+        found = {}
+        for each in self.pieces or self.programs:
+            own = [launch.segment for launch in self.launches[each.launches] if launch.segment]
+            for index, segment in enumerate(own):
+                found[each.name + f".{index}" * (len(own) > 1)] = segment.program(
+                    each.rows, each.length
+                )
+        return found
 
     def programs_of(self, graph: str) -> list[ProgramEntry]:
         return [program for program in self.programs if program.graph == graph]

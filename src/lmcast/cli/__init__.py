@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lmcast.cli import bench, compile, devices, export, plan, run, serve, verify
+from lmcast.cli import bench, compile, devices, export, npu, plan, run, serve, verify
 from lmcast.cli.shared import note, with_optional_values
 from lmcast.errors import LmcastError
 from lmcast.version import __version__
@@ -31,6 +31,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(devices.app, name="devices")
+app.add_typer(npu.app, name="npu")
 
 
 def _show_version(asked: bool) -> None:

@@ -109,7 +109,11 @@ _COMPILE_OPTIONS = {
     ],
     "device": Annotated[
         str | None,
-        Option("--device", "-dev", help="cpu (default), opencl, onnx[:PROVIDER] or a plug-in."),
+        Option(
+            "--device",
+            "-dev",
+            help="cpu (default), opencl, onnx[:PROVIDER], npu[:FILE] or a plug-in.",
+        ),
     ],
     "offload": Annotated[
         str | None,

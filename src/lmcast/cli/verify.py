@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from lmcast import api
 from lmcast.bundle.read import looks_like_bundle
 from lmcast.cli import shared
 from lmcast.errors import BundleError, DeviceError, LmcastError, UsageError
@@ -26,6 +27,7 @@ def verify(
     against: Annotated[
         str, Option(help="source, in transformers; or cpu, to find a device's first wrong op.")
     ] = "source",
+    device: Annotated[str | None, Option(help="The bundle's, with another argument.")] = None,
     source: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
     tolerance: Annotated[
         float | None, Option(min=0, help="Most mean KL. Default: by format.")
@@ -39,11 +41,12 @@ def verify(
     if not looks_like_bundle(bundle):
         raise BundleError(f"{bundle} is not a bundle; make one with `lmcast compile`")
     content = read_text(text, UsageError) if text else None
-    if against == "cpu":  # one tile is enough to reach every op
-        runner = Runner(bundle, Loading(shared.unless_automatic(threads), image_max_tokens or 1))
+    most_tokens = image_max_tokens or (1 if against == "cpu" else None)  # one tile has every op
+    loading = Loading(shared.unless_automatic(threads), most_tokens)
+    runner = api.open_runner(bundle, loading, False, {"device": device})
+    if against == "cpu":
         _against_cpu(runner, content, source, tolerance, pictures or [], as_json)
         return
-    runner = Runner(bundle, Loading(shared.unless_automatic(threads), image_max_tokens))
     report = tool.verify(runner, content, source, tolerance, pictures or ())
     print(json.dumps(asdict(report)) if as_json else "\n".join(_lines(report)))
     if not report.passed:

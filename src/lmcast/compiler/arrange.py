@@ -108,7 +108,8 @@ def _shapes(piece: Piece, capacities: Sequence[Capacity], lowered: Lowered) -> l
     return [
         Shape(replace(capacity, wanted=0), length)
         for capacity in dict.fromkeys((_ONE, *capacities))  # a chunk may hold decoding rows
-        for length in range(step, _most_seen(attention, capacity.rows, lowered) + step, step)
+        for most in [max(capacity.rows, _most_seen(attention, capacity.rows, lowered))]
+        for length in range(capacity.rows + -capacity.rows % step, most + step, step)
     ]
 
 

@@ -12,6 +12,7 @@ from lmcast.compiler.arrange import Offload, Part
 from lmcast.compiler.device_files import program_name
 from lmcast.compiler.planning import Planned
 from lmcast.devices.cpu.plan import Launch, Place, Plan, Program
+from lmcast.devices.registry import blaming
 from lmcast.devices.work import work_of
 from lmcast.ir.graph import STEP, Graph, Region, computed
 from lmcast.ir.leaves import AdapterWeights, BlockTable, Input, Leaf, Regimes
@@ -57,8 +58,17 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
             for tensor, place in plan.places.items()
         },
         pieces=list(map(entry.piece, pieces)),
-        device=planned.layout.entry if planned.layout else None,
+        device=_device_entry(planned),
     )
+
+
+def _device_entry(planned: Planned) -> entries.DeviceEntry | None:
+    if not (layout := planned.layout):
+        return None
+    with blaming(layout.device.name, "report on a segment"):
+        segments = planned.arrangement.segments.values()
+        reports = {program_name(each): dict(layout.device.report(each)) for each in segments}
+    return layout.entry.model_copy(update={"reports": {k: v for k, v in reports.items() if v}})
 
 
 class TensorNames:
@@ -148,7 +158,9 @@ class _Entries:
         segments = self.planned.arrangement.segments_of(part)
         on_device = max(map(device.scratch, segments), default=0) if device else 0
         shared = self._shared(part.name, part.graph, part.shape.capacity, own)
-        return entries.PieceEntry(**shared, scratch=max(ends, default=0) + on_device)
+        return entries.PieceEntry(
+            **shared, length=part.shape.length, scratch=max(ends, default=0) + on_device
+        )
 
     def _shared(self, name: str, graph: str, capacity: Capacity, own: range) -> dict[str, Any]:
         devices = Counter[str]()

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lmcast.bundle.manifest import DEVICE_PROGRAMS, DEVICE_WEIGHTS
-from lmcast.compiler.cache import BuildCache, compiler_digest, key_of
-from lmcast.compiler.progress import Workers
+from lmcast.cache import BuildCache, compiler_digest, key_of
 from lmcast.devices.layout import Layout
-from lmcast.devices.protocol import Files
-from lmcast.devices.registry import blaming
+from lmcast.devices.protocol import Device, Files
+from lmcast.devices.registry import blaming, identity_of
 from lmcast.errors import DeviceError
 from lmcast.files import cache_folder
 from lmcast.ir.segment import Segment, name_of
+from lmcast.progress import Workers
 
 
 def program_name(segment: Segment) -> str:
@@ -25,7 +25,7 @@ def write_device_files(
     layout: Layout, segments: Sequence[Segment], folder: Path, workers: Workers
 ) -> None:
     digests = write_weights(layout, folder / DEVICE_WEIGHTS, workers)
-    compiled = compile_segments(layout, segments, digests, workers)
+    compiled = compile_segments(layout.device, segments, digests, workers)
     # Each has an entry for its folder, since a program may need no file.
     names = map(program_name, segments)
     files = {
@@ -46,12 +46,11 @@ def write_weights(layout: Layout, path: Path, workers: Workers) -> dict[str, str
 
 
 def compile_segments(
-    layout: Layout, segments: Sequence[Segment], digests: Mapping[str, str], workers: Workers
+    device: Device, segments: Sequence[Segment], digests: Mapping[str, str], workers: Workers
 ) -> list[Files]:
     """A segment is compiled again only if its ops, its weights or the compiler have changed."""
-    device, cache, built = layout.device, BuildCache(cache_folder() / "segments"), []
-    with blaming(device.name, "say which version it is"):
-        compiler = device.identity(), compiler_digest()
+    cache, built = BuildCache(cache_folder() / "segments"), []
+    compiler = identity_of(device), compiler_digest()
 
     def build(segment: Segment) -> bytes:
         built.append(segment)

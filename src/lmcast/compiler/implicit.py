@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 from lmcast.bundle.manifest import CPU
-from lmcast.compiler.cache import compiler_digest, key_of
+from lmcast.cache import compiler_digest, key_of
 from lmcast.compiler.options import Options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.tuning.text import Sampler
-from lmcast.devices.registry import find_device
+from lmcast.devices.registry import find_device, identity_of
 from lmcast.errors import UsageError
 from lmcast.files import cache_folder, read_text
 from lmcast.sources import open_source
@@ -22,7 +22,7 @@ def cached_bundle(
     """A bundle of this source's present files, from this compiler, for this CPU's instructions."""
     if not options.makes_bundle:
         raise UsageError("--only and --stop-after make no bundle; they go with `lmcast compile`")
-    device = options.device != CPU and find_device(options.device).identity()
+    device = options.device != CPU and identity_of(find_device(options.device))
     checkpoint = open_source(source, options.mmproj)
     chosen = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)

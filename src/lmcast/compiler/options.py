@@ -21,7 +21,6 @@ from pydantic import (
 )
 
 from lmcast.bundle.manifest import CPU, KEPT, Settings
-from lmcast.compiler.progress import Workers
 from lmcast.compiler.recipe import read_recipe
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError, explain
@@ -32,6 +31,7 @@ from lmcast.ir.graph import TOWER
 from lmcast.ir.paged import op_kinds
 from lmcast.kernels.tables import TABLES, Table
 from lmcast.models.state import CELLS, Limits
+from lmcast.progress import Workers
 from lmcast.units import read_size
 
 # Float32 holds every position up to here exactly, which RoPE's angles rely on.

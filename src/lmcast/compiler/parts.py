@@ -1,28 +1,30 @@
 """`--only` and `--stop-after`: the files of some programs, for people and for other tools."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lmcast.bundle.manifest import DEVICE_WEIGHTS
+from lmcast.cache import key_of
 from lmcast.compiler.arrange import Part
 from lmcast.compiler.device_files import checked_files, compile_segments, write_weights
+from lmcast.compiler.folder import OutputFolder
 from lmcast.compiler.planning import Planned
-from lmcast.compiler.progress import Workers
-from lmcast.compiler.toolchain import find_toolchain
 from lmcast.devices.cpu.library import kernel_unit
+from lmcast.devices.cpu.toolchain import find_toolchain
 from lmcast.devices.layout import lay_out
 from lmcast.devices.protocol import Files
-from lmcast.devices.registry import blaming
+from lmcast.devices.registry import blaming, identity_of
 from lmcast.errors import UsageError
 from lmcast.ir.graph import Region
 from lmcast.ir.segment import Cut, cut_out
 from lmcast.passes.fuse import region_of
+from lmcast.progress import Workers
+from lmcast.sources import Checkpoint
+from lmcast.version import __version__
 
 GRAPH, SOURCE, COMPILE = "graph", "source", "compile"
-
-# It marks a folder as one that lmcast may write more parts into.
-_MARK = ".lmcast-parts"
 
 
 def chosen_parts(planned: Planned, patterns: Sequence[str]) -> list[Part]:
@@ -41,18 +43,11 @@ def whole_cut(planned: Planned, part: Part) -> Cut:
     return cut_out(region_of(planned.lowered.graphs[part.graph], tensors))
 
 
-def open_folder(folder: Path, mark: str = _MARK) -> None:
-    """Files are only ever added or replaced, and only in a folder that lmcast began."""
-    if folder.exists() and not (folder / mark).exists() and not _is_empty_folder(folder):
-        raise UsageError(
-            f"{folder} exists and holds something else, so it is left alone; choose another folder"
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / mark).touch()
-
-
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
+def output_folder(path: Path, checkpoint: Checkpoint, planned: Planned) -> OutputFolder:
+    lowered, formats = planned.lowered, {m: f.name for m, f in planned.lowered.formats.items()}
+    device = identity_of(lowered.device) if lowered.device else planned.plan.table.name
+    build = checkpoint.name, lowered.settings.model_dump(), formats, device, __version__
+    return OutputFolder(path, key_of(*build))
 
 
 def checked_stage(planned: Planned, stage: str | None) -> str:
@@ -64,10 +59,9 @@ def checked_stage(planned: Planned, stage: str | None) -> str:
 
 
 def write_parts(
-    planned: Planned, parts: Sequence[Part], stage: str, folder: Path, workers: Workers
+    planned: Planned, parts: Sequence[Part], stage: str, folder: OutputFolder, workers: Workers
 ) -> None:
     """A folder for each. In it, a launch's files begin with its number."""
-    open_folder(folder)
     files = {
         part.name: {"graph.txt": f"{whole_cut(planned, part).graph}\n".encode()} for part in parts
     }
@@ -78,9 +72,8 @@ def write_parts(
         for (name, index), own in made.items():
             files[name] |= {f"{index}.{file}": content for file, content in own.items()}
     for name, own in files.items():
-        (folder / name).mkdir(exist_ok=True)
         for file, content in own.items():
-            (folder / name / file).write_bytes(content)
+            folder.file(f"{name}/{file}").write_bytes(content)
 
 
 def _on_cpu(
@@ -102,7 +95,7 @@ def _on_device(
     planned: Planned,
     regions: Sequence[tuple[Part, int, Region]],
     stage: str,
-    folder: Path,
+    folder: OutputFolder,
     workers: Workers,
 ) -> dict[tuple[str, int], Files]:
     device, offloads = planned.lowered.device, planned.arrangement.offloads
@@ -111,10 +104,15 @@ def _on_device(
         return {}
     segments = list(own.values())
     if stage == COMPILE:
-        layout = lay_out(device, (r for _, _, r in regions if r in offloads), ())
-        digests = write_weights(layout, folder / DEVICE_WEIGHTS, workers)
-        (folder / "device.json").write_text(layout.entry.model_dump_json(indent=1))
-        return dict(zip(own, compile_segments(layout, segments, digests, workers), strict=True))
+        digests = dict[str, str]()
+        for part in workers.each(
+            "Packing weights", list({p.name: p for p, _, _ in regions}.values())
+        ):
+            layout = lay_out(device, (r for r in part.regions if r in offloads), ())
+            path = folder.file(f"{part.name}/{DEVICE_WEIGHTS}")
+            digests |= write_weights(layout, path, replace(workers, show=False))
+            folder.file(f"{part.name}/device.json").write_text(layout.entry.model_dump_json())
+        return dict(zip(own, compile_segments(device, segments, digests, workers), strict=True))
     with blaming(device.name, f"run its stage {stage}"):
         made = workers.map("Compiling segments", lambda each: device.stage(each, stage), segments)
         return {key: checked_files(device.name, f) for key, f in zip(own, made, strict=True)}

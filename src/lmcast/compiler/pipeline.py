@@ -14,23 +14,22 @@ from lmcast.bundle import manifest as entries
 from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.write import describe as describe_file
 from lmcast.bundle.write import holds_recipe, publishing
+from lmcast.cache import key_of
 from lmcast.compiler.budget import plan_within_memory
-from lmcast.compiler.cache import key_of
 from lmcast.compiler.describe import describe
 from lmcast.compiler.device_files import write_device_files
 from lmcast.compiler.lowering import UNTUNED, Tuning, lower
 from lmcast.compiler.options import Options
-from lmcast.compiler.parts import checked_stage, chosen_parts, write_parts
+from lmcast.compiler.parts import checked_stage, chosen_parts, output_folder, write_parts
 from lmcast.compiler.planning import Planned
-from lmcast.compiler.progress import Workers
 from lmcast.compiler.recipe import recipe_text
-from lmcast.compiler.toolchain import find_toolchain
 from lmcast.compiler.tuning import Tuner, open_tuner
 from lmcast.compiler.tuning.text import BATCH, FileText, OwnText, Sampler
 from lmcast.compiler.weight_formats import ladder, require_rounding
 from lmcast.devices.cpu import host, library
 from lmcast.devices.cpu.check import KernelCheck
 from lmcast.devices.cpu.plan import Code, Plan
+from lmcast.devices.cpu.toolchain import find_toolchain
 from lmcast.devices.registry import blaming
 from lmcast.devices.slabs import Slab, slabs_of
 from lmcast.errors import LmcastError
@@ -38,6 +37,7 @@ from lmcast.files import write_at, writing
 from lmcast.ir.graph import STEP
 from lmcast.ir.leaves import Constant
 from lmcast.kernels.tables import Table
+from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
 
 
@@ -56,7 +56,8 @@ def compile_bundle(
         tuned(checkpoint, planned, options, workers, sample) as (planned, tuning),
     ):
         if not options.makes_bundle:
-            write_parts(planned, chosen_parts(planned, options.only), stage, destination, workers)
+            loose = output_folder(destination, checkpoint, planned)
+            write_parts(planned, chosen_parts(planned, options.only), stage, loose, workers)
             return
         with publishing(destination, options.recipe) as folder:
             if options.size:

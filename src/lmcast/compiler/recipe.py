@@ -1,12 +1,10 @@
 """Recipes: compile options, and formats by matrix, as TOML."""
 
 import json
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
-from lmcast.errors import UsageError
-from lmcast.files import expanded, read_text
+from lmcast.files import expanded, read_toml
 
 VERSION = 1
 
@@ -16,16 +14,7 @@ _FILES = ("calibrate", "mmproj")
 
 def read_recipe(path: Path) -> dict[str, object]:
     """Its options, unchecked. A key may be spelt as on the command line."""
-    text = read_text(path, UsageError)
-    try:
-        content = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as cause:
-        hint = "; put a path with backslashes in single quotes" * ("\\" in text)
-        raise UsageError(f"the recipe {path} is not valid TOML: {cause}{hint}") from cause
-    if str(version := content.pop("version", VERSION)) != str(VERSION):
-        raise UsageError(
-            f"{path} is a recipe of version {version!r}, and this lmcast reads version {VERSION}"
-        )
+    content = read_toml(path, "recipe", VERSION)
     options: dict[str, object] = {key.replace("-", "_"): value for key, value in content.items()}
     for key in _FILES:
         if isinstance(name := options.get(key), str):

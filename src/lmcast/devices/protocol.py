@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -122,6 +122,10 @@ class Device(ABC):
     def scratch(self, segment: Segment) -> int:
         """The bytes that a segment needs while it runs, if the device plans them."""
         return 0
+
+    def report(self, segment: Segment) -> Mapping[str, Any]:
+        """JSON for `plan`, which shows `seconds`, and a `timeline` of percentages by engine."""
+        return {}
 
     def stage(self, segment: Segment, name: str) -> Files:
         """What its compiler has made of a segment after one of its `stages`."""

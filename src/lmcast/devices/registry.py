@@ -12,6 +12,7 @@ GROUP = "lmcast.devices"
 _BUILT_IN = {
     "opencl": "lmcast.devices.opencl:OpenCl",
     "onnx": "lmcast.devices.onnx:Onnx",
+    "npu": "lmcast.devices.npu:Npu",
 }
 
 
@@ -25,6 +26,8 @@ def registered() -> dict[str, EntryPoint]:
 def find_device(spelling: str) -> Device:
     """From NAME or NAME:ARGUMENT."""
     name, _, argument = spelling.partition(":")
+    if name == "cpu":
+        raise UsageError("the device cpu takes no argument; -t sets its threads")
     if name not in (points := registered()):
         raise UsageError(
             f"there is no device {name!r:.80}; there are cpu, {', '.join(points)}, "
@@ -36,8 +39,13 @@ def find_device(spelling: str) -> Device:
         raise DeviceError(f"the device {name} is {points[name].value}, which is no Device")
     with blaming(name, "start"):
         device = kind(argument)
-    device.name = name
+    device.name, device.argument = name, argument
     return device
+
+
+def identity_of(device: Device) -> str:
+    with blaming(device.name, "say which version it is"):
+        return str(device.identity())
 
 
 @contextlib.contextmanager

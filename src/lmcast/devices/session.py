@@ -42,7 +42,7 @@ class DeviceSession(Session):
             context = Context.of(entry, bundle.folder.absolute() / DEVICE_WEIGHTS, threads, trace)
             with blaming(entry.name, "load the model"):
                 self.hardware, self.runtime = self.device.hardware(), self.device.open(context)
-                files = _programs(bundle.read(DEVICE_PROGRAMS))
+                files = read_programs(bundle.read(DEVICE_PROGRAMS))
                 self._programs: dict[str, Program] = {k: self.runtime.load(f) for k, f in files}
         self._bound = [dict(self._bind(index)) for index in range(len(self.manifest.programs))]
         self._native, self.run = self.run, self._run
@@ -99,12 +99,10 @@ class DeviceSession(Session):
         }
         counts = rows.stop - rows.start, wanted.stop - wanted.start
         length = _length(entry, inputs) if entry.each == "sequence" else 0
-        fitting = (v for v in entry.variants if v.rows >= counts[0] and (v.length or 0) >= length)
+        program = self._programs[entry.program(counts[0], length)]
         trace = NO_TRACE if self._traces is None else Trace([])
         with blaming(self.device.name, "run a step"), trace.timing("call"):
-            self._programs[next(fitting).program](
-                Call(*counts, inputs, outputs, entry.state, trace)
-            )
+            program(Call(*counts, inputs, outputs, entry.state, trace))
         if self._traces is not None:
             self._traces.append((launch, trace))
 
@@ -129,7 +127,7 @@ def _length(entry: SegmentEntry, inputs: Mapping[str, Array]) -> int:
     return int(lasts.max()) + 1 - first
 
 
-def _programs(archive: bytes) -> Iterator[tuple[str, dict[str, bytes]]]:
+def read_programs(archive: bytes) -> Iterator[tuple[str, dict[str, bytes]]]:
     with zipfile.ZipFile(io.BytesIO(archive)) as opened:
         for key, names in groupby(opened.namelist(), lambda name: name.partition("/")[0]):
             yield (

@@ -49,7 +49,8 @@ class Trace:
     def add(self, event: Event) -> None:
         """For what the device has timed itself."""
         if self.events is not None:
-            self.events.append(event)
+            plain = float(event.start), float(event.end), str(event.name), [*map(int, event.ops)]
+            self.events.append(Event(event.kind, *plain, float(event.amount)))
 
     @contextlib.contextmanager
     def timing(

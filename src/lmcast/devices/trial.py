@@ -52,8 +52,10 @@ class Trial:
         known = subject.graph.leaves({**self._state, **inputs})
         self.values = values = evaluate(subject.graph.tensors, known)
         for cut, program in (self._programs[region] for region in subject.regions):
-            given = {n: np.ascontiguousarray(values[t], _dtype(t)) for n, t in cut.inputs.items()}
+            given = {n: np.array(values[t], _dtype(t), order="C") for n, t in cut.inputs.items()}
             found = {n: np.full(values[t].shape, -99999, _dtype(t)) for n, t in cut.outputs.items()}
+            for array in given.values():
+                array.flags.writeable = False
             if counts.wanted or any(array.size for array in found.values()) or cut.state:
                 with blaming(self._name, f"run {cut.ops[-1].op.label}"):
                     program(Call(counts.rows, counts.wanted, given, found, cut.state, NO_TRACE))

@@ -83,6 +83,11 @@ class Grouped:
         widths = [width for width in (8, 4, 2, 1) if self.bits & width]
         return tuple((sum(widths[:index]), width) for index, width in enumerate(widths))
 
+    def palette(self, bits: int) -> Array:
+        """For each code, the one of `bits` bits that `centred` goes with."""
+        levels = self.levels.of(np.arange(1 << self.bits))
+        return np.asarray(levels + (0 if self.offset else 1 << bits - 1), np.uint8)
+
     def encode(self, values: Array, importance: Array | None = None) -> Coded:
         """[rows, width] with the least squared error, which may be weighted for each column."""
         columns = self._columns(values)
@@ -152,6 +157,11 @@ class Coded:
     def __getitem__(self, rows: slice | Array) -> Coded:
         fields = {name: numbers[rows] for name, numbers in self.fields.items()}
         return Coded(self.format, self.codes[rows], fields)
+
+    def centred(self, bits: int) -> list[Array]:
+        """Steps, and perhaps bases, if a weight is (code − 2^(bits − 1)) × step + base."""
+        steps, bases = self.format.lines(self.fields)
+        return [steps] if bases is None else [steps, bases + steps * (1 << bits - 1)]
 
     def decode(self) -> Array:
         with np.errstate(invalid="ignore"):

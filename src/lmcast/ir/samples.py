@@ -42,15 +42,16 @@ def sample_step(
     own = np.concatenate([run for _, run in runs], dtype=np.int32)
     for op in (op for op in ops if _caches(op)):
         *_, positions, slots, tables = op.inputs
-        values[positions] = own
-        values[slots] = np.repeat([slot for slot, _ in runs], lengths).astype(np.int32)
+        last = slice(counts.rows - counts.of(positions), None)  # the wanted rows are the last
+        values[positions] = own[last]
+        values[slots] = np.repeat([slot for slot, _ in runs], lengths).astype(np.int32)[last]
         entries = np.arange(tables.dim(0) * tables.width, dtype=np.int32).reshape(-1, tables.dim(0))
         values[tables] = ~entries.T.copy() % _caches(op)[0].dim(0)  # from the last block down
         if isinstance(op.op, Attention):
             if isinstance(storage(op.inputs[1]).op, Transient):
                 values[positions] = np.full_like(own, own.max())
             for firsts in op.inputs[3:-3]:  # some rows see nothing
-                values[firsts] = random.integers(own + 3, dtype=np.int32)
+                values[firsts] = random.integers(own[last] + 3, dtype=np.int32)
     inputs = {t.op.name: t for t in graph.tensors if isinstance(t.op, Input)}
     return {
         n: values[t] if t in values else _floats(t, counts.of(t), random) for n, t in inputs.items()
@@ -65,7 +66,7 @@ def sample_state(
     for op in computed(graph.tensors):
         for cache in _caches(op):
             positions, slots, tables = (inputs[name_of(x)] for x in op.inputs[-3:])
-            blocks = np.unique(tables[slots, : positions.max() // cache.dim(2) + 1])
+            blocks = np.unique(tables[slots, : positions.max(initial=0) // cache.dim(2) + 1])
             drawn = random.standard_normal((len(blocks), *shape_of(cache)[1:]), np.float32)
             state[name_of(storage(cache))][blocks] = cache.format.round(drawn)
     return state

@@ -1,5 +1,6 @@
 """Pack buffers by liveness, and prove that no two live ones overlap."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -34,21 +35,30 @@ def live_ranges(regions: Sequence[Region]) -> dict[Tensor, tuple[int, int]]:
 
 def plan_memory(lifetimes: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, int], int]:
     """An offset for each key, and the total size. The largest goes first, to the lowest gap."""
+    offsets = first_fit(dict(sorted(lifetimes.items(), key=lambda item: -item[1].size)))
+    total = max((aligned(offsets[key] + life.size) for key, life in lifetimes.items()), default=0)
+    check_plan(lifetimes, offsets, total)
+    return offsets, total
+
+
+def first_fit(
+    lifetimes: Mapping[Hashable, Lifetime], room: float = math.inf
+) -> dict[Hashable, int]:
+    """In their order, each goes to the lowest gap. Those that find no room are left out."""
     offsets: dict[Hashable, int] = {}
     taken: dict[int, list[tuple[int, int]]] = {}
-    for key, life in sorted(lifetimes.items(), key=lambda item: -item[1].size):
+    for key, life in lifetimes.items():
         launches = range(life.first, life.last + 1)
         offset = 0
         for start, end in sorted({span for index in launches for span in taken.get(index, ())}):
             if offset + life.size <= start:
                 break
             offset = max(offset, end)
-        offsets[key] = offset
-        for index in launches:
-            taken.setdefault(index, []).append((offset, aligned(offset + life.size)))
-    total = max((end for spans in taken.values() for _, end in spans), default=0)
-    check_plan(lifetimes, offsets, total)
-    return offsets, total
+        if offset + life.size <= room:
+            offsets[key] = offset
+            for index in launches:
+                taken.setdefault(index, []).append((offset, aligned(offset + life.size)))
+    return offsets
 
 
 def check_plan(

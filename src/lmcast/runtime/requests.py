@@ -69,7 +69,7 @@ class Generation:
         self._logits, self._top, self._constraint = engine.logits, sampling.logprobs, constraint
         self._sample = Sampler(sampling, engine.session, engine.logits)
         self.ends = frozenset(() if sampling.ignore_eos else manifest.end_tokens)
-        self._text, self._stops = text, stops
+        self._text, self._stops, self._device = text, stops, manifest.device
 
     def score_prompt(self) -> None:
         """Ask for `prompt_logprobs`, before it starts."""
@@ -141,7 +141,12 @@ class Generation:
         if self._constraint:
             self._constraint.mask(self._logits[row])
         if (token := self._sample(row, self.sequence.tokens)) < 0:
-            raise LmcastError("the model's logits are not finite; try --quant f32")
+            remedy = (
+                "find the op with `lmcast verify --against cpu`"
+                if self._device
+                else "try --quant f32"
+            )
+            raise LmcastError(f"the model's logits are not finite; {remedy}")
         if scores is not None:
             logprobs.append(logprob_of(scores, token, self._top or 0))
         return token, bool(self._constraint and self._constraint.accept(token))

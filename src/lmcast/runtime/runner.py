@@ -73,7 +73,7 @@ class Runner:
 
     def _load(self, folder: Path, loading: Loading) -> None:
         bundle = open_bundle(folder)
-        self.folder, self.manifest = folder, bundle.manifest
+        self.folder, self.manifest, self.device = folder, bundle.manifest, loading.device
         self.threads = loading.threads or host.default_threads()
         self.tokenizer = bundle.tokenizer()
         guesser, session = self._guesser(loading), self._session(bundle, loading)
@@ -199,7 +199,8 @@ class Runner:
     def _guesser(self, loading: Loading) -> Guesser | None:
         if loading.draft is None:
             return Lookup() if loading.lookup else None
-        draft = Runner(loading.draft, replace(loading, draft=None, device=None, profile=False))
+        with self.part("loading the draft"):
+            draft = Runner(loading.draft, replace(loading, draft=None, device=None, profile=False))
         own, other = self.tokenizer, draft.tokenizer
         if own and other and not own.shares_tokens_with(other):
             raise UsageError(

@@ -87,6 +87,12 @@ class Report:
     def graphs(self) -> list[str]:
         return list(dict.fromkeys(program.graph for program in self.manifest.programs))
 
+    @property
+    def reports(self) -> dict[str, dict[str, Any]]:
+        """What a device says of its programs, by their names."""
+        own = self.manifest.device.reports if self.manifest.device else {}
+        return {name: own[key] for name, key in self.manifest.device_programs.items() if key in own}
+
     def placement(self, graph: str) -> list[Placement]:
         """Where each kind of op runs, and why."""
         counts = Counter(
@@ -106,7 +112,7 @@ class Report:
             content["programs"] = [p.model_dump(exclude={"tensors"}) for p in self.programs]
         if device := self.manifest.device:
             content["placement"] = {g: list(map(vars, self.placement(g))) for g in self.graphs}
-            content["device_memory"] = device.buffers
+            content |= {"device_memory": device.buffers, "device_reports": self.reports}
         kinds = {state.kind: 0 for state in self.manifest.state}
         for state in self.manifest.state:
             kinds[state.kind] += self._size(state)
@@ -125,6 +131,8 @@ class Report:
             shares = ", ".join(f"{count} on {name}" for name, count in p.devices.items())
             line = f"{p.name:<20}{p.rows:>6}{p.ops:>6}{in_units(p.scratch):>10}"
             yield line + f"  {shares}" * bool(manifest.device)
+
+        yield from self._times()
 
         for graph in self.graphs:
             launches = self.launches(graph)
@@ -154,6 +162,14 @@ class Report:
         for ceiling in self.ceilings:
             rate = f"{ceiling.tokens_per_second:10.1f} tokens/s"
             yield f"{rate} at depth {ceiling.depth}, reading {in_units(ceiling.bytes)} a token"
+
+    def _times(self) -> Iterator[str]:
+        timed = {name: report for name, report in self.reports.items() if "seconds" in report}
+        yield from ["\nTime on the device, simulated and not measured"] * bool(timed)
+        for name, report in timed.items():
+            share = report.get("share_of_roofline")
+            line = f"{name:<22}{report['seconds'] * 1e3:10.3f} ms"
+            yield f"{line}, {share:.0%} of the roofline" if share else line
 
     def _size(self, state: StateEntry) -> int:
         return sum(entry.size for name, entry in self.manifest.all_tensors if name in state.tensors)

@@ -71,7 +71,7 @@ def verify_device(
         raise UsageError(
             "this bundle runs on the CPU alone; --against cpu is for one with a --device"
         )
-    lowered = _lowered(manifest, source)
+    lowered = _lowered(manifest, source, runner.device or manifest.device.spelling)
     assert lowered.device
     if images:
         prompt = question_about(runner, text or QUESTION, images)
@@ -115,7 +115,7 @@ def _most_kl(manifest: Manifest) -> float:
     return _MOST_KL[manifest.settings.activations if has_integers else "float"]
 
 
-def _lowered(manifest: Manifest, source: str | None) -> Lowered:
+def _lowered(manifest: Manifest, source: str | None, device: str) -> Lowered:
     """The bundle's graphs again, without its adapters."""
     own, settings = manifest.source, manifest.settings.model_dump(exclude={"size", "lora"})
     checkpoint = open_source(source or own.name, Path(own.mmproj) if own.mmproj else None)
@@ -125,7 +125,9 @@ def _lowered(manifest: Manifest, source: str | None) -> Lowered:
         del settings["quant"]
     known = {name: value for name, value in settings.items() if name in Options.model_fields}
     with warnings.catch_warnings(action="ignore"):
-        lowered = lower(checkpoint, Options(**known, formats=formats))
+        lowered = lower(
+            checkpoint, Options.model_validate(known | {"device": device, "formats": formats})
+        )
     if lowered.graphs[STEP].outputs["logits"].width != manifest.vocabulary:
         raise SourceError("the source has another vocabulary than the bundle")
     return lowered

@@ -8,8 +8,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from lmcast.compiler.cache import compiler_digest, key_of
-from lmcast.compiler.progress import Workers
+from lmcast.cache import compiler_digest, key_of
 from lmcast.compiler.tuning.calibration import calibrate
 from lmcast.compiler.tuning.journal import Journal, open_journal
 from lmcast.compiler.tuning.sensitivity import measure_costs
@@ -18,6 +17,7 @@ from lmcast.compiler.tuning.text import Text
 from lmcast.compiler.weight_formats import Costs
 from lmcast.files import cache_folder
 from lmcast.formats import Array, Grouped, Stored, WeightFormat
+from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
 
 

@@ -9,7 +9,6 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from lmcast.compiler.progress import Workers
 from lmcast.compiler.tuning.journal import Journal
 from lmcast.compiler.tuning.windows import stateless
 from lmcast.errors import SourceError
@@ -21,6 +20,7 @@ from lmcast.ir.ops import Embed, Matmul
 from lmcast.ir.tensor import Mark, Tensor
 from lmcast.models import build_graphs, read_config
 from lmcast.models.state import Limits
+from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
 
 Values: TypeAlias = dict[Tensor, Array]

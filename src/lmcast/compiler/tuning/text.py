@@ -10,13 +10,13 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from lmcast.compiler.cache import key_of
-from lmcast.compiler.progress import Workers
+from lmcast.cache import key_of
 from lmcast.compiler.tuning.journal import Journal
 from lmcast.errors import UsageError
 from lmcast.files import read_text
 from lmcast.formats import Array
 from lmcast.models import read_config
+from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
 
 WINDOWS, WINDOW = 24, 512

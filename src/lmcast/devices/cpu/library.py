@@ -1,10 +1,10 @@
 """The C files of a bundle's library: its kernels, its tables of launches, and the fixed runtime."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from importlib import resources
 
 from lmcast.devices.cpu.plan import Code, Launch, Place, Plan
+from lmcast.devices.cpu.toolchain import Unit
 from lmcast.ir.tensor import Rows
 from lmcast.kernels.tables import Table
 
@@ -17,16 +17,6 @@ _FLAGS = (
     "-fno-strict-aliasing",
     "-fwrapv",
 )
-
-
-@dataclass(frozen=True)
-class Unit:
-    """One C file, with all that decides its object code."""
-
-    name: str
-    source: str
-    flags: tuple[str, ...]
-    headers: Mapping[str, str]
 
 
 def kernel_unit(code: Code, table: Table) -> Unit:

@@ -2,17 +2,16 @@
 
 import json
 from dataclasses import asdict
-from typing import Literal
 
 import numpy as np
 
-from lmcast.devices.onnx.addresses import SPARE_CELLS, Addressing
+from lmcast.devices.addresses import Addressing, path_of
 from lmcast.devices.onnx.builder import Shape
+from lmcast.devices.onnx.feeds import SPARE_CELLS, Feed, Kind
 from lmcast.devices.onnx.translator import Translator
 from lmcast.devices.protocol import Files
 from lmcast.formats import Paged
-from lmcast.ir.ops import Select
-from lmcast.ir.paged import reach, storage
+from lmcast.ir.paged import storage
 from lmcast.ir.segment import Segment, lasts, name_of
 from lmcast.ir.tensor import Tensor
 
@@ -22,15 +21,13 @@ class Pools(Translator):
 
     def __init__(self, segment: Segment) -> None:
         super().__init__(segment)
-        self.addressings: dict[Addressing, tuple[str, str]] = {}  # each one's name and axis
+        self.feeds: dict[Feed, tuple[str, str]] = {}  # each one's name and axis
 
     def write(self, tensor: Tensor, x: str) -> str:
         rows = self.stored(tensor, x)
         if not lasts(tensor):
             return rows
-        cells = self.b.input(
-            f"{self.addressing('write', tensor)}.cells", "i8", [self.rows(tensor), 1]
-        )
+        cells = self.b.input(f"{self.feed('write', tensor)}.cells", "i8", [self.rows(tensor), 1])
         places = self._places(tensor, self.b("Unsqueeze", cells, [2]), (-1, 1))
         pool = self.b("ScatterND", self.pool(tensor.inputs[0]), places, rows)
         self.b.output(f"{name_of(storage(tensor))}.written", pool, *_pool_type(tensor))
@@ -39,23 +36,23 @@ class Pools(Translator):
     def attend(self, tensor: Tensor, q: str) -> str:
         caches, rows = tensor.inputs[1:3], self.rows(tensor)
         if lasts(caches[0]):
-            name = self.addressing("attention", tensor)
+            name = self.feed("attention", tensor)
             length = self.segment.length or f"{name}.length"
             keys, values = (self.seen(cache, name, length) for cache in caches)
         else:
-            name, length = self.addressing("own rows", tensor), rows
+            name, length = self.feed("own_rows", tensor), rows
             keys, values = (self.by_head(self.values[cache]) for cache in caches)
         return self.dense(
             tensor, q, keys, values, self.b.input(f"{name}.mask", "f4", [rows, length])
         )
 
-    def seen(self, cache: Tensor, addressing: str, length: int | str) -> str:
+    def seen(self, cache: Tensor, feed: str, length: int | str) -> str:
         """The cells that attention reads."""
-        cells = self.b.input(f"{addressing}.cells", "i8", [length])
+        cells = self.b.input(f"{feed}.cells", "i8", [length])
         return self.b("Gather", self.pool(cache), self._places(cache, cells, (-1, 1)))
 
     def history(self, tensor: Tensor) -> list[str]:
-        b, name, taps = self.b, self.addressing("history", tensor), len(tensor.inputs) - 4
+        b, name, taps = self.b, self.feed("history", tensor), len(tensor.inputs) - 4
         cells = b.input(f"{name}.cells", "i8", [self.rows(tensor), taps])
         cells = self._places(tensor.inputs[0], b("Unsqueeze", cells, [2]), (-1,))
         every = b(
@@ -77,24 +74,13 @@ class Pools(Translator):
     def rows(self, op: Tensor) -> int | str:
         return self.shape(op.inputs[-2])[0]
 
-    def addressing(
-        self, kind: Literal["write", "history", "attention", "own rows"], op: Tensor
-    ) -> str:
+    def feed(self, kind: Kind, op: Tensor) -> str:
         cache = next(x for x in op.inputs if isinstance(x.format, Paged))
-        columns = op.inputs[3:] if kind in ("attention", "own rows") else op.inputs[-3:]
-        columns = (cache.inputs[2], *columns) if kind == "own rows" else columns
-        cells, length = cache.dim(2), self.segment.length
-        own = Addressing(
-            kind, tuple(map(_path, columns)), cells, cache.dim(0) * cells, reach(op), length
+        written = path_of(cache.inputs[2]) if kind == "own_rows" else ()
+        own = Feed(
+            kind, Addressing.of(op), cache.dim(0) * cache.dim(2), self.segment.length, written
         )
-        entry = f"{kind.replace(' ', '_')}{len(self.addressings)}", str(op.inputs[-2].rows)
-        return self.addressings.setdefault(own, entry)[0]
-
-
-def _path(column: Tensor) -> tuple[str, ...]:
-    if column.op == Select():
-        return *_path(column.inputs[0]), name_of(column.inputs[1])
-    return (name_of(column),)
+        return self.feeds.setdefault(own, (f"{kind}{len(self.feeds)}", str(op.inputs[-2].rows)))[0]
 
 
 def _pool_type(cache: Tensor) -> tuple[object, Shape]:
@@ -108,6 +94,6 @@ def program_files(segment: Segment) -> Files:
     content = {
         "capacity": asdict(segment.capacity) if segment.is_static else None,
         "axes": {n: str(t.rows) for n, t in (segment.inputs | segment.outputs).items() if t.rows},
-        "addressings": [[*entry, asdict(each)] for each, entry in pools.addressings.items()],
+        "feeds": [[*entry, asdict(each)] for each, entry in pools.feeds.items()],
     }
     return {"model.onnx": model.SerializeToString(), "inputs.json": json.dumps(content).encode()}

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from lmcast.devices.onnx.addresses import SPARE_CELLS, Addressing, padded
+from lmcast.devices.addresses import padded
+from lmcast.devices.onnx.feeds import SPARE_CELLS, Feed
 from lmcast.devices.protocol import Call, Context, Files, Program, Runtime
 from lmcast.devices.trace import Event, Trace
 from lmcast.errors import DeviceError, needing_extra
@@ -86,6 +88,9 @@ class OnnxRuntime(Runtime):
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(context.file.parent)
         )
+        content = json.loads(files["inputs.json"])
+        options.enable_cpu_mem_arena = not content["capacity"]  # or each of many would keep its own
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if self._profiles:
             options.enable_profiling = True
             options.profile_file_prefix = f"{self._profiles.name}/{len(self._programs)}"
@@ -96,7 +101,13 @@ class OnnxRuntime(Runtime):
             )
         if full_name not in session.get_providers():
             raise DeviceError(f"ONNX Runtime could not start its {self._provider.name} provider")
-        self._programs.append(_Program(session, json.loads(files["inputs.json"]), self.state))
+        shares: Any = getattr(session, "get_provider_graph_assignment_info", list)()  # since 1.24
+        if shares and all(share.ep_name != full_name for share in shares):
+            message = (
+                f"the {self._provider.name} provider takes no node of a segment, so the CPU runs it"
+            )
+            warnings.warn(message, stacklevel=1)
+        self._programs.append(_Program(session, content, self.state))
         return self._programs[-1]
 
     def flush(self) -> None:
@@ -112,7 +123,7 @@ class _Program:
     def __init__(self, session: Any, content: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         self._session, self._state = session, state
         self._capacity, self._axes = content["capacity"], content["axes"]
-        self._addressings = [(n, axis, Addressing(**f)) for n, axis, f in content["addressings"]]
+        self._feeds = [(n, axis, Feed.read(f)) for n, axis, f in content["feeds"]]
         self._inputs = {each.name for each in session.get_inputs()}
         self._written = {each.name for each in session.get_outputs()} - self._axes.keys()
         self._runs: list[tuple[Trace, float]] = []
@@ -145,8 +156,8 @@ class _Program:
                 name,
                 padded(array, counts[self._axes[name]] if name in self._axes else len(array)),
             )
-        for name, axis, addressing in self._addressings:
-            for part, array in addressing.inputs(call.inputs, counts[axis]).items():
+        for name, axis, feed in self._feeds:
+            for part, array in feed.inputs(call.inputs, counts[axis]).items():
                 if f"{name}.{part}" in self._inputs:
                     yield f"{name}.{part}", np.ascontiguousarray(array)
 

@@ -67,12 +67,6 @@ def pack(constant: Tensor) -> Iterator[Array]:
 
 
 def _converted(coded: Coded) -> list[Array]:
-    format, (steps, bases) = coded.format, coded.format.lines(coded.fields)
-    middle, levels = (
-        1 << bits_of(format) - 1,
-        split_rows(format.levels.of(coded.codes), format.group),
-    )
-    codes: Array = (levels if bases is not None else levels + middle).astype(np.uint8)
-    if bits_of(format) == 4:
-        codes = codes[..., ::2] | codes[..., 1::2] << 4
-    return [codes, steps] if bases is None else [codes, steps, bases + steps * middle]
+    format, bits = coded.format, bits_of(coded.format)
+    codes = split_rows(format.palette(bits).take(coded.codes), format.group)
+    return [codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes, *coded.centred(bits)]

@@ -17,10 +17,10 @@ from lmcast.ir.segment import Segment, lasts, name_of
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.opencl.attention import attention_kernel, attention_refusal
 from lmcast.kernels.opencl.group import GROUP, Group
-from lmcast.kernels.opencl.matmul import FEW_ROWS, TILE, clusters, matvec_kernel, tile_kernel
+from lmcast.kernels.opencl.matmul import FEW_ROWS, TILE, matvec_kernel, tile_kernel
 from lmcast.kernels.opencl.render import render
 from lmcast.kernels.opencl.rows import rows_kernel
-from lmcast.passes.fuse import fuse
+from lmcast.passes.fuse import clusters, fuse
 from lmcast.passes.plan_memory import Lifetime, live_ranges, plan_memory
 
 # A kernel's arguments must fit in 1024 bytes, and those of this many ops do.
@@ -133,10 +133,9 @@ def _versions(region: Region, most: int) -> Iterator[tuple[str, Region, int, int
         return
     yield "matvec", region, 1, FEW_ROWS
     for cluster in clusters(region) if most > FEW_ROWS else ():
-        yield "tiles", cluster.region, FEW_ROWS + 1, most
+        yield "tiles", cluster, FEW_ROWS + 1, most
 
 
 def _generate(kind: str, region: Region) -> tuple[Group, int]:
-    if kind == "tiles":
-        return tile_kernel(*clusters(region))
-    return {"matvec": matvec_kernel, "attention": attention_kernel}.get(kind, rows_kernel)(region)
+    kernels = {"matvec": matvec_kernel, "tiles": tile_kernel, "attention": attention_kernel}
+    return kernels.get(kind, rows_kernel)(region)

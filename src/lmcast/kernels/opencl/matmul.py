@@ -21,6 +21,7 @@ from lmcast.kernels.opencl.group import GROUP, LANES, Group
 from lmcast.kernels.opencl.weights import Outputs
 from lmcast.kernels.pointwise import pointwise
 from lmcast.kernels.unpack import byte_of
+from lmcast.passes.fuse import clusters
 
 # Up to this many rows, each gets a matvec of its own.
 FEW_ROWS = 8
@@ -39,7 +40,7 @@ _UNROLL = 4
 
 @dataclass(frozen=True)
 class Cluster:
-    """Matmuls whose results meet in pointwise ops, as the gate's and the up projection's do."""
+    """One of a region's `clusters`."""
 
     region: Region
 
@@ -68,18 +69,9 @@ class Cluster:
                 g.store(g.row(tensor, row) + column, values[tensor])
 
 
-def clusters(region: Region) -> list[Cluster]:
-    sets: list[set[Tensor]] = []
-    for tensor in region.tensors:
-        joined = [each for each in sets if any(x.base in each for x in tensor.inputs)]
-        sets = [each for each in sets if each not in joined] + [{tensor}.union(*joined)]
-    members = [tuple(t for t in region.tensors if t in each) for each in sets]
-    return [Cluster(Region(own, tuple(t for t in own if t in region.outputs))) for own in members]
-
-
 def matvec_kernel(region: Region) -> tuple[Group, int]:
     """A group is one panel of one row. The clusters' panels follow each other along x."""
-    g, found = Group("matvec", region), clusters(region)
+    g, found = Group("matvec", region), list(map(Cluster, clusters(region)))
     most = max(len(cluster.matmuls) for cluster in found)
     partial = g.shared("sums", F32, most * _SLICES * PANEL)
     starts = [sum(each.groups(PANEL) for each in found[:index]) for index in range(len(found) + 1)]
@@ -137,8 +129,9 @@ def _sum(terms: Sequence[Expr]) -> Expr:
     return reduce(operator.add, terms)
 
 
-def tile_kernel(cluster: Cluster) -> tuple[Group, int]:
-    g = Group("matmul", cluster.region)
+def tile_kernel(region: Region) -> tuple[Group, int]:
+    """For one cluster."""
+    g, cluster = Group("matmul", region), Cluster(region)
     xs, ws = (
         g.shared("x_tile", F32, TILE * _PITCH),
         g.shared("w_tile", F32.x(LANES), BLOCK * _ACROSS),

@@ -1,21 +1,18 @@
 """Holds a device to the interpreter, on every op that it says it runs."""
 
-import ctypes
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from lmcast.bundle.manifest import CPU
 from lmcast.compiler.options import Options
-from lmcast.compiler.toolchain import find_toolchain
 from lmcast.devices.cpu import host
 from lmcast.devices.cpu.check import KernelCheck
 from lmcast.devices.cpu.library import kernel_unit
 from lmcast.devices.cpu.plan import generate
+from lmcast.devices.cpu.toolchain import find_toolchain
 from lmcast.devices.protocol import Device
 from lmcast.devices.registry import blaming, find_device
 from lmcast.devices.slabs import slabs_of
@@ -44,7 +41,7 @@ class Outcome:
 
 def conform(spelling: str) -> Iterator[Outcome]:
     check: Callable[[Case, Outcome], None] = _check_cpu
-    if spelling != CPU:
+    if spelling not in (CPU, "none"):
         with blaming((device := find_device(spelling)).name, "find its hardware"):
             device.hardware()
         check = partial(check_device, device)
@@ -108,12 +105,8 @@ def _check_cpu(case: Case, outcome: Outcome) -> None:
     options, graph = Options(), Graph(case.variants)
     codes = {region: generate(region, options.table) for region in fuse(graph)}
     units = {code.name: kernel_unit(code, options.table) for code in codes.values()}
-    content = find_toolchain(options.table.machine).build(
-        list(units.values()), options.workers(False)
-    )
-    with tempfile.TemporaryDirectory(prefix="lmcast-") as folder:
-        Path(folder, "kernels.so").write_bytes(content)
-        library = ctypes.CDLL(str(Path(folder, "kernels.so")))
+    toolchain = find_toolchain(options.table.machine)
+    library = toolchain.load(list(units.values()), options.workers(False))
     for region, code in codes.items():
         constants = (x for x in region.inputs if isinstance(x.op, Constant))
         packed = {x: np.concatenate([slab.encode() for slab in slabs_of(x)]) for x in constants}

@@ -8,6 +8,7 @@ from functools import cache
 
 from lmcast.bundle.manifest import CPU, LaunchEntry, Manifest, Work
 from lmcast.devices.trace import Event
+from lmcast.errors import DeviceError
 from lmcast.runtime.profile import PROGRAMS, Profile, Run
 
 
@@ -100,6 +101,8 @@ class Totals:
         """Gives those of its ops. If the device has timed none, they take what transfers leave."""
         use, copies = self.devices[launch.device], [e for e in events if e.kind == "transfer"]
         ops, transfer = [event for event in events if event.kind == "op"], _covered(copies)
+        if any(not 0 <= index < len(launch.ops) for event in ops for index in event.ops):
+            raise DeviceError(f"the device {launch.device} has timed an op that its segment lacks")
         busy = _covered([*ops, *copies]) - transfer
         if not ops:
             (call,) = (event for event in events if event.kind == "call")

@@ -10,9 +10,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from lmcast.compiler.progress import Workers
 from lmcast.errors import UsageError
 from lmcast.formats import Array, Stored
+from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
 from lmcast.sources.gguf.blocks import TensorType
 from lmcast.sources.gguf.file import MAGIC, SPLIT

@@ -7,7 +7,7 @@ from pathlib import Path
 from lmcast.api import checkpoint_of
 from lmcast.bundle.manifest import CPU
 from lmcast.compiler.options import Options, read_options
-from lmcast.compiler.parts import chosen_parts, open_folder
+from lmcast.compiler.parts import chosen_parts, output_folder
 from lmcast.compiler.pipeline import tuned
 from lmcast.compiler.planning import plan_model
 from lmcast.errors import UsageError, needing_extra
@@ -19,10 +19,8 @@ with needing_extra("onnx", "onnx", "exporting to ONNX"):
     from lmcast.tools.export.onnx.genai import GenAi, write_genai
     from lmcast.tools.export.onnx.pieces import write_pieces
 
-_MARK = ".lmcast-export"
-
 # They place ops, or shape a bundle's memory.
-_IGNORED = {"offload", "ngl", "on_cpu", "target", "memory", "kv_tokens"}
+_IGNORED = {"offload", "ngl", "on_cpu", "target", "memory", "kv_tokens", "batch"}
 
 
 def export_onnx(source: str, output: Path, given: Mapping[str, object], show: bool) -> None:
@@ -39,16 +37,18 @@ def export_onnx(source: str, output: Path, given: Mapping[str, object], show: bo
         GenAi(planned.lowered)  # refusals come first
     chosen_parts(planned, options.only)
     with writing(output):
-        open_folder(output, _MARK)
+        folder = output_folder(output, checkpoint, planned)
         with tuned(checkpoint, planned, options, workers, sample) as (planned, _):
             if options.split:
-                write_pieces(planned, chosen_parts(planned, options.only), output, workers)
+                write_pieces(planned, chosen_parts(planned, options.only), folder, workers)
             else:
-                write_genai(checkpoint, planned, output, workers)
+                write_genai(checkpoint, planned, folder, workers)
 
 
 def _settled(options: Options) -> Options:
-    for name in sorted(options.model_fields_set & _IGNORED):
+    for name in sorted(
+        options.model_fields_set & _IGNORED - ({"batch"} if options.batch == 1 else set())
+    ):
         warnings.warn(f"{name} is ignored, because an ONNX file does not hold it", stacklevel=1)
     if options.kv == "int8" or options.stop_after:
         raise UsageError("an ONNX export takes neither --kv int8 nor --stop-after")

@@ -1,13 +1,12 @@
 """A text model as ONNX Runtime GenAI runs it: on [batch, sequence], with a past and a present."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from lmcast.compiler.device_files import write_weights
+from lmcast.compiler.folder import OutputFolder
 from lmcast.compiler.lowering import Lowered
 from lmcast.compiler.planning import Planned
-from lmcast.compiler.progress import Workers
 from lmcast.devices.onnx.builder import MICROSOFT, locate
 from lmcast.devices.onnx.translator import Translator
 from lmcast.errors import UsageError
@@ -17,6 +16,7 @@ from lmcast.ir.ops import Choose, Select
 from lmcast.ir.paged import Attention, Convolve
 from lmcast.ir.segment import Segment
 from lmcast.ir.tensor import Capacity, Tensor
+from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
 from lmcast.text.tokenizer import Tokenizer
 
@@ -112,16 +112,18 @@ class GenAi(Translator):
         return self.b("Reshape", rows, self.b("Concat", self._outer, [-1], axis=0))
 
 
-def write_genai(checkpoint: Checkpoint, planned: Planned, folder: Path, workers: Workers) -> None:
+def write_genai(
+    checkpoint: Checkpoint, planned: Planned, folder: OutputFolder, workers: Workers
+) -> None:
     assert planned.layout
     model = (translator := GenAi(planned.lowered)).model(checkpoint.config["model_type"])
-    write_weights(planned.layout, folder / _WEIGHTS, workers)
+    write_weights(planned.layout, folder.file(_WEIGHTS), workers)
     locate(model, _WEIGHTS, {name: e.offset for name, e in planned.layout.entry.tensors.items()})
-    (folder / _MODEL).write_bytes(model.SerializeToString())
+    folder.file(_MODEL).write_bytes(model.SerializeToString())
     texts = _tokenizer_files(checkpoint.tokenizer) if checkpoint.tokenizer else {}
     texts["genai_config.json"] = json.dumps(_config(checkpoint, planned, translator), indent=2)
     for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
+        folder.file(name).write_text(text, encoding="utf-8")
 
 
 def _config(checkpoint: Checkpoint, planned: Planned, model: GenAi) -> dict[str, Any]:

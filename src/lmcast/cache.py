@@ -20,7 +20,7 @@ def key_of(*parts: object) -> str:
 def compiler_digest() -> str:
     """It changes with any of lmcast's own code."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
+    for path in sorted(Path(__file__).parent.rglob("*")):
         if path.suffix in (".py", ".c", ".h"):
             digest.update(path.read_bytes())
     return digest.hexdigest()

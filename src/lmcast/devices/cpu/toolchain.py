@@ -1,5 +1,6 @@
 """Builds C files into a shared library, with the `ziglang` wheel's Clang or with `$CC`."""
 
+import ctypes
 import errno
 import importlib.metadata
 import os
@@ -11,15 +12,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmcast.compiler.cache import BuildCache, key_of
-from lmcast.compiler.progress import Workers
+from lmcast.cache import BuildCache, key_of
 from lmcast.devices.cpu import host
-from lmcast.devices.cpu.library import Unit
 from lmcast.errors import LmcastError
 from lmcast.files import cache_folder, naming
+from lmcast.progress import Workers
 
 # Linking against an old glibc lets a bundle load on old systems too.
 _GLIBC = "2.17"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One C file, with all that decides its object code."""
+
+    name: str
+    source: str
+    flags: tuple[str, ...]
+    headers: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,12 @@ class Toolchain:
         arguments = ["-shared", "-O2", "-Wl,-Bsymbolic", *files, "-lm", "-lpthread"]
         key = key_of([self._key(unit) for unit in units], arguments)
         return self.cache.fetch(key, lambda: self._run(files, arguments, "library.so"))
+
+    def load(self, units: Sequence[Unit], workers: Workers) -> ctypes.CDLL:
+        """The library, in this process."""
+        with tempfile.TemporaryDirectory(prefix="lmcast-") as folder:
+            (path := Path(folder, "library.so")).write_bytes(self.build(units, workers))
+            return ctypes.CDLL(str(path))
 
     def objects(self, units: Sequence[Unit], workers: Workers) -> list[bytes]:
         """Each is cached as soon as it exists, so a killed build resumes."""

@@ -1,0 +1,63 @@
+"""A simulated NPU: a grid of matrix tiles, whose memories and streams are planned ahead."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from lmcast.devices.npu.runtime import NpuRuntime
+from lmcast.devices.protocol import Context, Device, Files, Runtime
+from lmcast.devices.work import Speeds
+from lmcast.formats import Array
+from lmcast.ir.segment import Segment
+from lmcast.ir.tensor import Tensor
+
+if TYPE_CHECKING:
+    from lmcast.devices.npu.backend import Backend
+
+
+class Npu(Device):
+    """Only the compiler reads the chip's file, since each binary carries its numbers."""
+
+    is_static = True
+    stages = ("tile", "allocate", "schedule")
+    tolerance = 1e-2  # large attention has its shares in bf16
+
+    def hardware(self) -> str:
+        return "a simulator, whose speed is not the chip's"
+
+    def refusal(self, op: Tensor) -> str | None:
+        return self._backend.refusal(op)
+
+    @property
+    def speeds(self) -> Speeds:  # type: ignore[override]
+        return self._backend.speeds
+
+    def size(self, leaf: Tensor) -> int:
+        return self._backend.size(leaf)
+
+    def pack(self, constant: Tensor) -> Iterable[Array]:
+        return self._backend.pack(constant)
+
+    def scratch(self, segment: Segment) -> int:
+        return self._backend.compilation(segment).homes.scratch
+
+    def report(self, segment: Segment) -> Mapping[str, Any]:
+        return self._backend.built(segment)[1]
+
+    def stage(self, segment: Segment, name: str) -> Files:
+        return self._backend.stage(segment, name)
+
+    def compile(self, segment: Segment) -> Files:
+        return self._backend.compile(segment)
+
+    def identity(self) -> str:
+        return self._backend.chip.model_dump_json()
+
+    def open(self, context: Context) -> Runtime:
+        return NpuRuntime(context)
+
+    @cached_property
+    def _backend(self) -> "Backend":
+        from lmcast.devices.npu.backend import Backend
+
+        return Backend(self.argument)

@@ -1,0 +1,69 @@
+"""The half of the device that compiles, for one chip. It remembers what it has worked out."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from lmcast.devices.npu import support
+from lmcast.devices.npu.check import make_check
+from lmcast.devices.npu.chip import read_chip
+from lmcast.devices.npu.compiler import Compilation, size_in_dram
+from lmcast.devices.npu.precision import packing_of
+from lmcast.devices.npu.program import BINARY, CHECK, MANIFEST, STATISTICS, Program
+from lmcast.devices.npu.statistics import statistics
+from lmcast.devices.npu.tile import Tiler
+from lmcast.devices.protocol import Files
+from lmcast.devices.spool import Spool
+from lmcast.devices.work import Speeds
+from lmcast.formats import Array
+from lmcast.ir.leaves import Constant
+from lmcast.ir.segment import Segment
+from lmcast.ir.tensor import Tensor
+
+
+class Backend:
+    def __init__(self, chip: str) -> None:
+        self.chip = read_chip(chip)
+        machine, hertz = self.chip.machine, self.chip.clock_mhz * 1e6
+        macs = machine.tiles * machine.depth * machine.width
+        self.speeds = Speeds(machine.dram_bandwidth * hertz, macs * hertz, link=10e9, call=20e-6)
+        self._tiler, self._spool = Tiler(self.chip), Spool()
+        self._compilations: dict[str, Compilation] = {}
+        self._built: dict[str, tuple[Program, dict[str, Any]]] = {}
+
+    def refusal(self, op: Tensor) -> str | None:
+        return support.refusal(self.chip, op)
+
+    def size(self, leaf: Tensor) -> int:
+        return size_in_dram(self.chip, leaf)
+
+    def pack(self, constant: Tensor) -> Iterable[Array]:
+        assert isinstance(constant.op, Constant)
+        if len(constant.shape) == 1:
+            return [constant.op.evaluate([])]
+        return packing_of(self.chip, constant).pack(self._spool.encoded(constant))
+
+    def compilation(self, segment: Segment) -> Compilation:
+        return self._compilations.setdefault(
+            str(segment), Compilation(self.chip, self._tiler, segment)
+        )
+
+    def built(self, segment: Segment) -> tuple[Program, dict[str, Any]]:
+        if (key := str(segment)) not in self._built:
+            program, instructions = (compilation := self.compilation(segment)).scheduled()
+            self._built[key] = program, statistics(compilation, program, instructions)
+        return self._built[key]
+
+    def stage(self, segment: Segment, name: str) -> Files:
+        if name == "tile":
+            return {"tilings.txt": self.compilation(segment).tilings_text().encode()}
+        if name == "allocate":
+            return {"homes.txt": self.compilation(segment).homes_text().encode()}
+        program, numbers = self.built(segment)
+        texts = {MANIFEST: program.manifest, STATISTICS: numbers}
+        return {BINARY: program.binary} | {
+            name: json.dumps(each).encode() for name, each in texts.items()
+        }
+
+    def compile(self, segment: Segment) -> Files:
+        return {**self.stage(segment, "schedule"), CHECK: make_check(segment, self._spool.stored)}

@@ -1,0 +1,129 @@
+"""Check files: random inputs and state, and what the interpreter makes of them."""
+
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from lmcast.devices.addresses import Addressing, as_pool
+from lmcast.devices.npu.memory import LASTING_TAG
+from lmcast.devices.npu.program import Program
+from lmcast.devices.npu.runtime import NpuRuntime
+from lmcast.devices.npu.simulator import Region, Result
+from lmcast.formats import F32, Array, Paged, Stored
+from lmcast.ir.interpreter import evaluate
+from lmcast.ir.leaves import Constant
+from lmcast.ir.paged import Attention, CacheWrite, storage
+from lmcast.ir.samples import sample_state, sample_step
+from lmcast.ir.segment import Segment, name_of
+from lmcast.ir.tensor import Tensor
+
+# The positions in the cache before the check's rows: more than a block.
+_DEPTH = 40
+
+# Each wanted row is a vocabulary of logits.
+_WANTED = 4
+
+# Of the sampled inputs, so that RoPE's cosines and sines have their usual size.
+_SCALE = np.float32(0.35)
+
+
+def runs_at(segment: Segment, depth: int, sequences: int) -> list[tuple[int, range]]:
+    """Its rows as up to so many sequences, from as near to a depth as they have room."""
+    rows, tables = (
+        segment.capacity.rows,
+        [op.inputs[-1] for op in segment.ops if _state_of(segment, op)],
+    )
+    slots = 1 if segment.length or not tables else min(sequences, rows, tables[0].dim(0))
+    rooms = (
+        op.inputs[-1].width * cache.dim(2)
+        for op in segment.ops
+        for cache in _state_of(segment, op)
+        if not getattr(op.inputs[-1].op, "reach", None)
+    )
+    start = max(0, min(depth, *(room - rows for room in (*rooms, segment.length or depth + rows))))
+    lengths = (len(each) for each in np.array_split(range(rows), slots))
+    return [
+        (slot, range(start := start * bool(tables), start + n)) for slot, n in enumerate(lengths)
+    ]
+
+
+def make_check(segment: Segment, values_of: Callable[[Tensor], Stored]) -> bytes:
+    """`values_of` gives a constant's, which may be rounded already."""
+    random, arrays = np.random.default_rng(0), dict[str, Array]()
+    graph = segment.graph.rewrite(
+        lambda t, _: replace(t.op, stored=values_of(t))() if isinstance(t.op, Constant) else None
+    )
+    runs = runs_at(segment, segment.length or _DEPTH, 2)
+    inputs = sample_step(graph, runs, min(_WANTED, segment.capacity.wanted), random)
+    inputs = {name: x * _SCALE if x.dtype == F32.dtype else x for name, x in inputs.items()}
+    state, (read, written) = sample_state(graph, inputs, random), _cells(segment, inputs)
+
+    def keep(kind: str, name: str, cells: Array) -> None:
+        format = segment.state[name].format
+        assert isinstance(format, Paged)
+        arrays[f"{kind}.cells.{name}"] = cells
+        arrays[f"{kind}.values.{name}"] = format.element.encode(as_pool(state[name], cells))
+
+    for name, cells in read.items():
+        keep("before", name, np.setdiff1d(cells, [-1, *written.get(name, ())]))
+    values = evaluate(graph.tensors, graph.leaves(inputs | state))
+    for name in written.keys() - read.keys():
+        keep("after", name, written[name])
+    arrays |= {f"input.{name}": x for name, x in inputs.items()}
+    arrays |= {f"output.{name}": values[graph.outputs[name]] for name in segment.outputs}
+    np.savez(file := io.BytesIO(), allow_pickle=False, **dict(sorted(arrays.items())))
+    return file.getvalue()
+
+
+def run_check(runtime: NpuRuntime, program: Program, check: bytes) -> tuple[float, Result]:
+    """The largest error of any output, as a share of that output's range."""
+    arrays = dict(np.load(io.BytesIO(check)))
+
+    def those(prefix: str) -> dict[str, Array]:
+        return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+
+    def rows(memory: Array | None, like: Array) -> Array:
+        assert memory is not None
+        return memory.reshape(-1, like.itemsize * like.shape[1] * like.shape[2])
+
+    regions = program.manifest["regions"]
+    state = {each["name"]: Region.blank(each["size"]) for each in regions if each["is_state"]}
+    for name, values in those("before.values.").items():
+        cells, data = arrays[f"before.cells.{name}"], rows(state[name].data, values)
+        data[cells] = values.view(np.uint8).reshape(-1, data.shape[1])
+        rows(state[name].tags, values)[cells] = LASTING_TAG
+    expected = those("output.")
+    found = {name: np.empty_like(values) for name, values in expected.items()}
+    result = program.run(
+        those("input."), found, runtime.weights | state, runtime.scratch, runtime.memory(program)
+    )
+    for name, values in those("after.values.").items():
+        stored = rows(state[name].data, values)[arrays[f"after.cells.{name}"]]
+        found[name], expected[name] = stored.view(values.dtype).reshape(values.shape), values
+    pairs = ((found[name].astype(float), values.astype(float)) for name, values in expected.items())
+    errors = [np.abs(a - b).max() / (np.ptp(b) or 1) for a, b in pairs if b.size]
+    return float(np.max(np.nan_to_num(errors, nan=np.inf), initial=0)), result
+
+
+def _state_of(segment: Segment, op: Tensor) -> list[Tensor]:
+    return [
+        x for x in op.inputs if isinstance(x.format, Paged) and name_of(storage(x)) in segment.state
+    ]
+
+
+def _cells(
+    segment: Segment, inputs: Mapping[str, Array]
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Those of each state that a step reads, and those that it writes."""
+    read, written = dict[str, Array](), dict[str, Array]()
+    for op in segment.ops:
+        for name in (name_of(storage(cache)) for cache in _state_of(segment, op)):
+            rows = Addressing.of(op).rows(inputs)
+            if isinstance(op.op, CacheWrite):
+                written[name] = rows.cells()
+            else:
+                cells = rows.seen()[0] if isinstance(op.op, Attention) else rows.history()
+                read[name] = np.union1d(read.get(name, cells), cells)
+    return read, written

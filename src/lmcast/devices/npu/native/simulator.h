@@ -1,0 +1,62 @@
+/* What the simulator's two halves share: `sequencer.c` keeps time and order, and `units.c` computes. */
+#include <setjmp.h>
+#include <stdbool.h>
+
+#include "isa.h"
+
+enum { L1 = -2, L2 = -1, BINS = 120, MOST_ACCESSES = 4 };
+
+/* Each byte that has been written has its buffer's tag, and 0 is none. Constants have no tags. */
+typedef struct {
+    uint8_t *data, *tags;
+    int64_t size, is_writable;
+} Memory;
+
+typedef struct {
+    int64_t cycles, instructions, dram_read, dram_written, macs, peak_l1, peak_l2, busy[ENGINES];
+    float timeline[ENGINES][BINS]; /* the share of each bin in which an engine is busy */
+    char error[320];
+} Result;
+
+typedef struct {
+    int64_t memory, start, end;
+    bool writes;
+} Access;
+
+/* An instruction as the sequencer has sent it. */
+typedef struct {
+    const int32_t *words;
+    int64_t index, turn, sent, start, busy, end;
+    int32_t targets[ENGINES]; /* how many of each engine's must be done first */
+    int32_t clock[ENGINES];   /* how many are known to be done once it is */
+    int32_t access_count;
+    Access accesses[MOST_ACCESSES];
+} Task;
+
+typedef struct {
+    Task *tasks;
+    int64_t room, sent, started, free;
+} Queue;
+
+typedef struct {
+    Machine machine;
+    const int32_t *table;
+    int64_t entries, region_count;
+    const Memory *regions;
+    Memory l1, l2; /* without data, only cycles are counted */
+    Queue queues[ENGINES];
+    Task *task;
+    int engine;
+    float *floats[2];
+    int64_t float_counts[2];
+    Result *result;
+    jmp_buf stop;
+} Simulator;
+
+_Noreturn void fail(Simulator *s, const char *format, ...);
+
+/* Note that the running task touches a range. Stops if that is out of bounds, or races. */
+void touch(Simulator *s, int64_t memory, int64_t start, int64_t size, bool writes);
+
+/* Carry out an instruction, and give the cycles for which it holds its engine. */
+int64_t execute(Simulator *s, int opcode, const void *fields);

@@ -1,0 +1,70 @@
+"""Chooses the type in which each matmul gets its activations, and adds the op that converts them.
+
+The finest type is taken that costs no time worth counting. So decode, which waits for DRAM, has
+about 16 bits, and only large prefills are rounded as coarsely as `--activations` allows.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from lmcast.devices.npu.chip import Chip
+from lmcast.devices.npu.constants import Packing
+from lmcast.devices.npu.costs import slowness
+from lmcast.devices.npu.isa import BLOCK, Narrow
+from lmcast.ir.graph import Graph
+from lmcast.ir.ops import Matmul, RowOp
+from lmcast.ir.segment import Segment
+from lmcast.ir.tensor import Tensor, Type
+
+_FINEST_FIRST = Narrow.BF16_PAIR, Narrow.INT8_PAIR, Narrow.BF16, Narrow.INT8
+
+# Work of fewer cycles is always done finely. A layer of a billion-weight model takes 30 times more.
+_NEGLIGIBLE = 20_000
+
+
+@dataclass(frozen=True)
+class Narrowing(RowOp):
+    type: Narrow
+
+    def span(self, result: Tensor) -> int | None:
+        return BLOCK if self.type <= Narrow.INT8_PAIR else 1
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        return inputs[0].type
+
+
+def packing_of(chip: Chip, matrix: Tensor) -> Packing:
+    packing = Packing.of(matrix.format, chip.matrix.weights)
+    assert packing
+    return packing
+
+
+def finest(chip: Chip, macs: int, dram_bytes: int, is_float: bool) -> Narrow:
+    """For work that must also read so much. Float weights take only bf16."""
+    machine, kinds = chip.machine, {"bf16"} if is_float else set(chip.matrix.activations)
+    types = [type for type in _FINEST_FIRST if type.name.lower().removesuffix("_pair") in kinds]
+    spare = max(0.8 * dram_bytes / machine.dram_bandwidth, _NEGLIGIBLE)
+    cycles = macs / (machine.tiles * machine.depth * machine.width)
+    quickest = min(types, key=lambda type: slowness(machine, type))
+    return next((type for type in types if cycles * slowness(machine, type) <= spare), quickest)
+
+
+def with_narrowing(chip: Chip, segment: Segment) -> Graph:
+    graph = segment.graph
+
+    @cache
+    def narrowed(old: Tensor, new: Tensor) -> Tensor:
+        matrices = [r.inputs[1] for r in graph.readers[old] if r.op == Matmul()]
+        packings = [packing_of(chip, matrix) for matrix in matrices]
+        size = sum(m.dim(0) * p.stored(m.width) for m, p in zip(matrices, packings, strict=True))
+        macs = segment.capacity.of(old) * sum(m.dim(0) * m.width for m in matrices)
+        is_float = not all(packing.scale for packing in packings)
+        type = finest(chip, macs * segment.int8_activations, size, is_float)
+        return Narrowing(type)(new.reshape(new.width))
+
+    def rule(tensor: Tensor, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if tensor.op != Matmul():
+            return None
+        return Matmul()(narrowed(tensor.inputs[0].origin, inputs[0].origin), inputs[1])
+
+    return graph.rewrite(rule)

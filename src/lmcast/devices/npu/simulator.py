@@ -1,0 +1,101 @@
+"""Runs a binary on a model of its chip. The work is in `native/`, which is built on first use."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_char, c_float, c_int64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from lmcast.devices.cpu import host
+from lmcast.devices.cpu.toolchain import Unit, find_toolchain
+from lmcast.devices.npu.encode import c_header, machine_of
+from lmcast.devices.npu.isa import Engine, Machine
+from lmcast.errors import DeviceError
+from lmcast.formats import Array
+from lmcast.progress import Workers
+
+_BINS = 120
+
+
+class SimulationError(DeviceError):
+    """A binary did what no chip allows."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """Some DRAM. A byte's tag is that of the buffer written there; constants have none."""
+
+    size: int
+    is_writable: bool
+    data: Array | None = None
+    tags: Array | None = None
+
+    @classmethod
+    def blank(cls, size: int) -> "Region":
+        return cls(size, True, np.zeros(size, np.uint8), np.zeros(size, np.uint8))
+
+
+class _Memory(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("tags", c_void_p), ("size", c_int64), ("is_writable", c_int64))
+
+
+class Result(ctypes.Structure):
+    _fields_ = (
+        *(
+            (name, c_int64)
+            for name in ("cycles", "instructions", "dram_read", "dram_written", "macs")
+        ),
+        ("peak_l1", c_int64),
+        ("peak_l2", c_int64),
+        ("busy", c_int64 * len(Engine)),
+        ("timeline", c_float * _BINS * len(Engine)),
+        ("error", c_char * 320),
+    )
+
+
+def on_chip_memory(machine: Machine) -> Array:
+    return np.zeros(2 * (machine.l2 + machine.tiles * machine.l1), np.uint8)
+
+
+def simulate(
+    binary: bytes, table: Array, regions: Sequence[Region], memory: Array | None
+) -> Result:
+    """Without the chip's `memory` it computes no value, and counts the same cycles."""
+    machine = machine_of(binary)
+    if min(value for name, value in machine._asdict().items() if "latency" not in name) < 1:
+        raise SimulationError("the binary's chip has a size or a rate below 1")
+    assert memory is None or len(memory) >= 2 * (machine.l2 + machine.tiles * machine.l1)
+
+    def address(array: Array | None) -> c_void_p:
+        return c_void_p(None if array is None else array.ctypes.data)
+
+    words, result = np.frombuffer(binary, np.int32, len(binary) // 4)[2:], Result()
+    dram = (_Memory * len(regions))(
+        *(_Memory(address(r.data), address(r.tags), r.size, r.is_writable) for r in regions)
+    )
+    counted = (address(words), c_int64(len(words)), address(table), c_int64(len(table)))
+    _library().simulate(*counted, dram, c_int64(len(dram)), address(memory), ctypes.byref(result))
+    if result.error:
+        raise SimulationError(f"the NPU's simulator stopped: {result.error.decode()}")
+    return result
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    folder, wide = Path(__file__).parent / "native", ("avx2", "fma", "f16c")
+    flags: tuple[str, ...] = (
+        "-O3",
+        "-std=gnu11",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+        "-ffp-contract=fast",
+    )
+    flags += () if host.lacking("x86_64", wide) else tuple(f"-m{name}" for name in wide)
+    headers = {"isa.h": c_header(), "simulator.h": (folder / "simulator.h").read_text()}
+    units = [
+        Unit(path.stem, path.read_text(), flags, headers) for path in sorted(folder.glob("*.c"))
+    ]
+    return find_toolchain(None).load(units, Workers(len(units)))

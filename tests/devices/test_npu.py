@@ -1,0 +1,227 @@
+import io
+import json
+import random
+import re
+from dataclasses import replace
+from importlib import resources
+
+import numpy as np
+import pytest
+
+import lmcast
+from lmcast.bundle.read import open_bundle
+from lmcast.devices.npu.check import run_check
+from lmcast.devices.npu.chip import read_chip
+from lmcast.devices.npu.encode import decode, encode, machine_of
+from lmcast.devices.npu.isa import Convert, Engine, Fence, Map, Multiply, Narrow, Repeat, Spread
+from lmcast.devices.npu.program import Program
+from lmcast.devices.npu.runtime import NpuRuntime
+from lmcast.devices.npu.simulator import SimulationError
+from lmcast.devices.protocol import Context
+from lmcast.devices.session import read_programs
+from lmcast.devices.trace import NO_TRACE
+from lmcast.tools import npu
+from lmcast.tools.conformance import conform
+from tests.checkpoints import divergence, editing_json, random_ids
+from tests.graphs import planned
+from tests.vision import asking, picture
+
+SMALL = (resources.files("lmcast.devices.npu") / "chips/small.toml").read_text()
+OPTIONS = {"batch": 2, "chunk": 24, "context": 256}
+
+
+def chip_file(folder, **changes):
+    """A key is its table and its name, as in `l2_size`."""
+    text = SMALL
+    for key, value in changes.items():
+        table, _, name = key.partition("_")
+        start = "" if key == "queue_depth" else rf"\[{table}\].*?\n"
+        name = key if key == "queue_depth" else name
+        text = re.sub(rf"(?s)({start}{name} = )[^\n]*", rf"\g<1>{json.dumps(value)}", text, count=1)
+    (path := folder / "chip.toml").write_text(text)
+    return f"npu:{path}"
+
+
+def test_every_op_conforms():
+    outcomes = list(conform("npu"))
+    assert not any(each.failed for each in outcomes), outcomes
+    assert sum(bool(each.passed) for each in outcomes) == 16
+
+
+@pytest.mark.parametrize("split", [None, "layers"])
+@pytest.mark.parametrize("chip", ["small", "large"])
+@pytest.mark.parametrize("case", ["lfm2-vl", "gemma4-causal", "phi3"])
+def test_check_files_pass(built, case, chip, split):
+    results = list(npu.check(built(case, device=f"npu:{chip}", split=split, **OPTIONS), "*"))
+    assert results and all(each.passed for each in results), results
+
+
+@pytest.mark.parametrize("split", [None, "layers"])
+def test_one_stream_serves_every_token_of_a_batch_with_a_picture(built, split):
+    prompts, greedy = [asking(picture(30, 21), "What?"), random_ids(90)], {"max_tokens": 9}
+    with (
+        lmcast.load(built("lfm2-vl", device="npu:small", split=split, **OPTIONS)) as model,
+        lmcast.load(built("lfm2-vl", device="onnx", activations="float")) as other,
+    ):
+        assert divergence(model.logits(prompts[0]), other.logits(prompts[0])) < 1e-5
+        assert model.generate_batch(prompts, **greedy) == other.generate_batch(prompts, **greedy)
+
+
+@pytest.fixture(scope="module")
+def simulated(built):
+    """The instructions of a chunk's program, and a function that runs its check with others."""
+    bundle = open_bundle(built("phi3", device="npu:small", split=None, **OPTIONS))
+    files = dict(read_programs(bundle.read("device.zip")))[
+        bundle.manifest.device_programs["step_24"]
+    ]
+    runtime = NpuRuntime(
+        Context.of(bundle.manifest.device, bundle.folder / "device.bin", 1, NO_TRACE)
+    )
+    program = Program.read(files)
+
+    def run(instructions, timing_only=False):
+        changed = replace(program, binary=encode(machine_of(program.binary), instructions))
+        if timing_only:
+            inputs = np.load(io.BytesIO(files["check.npz"]))
+            return changed.time({key.removeprefix("input."): inputs[key] for key in inputs})
+        return run_check(runtime, changed, files["check.npz"])[1]
+
+    instructions = list(decode(program.binary))
+    assert encode(machine_of(program.binary), instructions) == program.binary
+    return instructions, run
+
+
+def changed(instructions, index, waits=None, **fields):
+    old = instructions[index]
+    new = replace(
+        old, fields=old.fields._replace(**fields), waits=old.waits if waits is None else waits
+    )
+    return [*instructions[:index], new, *instructions[index + 1 :]]
+
+
+def first(instructions, kind):
+    return next(index for index, each in enumerate(instructions) if isinstance(each.fields, kind))
+
+
+def test_counting_alone_gives_the_same_cycles(simulated):
+    instructions, run = simulated
+    whole, counted = run(instructions), run(instructions, timing_only=True)
+    assert (whole.cycles, list(whole.busy)) == (counted.cycles, list(counted.busy))
+
+
+def test_removing_any_wait_before_the_first_loop_is_a_race(simulated):
+    """So the simulator sees each of them, and the scheduler has added none that is spare."""
+    instructions, run = simulated
+    tried = 0
+    for index, each in enumerate(instructions[: first(instructions, Fence | Repeat)]):
+        for engine in each.waits:
+            others = {other: distance for other, distance in each.waits.items() if other != engine}
+            with pytest.raises(SimulationError, match="a race with instruction"):
+                run(changed(instructions, index, others), timing_only=True)
+            tried += 1
+    assert tried > 20
+
+
+def test_an_overlapped_allocation_is_caught_even_where_it_is_synchronised(simulated):
+    instructions, run = simulated
+    norm = instructions[first(instructions, Map)].fields  # its sums move on top of its rows
+    for index in range(first(instructions, Convert)):
+        own = instructions[index].fields
+        moved = {o: norm.a for o in "yab" if isinstance(own, Map) and getattr(own, o) == norm.y}
+        instructions = changed(instructions, index, **moved)
+    with pytest.raises(SimulationError, match="an overlapped allocation: byte 0 of L1"):
+        run(instructions)
+
+
+def test_the_simulator_stops_on_other_faults(simulated):
+    instructions, run = simulated
+    multiply, spread = first(instructions, Multiply), first(instructions, Spread)
+    for fault, wrong in {
+        "an uninitialised read": changed(instructions, multiply, x=60_000),
+        "out of bounds: .* of L1": changed(instructions, multiply, y=65_532),
+        "out of bounds: .* of L2": changed(instructions, spread, l2=-32),
+        "a deadlock": changed(instructions, spread, {Engine.MATRIX: -1}),
+        "out of its range": changed(instructions, spread, down=99),
+    }.items():
+        with pytest.raises(SimulationError, match=fault):
+            run(wrong)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_random_chip_gives_right_answers_or_says_what_does_not_fit(family, tmp_path, seed):
+    pick = random.Random(seed).choice
+    chip = chip_file(
+        tmp_path,
+        queue_depth=pick([1, 3, 64]),
+        tiles_rows=pick([1, 3, 5]),
+        tiles_columns=pick([1, 2, 7]),
+        tiles_l1=pick([300, 1500, 5000, 40_000]),
+        matrix_width=pick([1, 12, 64]),
+        matrix_weights=pick([["int8", "f16"], ["int4", "int8", "f16"]]),
+        matrix_activations=pick([["bf16"], ["int8", "bf16"]]),
+        l2_size=pick([1000, 9000, 50_000, 500_000]),
+        dram_latency=pick([0, 900]),
+    )
+    case = pick(["lfm2", "gemma4-31b", "qwen2"])
+    try:
+        bundle = lmcast.compile(
+            family(case), tmp_path / "out", quant="int4", device=chip, **OPTIONS | {"batch": 1}
+        )
+    except lmcast.DeviceError as error:
+        assert re.search(
+            r"the result of \w+, f\d+\S*\[.*cannot fit L[12].* needs [\d,]+ bytes", str(error)
+        )
+    else:
+        assert all(each.passed for each in npu.check(bundle, "*"))
+
+
+def test_a_chip_with_only_int8_leaves_attention_to_the_cpu(tiny, tmp_path):
+    chip = chip_file(tmp_path, matrix_activations=["int8"], vector_functions=["exp"])
+    places = {each.op: each for each in planned(tiny, device=chip, batch=1).placement("step")}
+    assert places["rms_norm"].reason == "the vector unit has no rsqrt"
+    assert (places["attention"].device, places["matmul"].device) == ("cpu", "npu")
+
+
+def test_a_large_prefill_is_rounded_to_int8_and_still_passes(tiny, tmp_path):
+    slow = chip_file(tmp_path, tiles_rows=1, tiles_columns=1, matrix_depth=1, matrix_width=1)
+    bundle = lmcast.compile(tiny, tmp_path / "out", device=slow, **OPTIONS | {"batch": 1})
+    assert f"x_type={Narrow.INT8.name.lower()} " in "\n".join(npu.listing(bundle, "step_24"))
+    assert all(each.passed for each in npu.check(bundle, "*"))
+
+
+@pytest.mark.parametrize("chip", ["small", "large"])
+def test_two_layers_of_phi3_mini_reach_the_roofline_as_the_scheduler_expects(
+    family, tmp_path, chip
+):
+    (path := tmp_path / "config.json").write_text((family("qwen3") / "config.json").read_text())
+    with editing_json(path) as config:
+        config |= {"hidden_size": 3072, "intermediate_size": 8192, "head_dim": 96}
+        config |= {"num_attention_heads": 32, "num_key_value_heads": 32}
+    reports = planned(path, device=f"npu:{chip}", quant="int4", batch=1).reports
+    for name, least in {"step_1": 0.85, "step_128": 0.7}.items():
+        assert least < reports[name]["share_of_roofline"] < 1 < reports[name]["compression"]
+        assert abs(reports[name]["estimated_cycles"] / reports[name]["cycles"] - 1) < 0.05
+
+
+def test_the_commands_read_a_bundle_and_the_page_has_a_timeline(cli, built, tmp_path):
+    bundle = built("phi3", device="npu:small", split=None, **OPTIONS)
+    listing = cli("npu", "disasm", bundle, "step_1").stdout
+    assert all(word in listing for word in ("multiply", "unpack", "repeat", "wait scatter-"))
+    assert re.match(r"step_2 +ok .* simulated cycles", cli("npu", "check", bundle, "step_2").stdout)
+    cli("plan", bundle, "--html", tmp_path / "plan.html")
+    assert "The timeline of step_24" in (tmp_path / "plan.html").read_text()
+    with pytest.raises(lmcast.UsageError, match="no program on the NPU is named 'head'"):
+        list(npu.check(bundle, "head"))
+
+
+def test_a_chip_file_reads_as_editors_save_it_and_a_mistake_is_named(tmp_path):
+    (path := tmp_path / "chip.toml").write_bytes(SMALL.replace("\n", "\r\n").encode("utf-16"))
+    assert read_chip(str(path)) == read_chip("")
+    for name in ("small", "large"):
+        machine = read_chip(name).machine
+        assert machine.tiles * machine.depth * machine.width >= 64 * machine.dram_bandwidth
+    path.write_text(SMALL.replace("lanes", "lane"))
+    with pytest.raises(
+        lmcast.UsageError, match=r"vector.lanes is missing; vector.lane is not known"
+    ):
+        read_chip(str(path))
