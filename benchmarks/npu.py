@@ -1,11 +1,13 @@
 """The NPU's simulated speed on a model's shape, and how long its compiler takes."""
 
+import math
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import lmcast
 from benchmarks.report import print_table
@@ -72,10 +74,7 @@ def _random_tensors(path: Path) -> dict[str, Stored]:
     pool = np.random.default_rng(0).standard_normal(1 << 24, np.float32) * np.float32(0.02)
 
     def stored(shape: tuple[int, ...], first: int) -> Stored:
-        def fetch(rows: slice) -> np.ndarray:
-            own = len(range(*rows.indices(shape[0]))), *shape[1:]
-            return pool[first + (rows.start or 0) :][: np.prod(own)].reshape(own)
-
-        return Stored(shape, fetch)
+        rows = sliding_window_view(pool[first:], math.prod(shape[1:]))[: shape[0]]
+        return Stored(shape, lambda picked: rows[picked].reshape(-1, *shape[1:]))
 
     return {n: stored(tuple(p.shape), i) for i, (n, p) in enumerate(model.named_parameters())}

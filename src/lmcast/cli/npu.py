@@ -35,7 +35,7 @@ def check(bundle: Bundle, program: Pattern = "*", as_json: shared.Json = False) 
     for each in npu.check(bundle.expanduser(), program):
         results.append(each)
         n, verdict = each.statistics, "ok" if each.passed else "FAILED"
-        error = each.fault or f"error {each.error:.2%} of the range"
+        error = each.fault or f"error {each.error:.2%} of the range, limit {each.limit:.0%}"
         if not as_json:
             print(
                 f"{each.name:<22}{verdict:<7}{error}; "

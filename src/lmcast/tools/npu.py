@@ -19,20 +19,18 @@ from lmcast.devices.session import read_programs
 from lmcast.devices.trace import NO_TRACE
 from lmcast.errors import UsageError
 
-# Of an output's range.
-TOLERANCE = 0.02
-
 
 @dataclass(frozen=True)
 class Checked:
     name: str
-    error: float | None  # None if the simulator stopped
+    error: float | None  # as a share of an output's range; None if the simulator stopped
+    limit: float
     fault: str | None
     statistics: dict[str, Any]
 
     @property
     def passed(self) -> bool:
-        return self.error is not None and self.error <= TOLERANCE
+        return self.error is not None and self.error <= self.limit
 
 
 def listing(folder: Path, pattern: str) -> Iterator[str]:
@@ -51,11 +49,10 @@ def check(folder: Path, pattern: str) -> Iterator[Checked]:
     for name, files in _programs(bundle, pattern):
         numbers = {k: v for k, v in json.loads(files[STATISTICS]).items() if k != "timeline"}
         try:
-            yield Checked(
-                name, run_check(runtime, Program.read(files), files[CHECK])[0], None, numbers
-            )
+            worst, _ = run_check(runtime, Program.read(files), files[CHECK])
+            yield Checked(name, *worst, None, numbers)
         except SimulationError as error:
-            yield Checked(name, None, str(error), numbers)
+            yield Checked(name, None, 0, str(error), numbers)
 
 
 def _opened(folder: Path) -> Bundle:

@@ -8,7 +8,7 @@ from lmcast.devices.npu import support
 from lmcast.devices.npu.check import make_check
 from lmcast.devices.npu.chip import read_chip
 from lmcast.devices.npu.compiler import Compilation, size_in_dram
-from lmcast.devices.npu.precision import packing_of
+from lmcast.devices.npu.precision import packing_of, rounds
 from lmcast.devices.npu.program import BINARY, CHECK, MANIFEST, STATISTICS, Program
 from lmcast.devices.npu.statistics import statistics
 from lmcast.devices.npu.tile import Tiler
@@ -66,4 +66,6 @@ class Backend:
         }
 
     def compile(self, segment: Segment) -> Files:
-        return {**self.stage(segment, "schedule"), CHECK: make_check(segment, self._spool.stored)}
+        graph = self.compilation(segment).graph
+        check = make_check(segment, graph if rounds(graph) else None, self._spool.stored)
+        return {**self.stage(segment, "schedule"), CHECK: check}

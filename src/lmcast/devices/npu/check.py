@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from lmcast.devices.npu.program import Program
 from lmcast.devices.npu.runtime import NpuRuntime
 from lmcast.devices.npu.simulator import Region, Result
 from lmcast.formats import F32, Array, Paged, Stored
-from lmcast.ir.interpreter import evaluate
+from lmcast.ir.graph import Graph
+from lmcast.ir.interpreter import evaluate, interpret
 from lmcast.ir.leaves import Constant
 from lmcast.ir.paged import Attention, CacheWrite, storage
 from lmcast.ir.samples import sample_state, sample_step
@@ -27,6 +29,20 @@ _WANTED = 4
 
 # Of the sampled inputs, so that RoPE's cosines and sines have their usual size.
 _SCALE = np.float32(0.35)
+
+# Of an output's range. Thirty real layers amplify the rounding of int8 activations to ten times
+# that on random inputs, so an output may also be off by twice what rounding alone does to it.
+_LIMIT = 0.02
+
+# Gives a constant's values, which may be rounded already.
+Stores = Callable[[Tensor], Stored]
+
+
+class Error(NamedTuple):
+    """As shares of an output's range."""
+
+    found: float
+    limit: float
 
 
 def runs_at(segment: Segment, depth: int, sequences: int) -> list[tuple[int, range]]:
@@ -49,12 +65,10 @@ def runs_at(segment: Segment, depth: int, sequences: int) -> list[tuple[int, ran
     ]
 
 
-def make_check(segment: Segment, values_of: Callable[[Tensor], Stored]) -> bytes:
-    """`values_of` gives a constant's, which may be rounded already."""
+def make_check(segment: Segment, rounding: Graph | None, values_of: Stores) -> bytes:
+    """`rounding` is the graph with the chip's coarse activations, if it has any."""
     random, arrays = np.random.default_rng(0), dict[str, Array]()
-    graph = segment.graph.rewrite(
-        lambda t, _: replace(t.op, stored=values_of(t))() if isinstance(t.op, Constant) else None
-    )
+    graph = _with_values(segment.graph, values_of)
     runs = runs_at(segment, segment.length or _DEPTH, 2)
     inputs = sample_step(graph, runs, min(_WANTED, segment.capacity.wanted), random)
     inputs = {name: x * _SCALE if x.dtype == F32.dtype else x for name, x in inputs.items()}
@@ -73,12 +87,16 @@ def make_check(segment: Segment, values_of: Callable[[Tensor], Stored]) -> bytes
         keep("after", name, written[name])
     arrays |= {f"input.{name}": x for name, x in inputs.items()}
     arrays |= {f"output.{name}": values[graph.outputs[name]] for name in segment.outputs}
+    if rounding:
+        rounded = interpret(_with_values(rounding, values_of), inputs | state)
+        for name in segment.outputs:
+            arrays[f"rounding.{name}"] = np.array(_error(rounded[name], arrays[f"output.{name}"]))
     np.savez(file := io.BytesIO(), allow_pickle=False, **dict(sorted(arrays.items())))
     return file.getvalue()
 
 
-def run_check(runtime: NpuRuntime, program: Program, check: bytes) -> tuple[float, Result]:
-    """The largest error of any output, as a share of that output's range."""
+def run_check(runtime: NpuRuntime, program: Program, check: bytes) -> tuple[Error, Result]:
+    """The error of the output that is worst for its limit."""
     arrays = dict(np.load(io.BytesIO(check)))
 
     def those(prefix: str) -> dict[str, Array]:
@@ -102,9 +120,26 @@ def run_check(runtime: NpuRuntime, program: Program, check: bytes) -> tuple[floa
     for name, values in those("after.values.").items():
         stored = rows(state[name].data, values)[arrays[f"after.cells.{name}"]]
         found[name], expected[name] = stored.view(values.dtype).reshape(values.shape), values
-    pairs = ((found[name].astype(float), values.astype(float)) for name, values in expected.items())
-    errors = [np.abs(a - b).max() / (np.ptp(b) or 1) for a, b in pairs if b.size]
-    return float(np.max(np.nan_to_num(errors, nan=np.inf), initial=0)), result
+    errors = (
+        Error(
+            _error(found[name], values), max(_LIMIT, 2 * float(arrays.get(f"rounding.{name}", 0)))
+        )
+        for name, values in expected.items()
+    )
+    return max(errors, key=lambda e: e.found / e.limit, default=Error(0, _LIMIT)), result
+
+
+def _error(found: Array, expected: Array) -> float:
+    if not expected.size:
+        return 0
+    error = np.abs(found.astype(float) - expected).max() / (np.ptp(expected.astype(float)) or 1)
+    return float(np.nan_to_num(error, nan=np.inf))
+
+
+def _with_values(graph: Graph, values_of: Stores) -> Graph:
+    return graph.rewrite(
+        lambda t, _: replace(t.op, stored=values_of(t))() if isinstance(t.op, Constant) else None
+    )
 
 
 def _state_of(segment: Segment, op: Tensor) -> list[Tensor]:

@@ -11,12 +11,16 @@ from lmcast.devices.npu.chip import Chip
 from lmcast.devices.npu.constants import Packing
 from lmcast.devices.npu.costs import slowness
 from lmcast.devices.npu.isa import BLOCK, Narrow
+from lmcast.formats import BF16, F32, Q8, Array, Format
 from lmcast.ir.graph import Graph
 from lmcast.ir.ops import Matmul, RowOp
 from lmcast.ir.segment import Segment
 from lmcast.ir.tensor import Tensor, Type
 
 _FINEST_FIRST = Narrow.BF16_PAIR, Narrow.INT8_PAIR, Narrow.BF16, Narrow.INT8
+
+# The others are pairs, and as good as exact.
+_COARSE: dict[Narrow, Format] = {Narrow.INT8: Q8, Narrow.BF16: BF16}
 
 # Work of fewer cycles is always done finely. A layer of a billion-weight model takes 30 times more.
 _NEGLIGIBLE = 20_000
@@ -31,6 +35,13 @@ class Narrowing(RowOp):
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:
         return inputs[0].type
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        return _COARSE.get(self.type, F32).round(inputs[0])
+
+
+def rounds(graph: Graph) -> bool:
+    return any(isinstance(t.op, Narrowing) and t.op.type in _COARSE for t in graph.tensors)
 
 
 def packing_of(chip: Chip, matrix: Tensor) -> Packing:
