@@ -192,6 +192,14 @@ def overhead(
 
 
 @app.command()
+def startup(threads: Threads = 2, target: TargetOption = Target.NATIVE) -> None:
+    """Time `lmcast run` from the start of its process to the first token."""
+    from benchmarks.startup import run
+
+    run(Settings((LMCAST,), threads, target.value, 1))
+
+
+@app.command()
 def serving(
     threads: Threads = 2, target: TargetOption = Target.NATIVE, repetitions: Repetitions = 5
 ) -> None:

@@ -1,6 +1,7 @@
 """Real weights, from the Hugging Face hub."""
 
 import json
+import subprocess
 
 import numpy as np
 import onnxruntime_genai as og
@@ -15,6 +16,7 @@ from benchmarks.gguf_writer import write_gguf
 from lmcast.sources import open_source
 from lmcast.tools.export.onnx import export_onnx
 from tests.checkpoints import reference_logits, relative_error
+from tests.native import EXAMPLE, executable, qemu
 from tests.serving import serving
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,6 +49,13 @@ def test_int4_answers_and_verifies(cli, tmp_path):
     report = json.loads(cli("verify", tmp_path, "--json").stdout)
     assert report["passed"]
     assert 0.01 < report["kl"] < 0.2
+
+
+def test_the_c_example_generates_on_arm(tmp_path):
+    command = [*qemu("neon"), executable(EXAMPLE, "aarch64"), tmp_path, "1"]
+    lmcast.compile(SMOLLM2, tmp_path, quant="int4", target="neon")
+    ids = open_source(SMOLLM2).tokenizer.encode("The capital of France is")
+    assert subprocess.check_output([*command, *map(str, ids)]) == b" Paris\n"
 
 
 def test_int4_says_paris_on_opencl(opencl, tmp_path):

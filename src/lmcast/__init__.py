@@ -3,13 +3,18 @@
 The names below are the public API. Of the modules, only `plugin` is public too.
 """
 
-from lmcast.api import compile, load
+import importlib
+from typing import TYPE_CHECKING
+
 from lmcast.errors import BundleError, DeviceError, LmcastError, SourceError, UsageError
-from lmcast.runtime.embeddings import EncodedImage
-from lmcast.runtime.model import Model
-from lmcast.runtime.requests import Piece, Result
-from lmcast.runtime.sampling import Logprob
 from lmcast.version import __version__
+
+if TYPE_CHECKING:
+    from lmcast.api import compile, load
+    from lmcast.runtime.embeddings import EncodedImage
+    from lmcast.runtime.model import Model
+    from lmcast.runtime.requests import Piece, Result
+    from lmcast.runtime.sampling import Logprob
 
 __all__ = [
     "BundleError",
@@ -26,3 +31,17 @@ __all__ = [
     "compile",
     "load",
 ]
+
+_MODULES = ("api", "runtime.embeddings", "runtime.requests", "runtime.sampling")
+
+
+def __getattr__(name: str) -> object:
+    """They are imported on first use, so that the command line can start as it likes."""
+    for module in _MODULES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"lmcast.{module}"), name, None):
+            return found
+    raise AttributeError(f"module 'lmcast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lmcast.bundle.manifest import CPU, Manifest
+from lmcast.bundle.manifest import CPU, NATIVE, Manifest
 from lmcast.bundle.read import DamagedBundle, looks_like_bundle, open_bundle
 from lmcast.errors import UsageError
 from lmcast.runtime.model import Model
@@ -17,6 +17,9 @@ from lmcast.units import in_units, read_size
 
 if TYPE_CHECKING:
     from lmcast.sources import Checkpoint
+
+# A manifest does not say what these were.
+_SOURCE_OPTIONS = ("calibrate", "size", "recipe", "mmproj", "lora", "on_cpu", "only", "stop_after")
 
 
 def compile(
@@ -78,8 +81,10 @@ def open_runner(
     def start(rebuild: bool) -> Runner:
         own = _bundle_of(model, options, progress, rebuild)
         small = None if draft is None else _bundle_of(draft, {}, progress, rebuild)
-        device = options.get("device")
-        return Runner(own, replace(loading, draft=small, device=str(device) if device else None))
+        device, targets = options.get("device"), _listed(options.get("target"))
+        is_pick = own == Path(model).expanduser() and len(targets) == 1 and targets != [NATIVE]
+        chosen = str(device) if device else None, str(targets[0]) if is_pick else None
+        return Runner(own, replace(loading, draft=small, device=chosen[0], target=chosen[1]))
 
     try:
         return start(rebuild=False)
@@ -134,13 +139,18 @@ def _name(source: str | os.PathLike[str]) -> str | Path:
     return source if isinstance(source, str) else Path(source)
 
 
+def _listed(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
 def _check_options(folder: Path, options: Mapping[str, object]) -> None:
     """A bundle's options are fixed, so one that is given must agree with it."""
     if given := {
         name: value for name, value in options.items() if value is not None and name != "jobs"
     }:
         manifest = open_bundle(folder).manifest
-        fixed = manifest.settings.model_dump() | {"target": manifest.libraries[0].target}
+        fixed = manifest.settings.plain()
+        held = {"target": manifest.targets, "os": [each.system for each in manifest.libraries]}
         if "memory" in given:
             _check_budget(folder, sum(manifest.sizes.values()), given.pop("memory"))
         if "device" in given:  # its argument may change, as from one GPU to another
@@ -148,24 +158,17 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
             given["device"] = CPU if named == "none" else named
             fixed["device"] = manifest.device.name if manifest.device else CPU
         for name, value in given.items():
-            if name in (
-                "calibrate",
-                "size",
-                "recipe",
-                "mmproj",
-                "lora",
-                "on_cpu",
-                "only",
-                "stop_after",
-            ):
+            if name in _SOURCE_OPTIONS:
                 raise UsageError(f"{folder} is compiled already; {name} goes with its source")
-            if name not in fixed:
+            if name not in fixed | held:
                 raise UsageError(f"bad compile option: {name} is not known")
-            value = value[0] if isinstance(value, list) and len(value) == 1 else value
-            if value != fixed[name] and (name, value) != ("target", "native"):
+            own = held.get(name, [fixed.get(name)])
+            for each in (
+                v for v in _listed(value) if v not in own and (name, v) != ("target", NATIVE)
+            ):
                 raise UsageError(
-                    f"{folder} was compiled with {name} {fixed[name]}; for {value}, "
-                    "compile it again"
+                    f"{folder} was compiled with {name} {', '.join(map(str, own))}; "
+                    f"for {each}, compile it again"
                 )
 
 

@@ -29,6 +29,12 @@ class UsageError(LmcastError, ValueError):
     """An option or a prompt is not valid."""
 
 
+class OptionError(UsageError):
+    def __init__(self, option: str, message: str) -> None:
+        super().__init__(message)
+        self.option = option
+
+
 @contextlib.contextmanager
 def needing_extra(extra: str, packages: str, purpose: str) -> Iterator[None]:
     """Around the imports of what only an extra installs."""

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from lmcast.errors import LmcastError, UsageError
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
@@ -111,6 +109,8 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 def cache_folder() -> Path:
     """Where kernels and implicitly compiled bundles are kept. All of it can be rebuilt."""
+    import platformdirs
+
     chosen = os.environ.get("LMCAST_CACHE")
     return (
         Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("lmcast")

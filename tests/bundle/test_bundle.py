@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from random import Random
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ import pytest
 import lmcast
 from lmcast import BundleError, UsageError
 from lmcast.bundle import write
-from lmcast.bundle.manifest import checksum
+from lmcast.bundle.manifest import checksums
+from lmcast.runtime.runner import Loading, Runner
+from lmcast.runtime.sampling import Sampling
 from tests.checkpoints import editing_json
 
 FILES = ["manifest.json", "weights.bin", "*.so", "tokenizer.json", "chat_template.jinja"]
@@ -55,12 +58,68 @@ def test_a_newer_format_asks_for_an_upgrade(bundle):
         lmcast.load(bundle)
 
 
-def test_instructions_that_the_cpu_lacks_give_a_message(bundle):
-    with editing_json(bundle / "manifest.json") as manifest:
-        manifest["libraries"][0]["features"].append("teleport")
-        manifest["xxh3"] = checksum(manifest)
-    with pytest.raises(BundleError, match="this CPU lacks teleport"):
-        lmcast.load(bundle)
+def mutated(value, random):
+    """With one value somewhere in it changed or taken out."""
+    if isinstance(value, dict | list) and value and random.random() < 0.9:
+        key = random.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        value = value.copy()
+        if random.random() < 0.1:
+            del value[key]
+        else:
+            value[key] = mutated(value[key], random)
+        return value
+    near = [value - 1, value + 1, value // 2] if isinstance(value, int) else []
+    return random.choice([*near, 0, -1, 2**40, 10**30, 0.5, None, "", "../x", "\ud800", [], {}])
+
+
+def test_a_mutated_manifest_is_refused_or_harmless_even_with_a_true_checksum(bundle):
+    path, random, refused = bundle / "manifest.json", Random(0), 0
+    original, expected = json.loads(path.read_text()), lmcast.load(bundle).logits([1, 2, 3])
+    for _ in range(400):
+        key = random.choice(list(original))
+        content = original | {key: mutated(original[key], random)}
+        path.write_text(json.dumps(content | {"xxh3": f"{checksums(content)[1]:016x}"}))
+        try:
+            with lmcast.load(bundle, threads=1) as model:
+                assert np.array_equal(model.logits([1, 2, 3]), expected)
+        except BundleError:
+            refused += 1
+    assert refused > 300
+
+
+def test_verify_checks_every_file_without_the_source(cli, checkpoint, tmp_path):
+    bundle = lmcast.compile(checkpoint, tmp_path / "out", quant="int4")
+    shutil.rmtree(checkpoint)
+    sound = cli("verify", bundle)
+    assert (sound.returncode, "checksums" in sound.stdout, "is gone" in sound.stderr) == (0, 1, 1)
+    (bundle / "native.bin").write_bytes((bundle / "native.bin").read_bytes()[::-1])
+    damaged = cli("verify", bundle)
+    assert (damaged.returncode, "native.bin does not match" in damaged.stderr) == (1, True)
+
+
+def test_equal_inputs_give_equal_bytes(cli, tiny, compiled, tmp_path):
+    """In another process, with other jobs, and with none of the kernels cached."""
+    env = {"LMCAST_CACHE": str(tmp_path / "cache"), "PYTHONHASHSEED": "5"}
+    cli("compile", tiny, "-o", tmp_path / "out", "--quant", "int4", "-j", 3, env=env)
+    first, second = (
+        {path.name: path.read_bytes() for path in folder.iterdir()}
+        for folder in (compiled(), tmp_path / "out")
+    )
+    assert first == second
+
+
+def test_mapped_weights_are_checked_and_settle_without_changing_an_answer(bundle, model):
+    runner, options = (
+        Runner(bundle, Loading(map_weights=True)),
+        {"max_tokens": 99, "ignore_eos": True},
+    )
+    pieces = runner.pieces(runner.generation("abc", Sampling(**options)))
+    assert [t for piece in pieces for t in piece.tokens] == model.generate("abc", **options).tokens
+    with (bundle / "weights.bin").open("r+b") as file:
+        file.write(b"damage")
+    assert np.array_equal(runner.logits("abc"), model.logits("abc"))
+    with pytest.raises(BundleError, match="checksum"):
+        Runner(bundle, Loading(map_weights=True))
 
 
 def test_a_moved_bundle_runs_without_its_source_a_compiler_or_the_cache(
@@ -69,10 +128,10 @@ def test_a_moved_bundle_runs_without_its_source_a_compiler_or_the_cache(
     moved = lmcast.compile(checkpoint, tmp_path / "out", quant="int4").rename(tmp_path / "ü $(x) '")
     shutil.rmtree(checkpoint)
     script = """
-import sys, lmcast, lmcast.cli
+import sys, lmcast, lmcast.cli.run
 print(lmcast.load(sys.argv[1]).generate("abc", max_tokens=5).tokens)
 banned = [f"lmcast.{name}" for name in "sources models passes kernels compiler".split()]
-assert not sys.modules.keys() & {*banned, "torch", "ziglang", "huggingface_hub", "ml_dtypes", "PIL"}
+assert not sys.modules.keys() & {*banned, "torch", "huggingface_hub", "pydantic", "PIL"}
 """
     environment = {"PATH": "", "LMCAST_CACHE": str(tmp_path / "unused")}
     printed = subprocess.check_output(

@@ -2,15 +2,17 @@
 
 import ctypes
 import mmap
+import subprocess
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lmcast.devices.cpu import host
-from lmcast.devices.cpu.check import KernelCheck
+from lmcast.devices.cpu.check import InProcess, KernelCheck
 from lmcast.devices.cpu.library import kernel_unit
 from lmcast.devices.cpu.plan import generate
 from lmcast.devices.cpu.toolchain import find_toolchain
@@ -21,15 +23,25 @@ from lmcast.ir.leaves import Constant
 from lmcast.kernels.tables import TABLES
 from lmcast.passes.fuse import fuse
 from lmcast.progress import Workers
+from tests.native import executable, qemu
 
 _LIBC = ctypes.CDLL(None)
 
-# Each table on its own instructions, or on their portable meanings if this CPU lacks them.
-every_table = pytest.mark.parametrize(
-    "table",
-    [t.emulated() if host.lacking(t.machine, t.features) else t for t in TABLES.values()],
-    ids=lambda table: table.name,
-)
+
+def _runnable(table):
+    """On its own instructions, under QEMU for Arm, or else on their portable meanings."""
+    is_real = table.machine == "aarch64" or not host.lacking(table.machine, table.features)
+    return table if is_real else table.emulated()
+
+
+def on_tables(*names):
+    tables = [_runnable(TABLES[name]) for name in names]
+    return pytest.mark.parametrize("table", tables, ids=lambda table: table.name)
+
+
+# The other tables differ from one of the second list only in their integer dot product.
+every_table = on_tables(*(name for name in TABLES if name != "portable"))
+every_width = on_tables("avx512-vnni", "avx2", "x86-64", "neon")
 
 
 def guarded(size):
@@ -51,10 +63,26 @@ def build(codes, table):
 
 
 def load(codes, table):
-    content = build(codes, table)
-    path = Path(tempfile.mkdtemp(dir=find_toolchain(None).cache.folder), "kernels.so")
-    path.write_bytes(content)
-    return ctypes.CDLL(str(path))
+    path = Path(tempfile.mkdtemp(dir=find_toolchain().cache.folder), "kernels.so")
+    path.write_bytes(build(codes, table))
+    if table.machine in (None, host.machine()):
+        return InProcess(ctypes.CDLL(str(path)))
+    return partial(_under_qemu, path, table)
+
+
+def _under_qemu(library, table, kernel, buffers, workspace, rows, threads):
+    """`remote.c` gets the buffers, and sends them back."""
+    names = [f.name for phase in kernel.phases for f in (phase.count, phase.task)]
+    command = [*qemu(table.name), executable(Path(__file__).with_name("remote.c"), table.machine)]
+    command += [library, str(rows), str(threads), *names]
+    every = [*buffers, workspace]
+    sizes = np.array([len(every), *map(len, every)], np.int64)
+    sent = b"".join(each.tobytes() for each in (sizes, *every))
+    returned = subprocess.run(command, input=sent, stdout=subprocess.PIPE, check=True).stdout
+    parts = np.split(np.frombuffer(returned, np.uint8), np.cumsum(sizes[1:-1]))
+    changes = [(buffer, part != buffer, part) for buffer, part in zip(every, parts, strict=True)]
+    for buffer, changed, part in changes:  # views overlap
+        buffer[changed] = part[changed]
 
 
 def packed(tensor):

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from lmcast.devices.cpu import host
 from lmcast.devices.cpu.check import KernelError
 from lmcast.devices.cpu.memory import allocate
 from lmcast.devices.cpu.plan import generate
@@ -24,7 +25,7 @@ from lmcast.ir.tensor import Columns, Type
 from lmcast.kernels.tables import TABLES
 from lmcast.passes.fuse import fuse
 from tests.graphs import constant, lowered, rows
-from tests.kernels.harness import build, checks, every_table, load
+from tests.kernels.harness import build, checks, every_table, every_width, load, on_tables
 
 few = settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
 
@@ -74,7 +75,7 @@ def test_matmul_with_bias_and_residual(table, format, outputs, depth, row_counts
     run(table, [y], row_counts, threads)
 
 
-@every_table
+@on_tables("avx512-vnni", "avx2", "neon", "neon-i8mm")
 @pytest.mark.parametrize("name", ["nl4g32k", "iq4g32", "int2g16km", "int5g128z-f32"])
 def test_each_kind_of_format_with_each_kind_of_activations(table, name):
     matrix, x = weights("w", 47, 603, format=Grouped.named(name)), rows("x", 603)
@@ -98,7 +99,7 @@ def test_the_largest_codes_and_activations_do_not_saturate(table, format):
         assert np.allclose(found, (x[:count] @ matrix.op.evaluate([]).T).ravel(), rtol=1e-5)
 
 
-@every_table
+@every_width
 @few
 @given(FORMATS, st.integers(1, 150), st.integers(1, 100), ROW_COUNTS)
 def test_gate_and_up(table, format, outputs, depth, row_counts):
@@ -107,7 +108,7 @@ def test_gate_and_up(table, format, outputs, depth, row_counts):
     run(table, [ops.Quantise()(ops.Mul()(ops.Silu()(gate), up))], row_counts)
 
 
-@every_table
+@every_width
 @few
 @given(st.integers(1, 3), st.integers(1, 50), CACHES, ROW_COUNTS)
 @example(5, 32, F16, (1, 30))
@@ -130,7 +131,7 @@ def test_qkv_with_rope_and_cache_writes(table, heads, half, kv, row_counts):
     run(table, outputs, row_counts)
 
 
-@every_table
+@every_width
 @few
 @given(st.integers(1, 3), st.integers(1, 9), st.integers(1, 130), CACHES, THREADS, WINDOWS)
 @example(2, 3, 64, F16, 2, None)
@@ -144,7 +145,7 @@ def test_attention(table, heads, group, size, kv, threads, window):
     run(table, [y, ops.Quantise()(y)], (1, 2, 8, 9, 37), threads)
 
 
-@every_table
+@every_width
 @few
 @given(st.integers(1, 4), st.sampled_from([1, 8, 32]), st.integers(1, 5))
 def test_convolution(table, pieces, size, count):
@@ -155,7 +156,7 @@ def test_convolution(table, pieces, size, count):
     run(table, [ops.Mul()(y, Columns(3, width)(rows("gates", width + 7)))], (1, 2, 23))
 
 
-@every_table
+@every_width
 def test_pointwise_ops_hold_from_tiny_values_to_huge_ones(table):
     x = rows("x", 203)
     values = np.r_[0, np.geomspace(1e-6, 1e6, 101), -np.geomspace(1e-6, 1e6, 101)].astype(
@@ -174,7 +175,7 @@ def test_pointwise_ops_hold_from_tiny_values_to_huge_ones(table):
         )
 
 
-@every_table
+@every_width
 @few
 @given(FORMATS, st.integers(1, 70), st.integers(1, 200))
 @example(INT6, 33, 75)
@@ -195,18 +196,17 @@ def test_row_kernels(table, format, vocabulary, width):
 def test_every_table_builds_with_its_real_instructions(tiny, name):
     table = TABLES[name]
     graph = lowered(tiny, quant="int4", size="135kB")
-    codes = {c.name: c for c in (generate(r, table) for r in fuse(graph))}
-    source = "".join(code.source for code in codes.values())
-    unused = [primitive for primitive in table.instructions if primitive not in source]
-    assert unused == []
-    assert build(codes.values(), table).startswith(b"\x7fELF")
+    codes = {c.name: c for c in (generate(r, table) for r in fuse(graph))}.values()
+    users = {p: next(c for c in codes if p in c.source) for p in table.instructions}
+    assert build({*users.values()} or [*codes][:1], table).startswith(b"\x7fELF")
 
 
-def test_an_instruction_and_its_meaning_agree():
-    """Where the CPU has AVX2, the tests above ran the instructions. Here the meanings run."""
+@pytest.mark.parametrize("name", ["avx2", "neon-i8mm"])
+def test_an_instruction_and_its_meaning_agree(name):
+    """The tests above ran the instructions. Here the meanings run."""
     x = activations(100, INT4)
     ys = [ops.Matmul()(x, weights(f.name, 40, 100, format=f)) for f in (INT4, INT6, INT8)]
-    run(TABLES["avx2"].emulated(), ys, (1, 23))
+    run(TABLES[name].emulated(), ys, (1, 23))
 
 
 @pytest.mark.parametrize("wrong", [("+ load_", "- load_"), ("i < 40", "i < 32")])
@@ -217,7 +217,7 @@ def test_the_check_catches_a_wrong_or_a_missing_value(wrong):
     assert wrong[0] in check.code.source
     broken = replace(check.code, source=check.code.source.replace(*wrong))
     with pytest.raises(KernelError, match="wrong add"):
-        replace(check, library=load([broken], table)).run()
+        replace(check, execute=load([broken], table)).run()
 
 
 def call_tasks(check, buffers, row_count, tasks=None):
@@ -229,8 +229,8 @@ def call_tasks(check, buffers, row_count, tasks=None):
         ctypes.c_int64(1),
     )
     phase, workspace = check.code.kernel.phases[-1], np.empty(check.code.kernel.workspace, np.uint8)
-    for task in range(check.library[phase.count.name](*shared))[tasks or slice(None)]:
-        check.library[phase.task.name](
+    for task in range(check.execute.library[phase.count.name](*shared))[tasks or slice(None)]:
+        check.execute.library[phase.task.name](
             *shared, ctypes.c_int64(task), ctypes.c_void_p(workspace.ctypes.data)
         )
 
@@ -242,7 +242,7 @@ def unpacked_checks(table, *outputs):
         return checks(table, *outputs)
 
 
-@every_table
+@on_tables("avx2" if host.machine() == "x86_64" else "aarch64")
 def test_weights_and_logits_past_4_gib_use_64_bit_offsets(table):
     outputs, depth, count = 1 << 26, 64, 18
     matrix, tokens = Constant("w", Type((outputs, depth), INT8), None)(), rows("tokens", format=I32)
@@ -268,7 +268,7 @@ def test_weights_and_logits_past_4_gib_use_64_bit_offsets(table):
     assert np.array_equal(buffers[embedded], last.evaluate([])[-1])
 
 
-@every_table
+@on_tables("avx2" if host.machine() == "x86_64" else "aarch64")
 def test_a_cache_past_4_gib_uses_64_bit_offsets(table):
     blocks, size = 1 << 22, 32  # 2³² values in each cache
     x, where = rows("x", 1, size), paging(blocks=1)

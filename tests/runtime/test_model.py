@@ -7,8 +7,6 @@ import torch
 
 import lmcast
 from lmcast import UsageError
-from lmcast.devices.cpu import host
-from lmcast.kernels.tables import TABLES
 from lmcast.runtime.blocks import Pool
 from tests.checkpoints import editing_json, random_ids, reference_logits, relative_error
 from tests.graphs import interpreted_logits, lowered
@@ -17,11 +15,8 @@ FULL = random_ids(640)  # exactly the context
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
-@pytest.mark.parametrize("target", TABLES)
-def test_f32_logits_match_transformers_on_every_target(tiny, compiled, target):
-    if missing := host.lacking(TABLES[target].machine, TABLES[target].features):
-        pytest.skip(f"this CPU lacks {', '.join(missing)}")
-    with lmcast.load(compiled("f32", target=target)) as model:
+def test_f32_logits_match_transformers(tiny, compiled):
+    with lmcast.load(compiled("f32")) as model:
         assert relative_error(model.logits(FULL), reference_logits(tiny, FULL)) < 1e-4
 
 

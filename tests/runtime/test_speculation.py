@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 import lmcast
@@ -33,7 +34,7 @@ def test_no_answer_changes_by_a_bit_over_rings_convolutions_and_longropes_switch
         (Loading(draft=bundle), {"logit_bias": {}}),
     ]:
         guessing, kept, guessed = Runner(bundle, loading), 0, 0
-        for sampling in (each.model_copy(update=more) for each in SAMPLINGS):
+        for sampling in (msgspec.structs.replace(each, **more) for each in SAMPLINGS):
             for prompts in (PROMPTS[:1], PROMPTS):
                 found, *counts = answers(guessing, sampling, prompts)
                 assert found == answers(plain, sampling, prompts)[0]

@@ -1,11 +1,15 @@
-"""The manifest: all that the runtime must know about a bundle. `docs/bundle.md` describes it."""
+"""The manifest: all that the runtime must know about a bundle. `docs/bundle.md` describes it.
+
+These are msgspec's structs, because importing pydantic would be a fifth of a bundle's start-up.
+"""
 
 import json
 from collections import Counter
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
 
+import msgspec
 import xxhash
-from pydantic import BaseModel, ConfigDict, StringConstraints
 
 FORMAT = "lmcast-bundle"
 VERSION = 1
@@ -15,11 +19,16 @@ MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.bin"
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
+HEADER_FILE = "lmcast.h"
+NATIVE_FILE = "native.bin"
 RECIPE_FILE = "recipe.toml"
 DEVICE_WEIGHTS = "device.bin"
 DEVICE_PROGRAMS = "device.zip"
 
 CPU = "cpu"
+
+# The target that stands for the best one of this CPU.
+NATIVE = "native"
 
 # The `quant` of a bundle whose matrices keep the source's formats, or have a recipe's or a size's.
 KEPT, MIXED = "source", "mixed"
@@ -27,21 +36,29 @@ KEPT, MIXED = "source", "mixed"
 # In the order in which the library takes them.
 BUFFERS = ("weights", "inputs", "outputs", "scratch", "state")
 
-FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
+FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\Z")]
 
 
-class Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+# The keys that no library relies on.
+_LOOSE = ("producer", "source", "end_tokens", "special_tokens", "libraries", "files")
 
 
-class Source(Entry):
+class Entry(msgspec.Struct, frozen=True):
+    def plain(self, *without: str) -> dict[str, Any]:
+        return {k: v for k, v in msgspec.to_builtins(self).items() if k not in without}
+
+    def changed(self, **fields: object) -> Self:
+        return msgspec.structs.replace(self, **fields)
+
+
+class Source(Entry, frozen=True, kw_only=True):
     name: str  # a Hugging Face id, or an absolute path
     mmproj: str | None
     revision: str | None
     family: str
 
 
-class Settings(Entry):
+class Settings(Entry, frozen=True, kw_only=True):
     """The compile options, with every default filled in."""
 
     quant: str
@@ -63,7 +80,7 @@ class Settings(Entry):
     split: str | None = None
 
 
-class Images(Entry):
+class Images(Entry, frozen=True, kw_only=True):
     """How a prompt takes pictures."""
 
     placeholder: int  # the token that stands for a part of one
@@ -72,7 +89,7 @@ class Images(Entry):
     tiler: dict[str, Any]
 
 
-class StateEntry(Entry):
+class StateEntry(Entry, frozen=True, kw_only=True):
     """The tensors that one block table addresses. A kind with a `reach` is a ring."""
 
     kind: Literal["pages", "window", "convolution", "images"]
@@ -83,7 +100,7 @@ class StateEntry(Entry):
     tensors: list[str]
 
 
-class TensorEntry(Entry):
+class TensorEntry(Entry, frozen=True, kw_only=True):
     buffer: str
     offset: int
     size: int
@@ -91,14 +108,14 @@ class TensorEntry(Entry):
     format: str
 
 
-class ScratchEntry(TensorEntry):
+class ScratchEntry(TensorEntry, frozen=True, kw_only=True):
     """It is needed from launch `first` to launch `last`."""
 
     first: int
     last: int
 
 
-class LayerEntry(Entry):
+class LayerEntry(Entry, frozen=True, kw_only=True):
     """The embedding or a layer's result."""
 
     name: str
@@ -106,7 +123,7 @@ class LayerEntry(Entry):
     rows: str
 
 
-class PieceEntry(Entry):
+class PieceEntry(Entry, frozen=True, kw_only=True):
     """Launches at one capacity. `ops` counts a CPU's launch as one, and a device's ops each."""
 
     name: str
@@ -125,13 +142,13 @@ class PieceEntry(Entry):
         return slice(self.first_launch, self.first_launch + self.launch_count)
 
 
-class ProgramEntry(PieceEntry):
+class ProgramEntry(PieceEntry, frozen=True, kw_only=True):
     inputs: list[str]
     outputs: list[str]
     tensors: dict[str, ScratchEntry]
 
 
-class OpEntry(Entry):
+class OpEntry(Entry, frozen=True, kw_only=True):
     op: str
     inputs: list[str]
     output: str
@@ -140,7 +157,7 @@ class OpEntry(Entry):
     reason: str | None = None  # why it is not on the device
 
 
-class Work(Entry):
+class Work(Entry, frozen=True, kw_only=True):
     """For a launch, for each of its `rows`, and for each position that a row attends to."""
 
     rows: str
@@ -152,7 +169,7 @@ class Work(Entry):
     window: int | None
 
 
-class Binding(Entry):
+class Binding(Entry, frozen=True, kw_only=True):
     """Of each row of a tensor, the values from `start`, in a `shape`."""
 
     tensor: str
@@ -161,13 +178,13 @@ class Binding(Entry):
     shape: list[int]
 
 
-class Variant(Entry):
+class Variant(Entry, frozen=True, kw_only=True):
     rows: int
     length: int | None
     program: FileName  # its folder among the device's programs
 
 
-class SegmentEntry(Entry):
+class SegmentEntry(Entry, frozen=True, kw_only=True):
     """What a device's program calls each tensor. A call takes the first variant that fits."""
 
     each: Literal["step", "sequence", "row"]
@@ -183,7 +200,7 @@ class SegmentEntry(Entry):
         return next(fitting).program
 
 
-class LaunchEntry(Entry):
+class LaunchEntry(Entry, frozen=True, kw_only=True):
     """A kernel on the CPU with the `work` of all its ops, or a `segment` with that of each."""
 
     device: str
@@ -199,7 +216,7 @@ class LaunchEntry(Entry):
         return "+".join(op.op for op in self.ops)
 
 
-class DeviceEntry(Entry):
+class DeviceEntry(Entry, frozen=True, kw_only=True):
     name: str
     argument: str
     buffers: dict[str, int]
@@ -214,20 +231,23 @@ class DeviceEntry(Entry):
         return {name: entry for name, entry in self.tensors.items() if entry.buffer == buffer}
 
 
-class Library(Entry):
+class Library(Entry, frozen=True, kw_only=True):
+    """The targets of one machine and system share a file."""
+
     target: str
     machine: str
+    system: str
     features: list[str]
     packing: Literal["panels-16"]
     file: FileName
 
 
-class File(Entry):
+class File(Entry, frozen=True, kw_only=True):
     size: int
     xxh3: str
 
 
-class Manifest(Entry):
+class Manifest(Entry, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     producer: str
@@ -273,6 +293,19 @@ class Manifest(Entry):
                 )
         return found
 
+    @property
+    def runs_alone(self) -> bool:
+        """Whether its library needs no Python."""
+        return not self.device
+
+    @property
+    def window(self) -> int | None:
+        return next((state.reach for state in self.state if state.kind == "window"), None)
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(library.target for library in self.libraries))
+
     def programs_of(self, graph: str) -> list[ProgramEntry]:
         return [program for program in self.programs if program.graph == graph]
 
@@ -291,11 +324,16 @@ class Manifest(Entry):
         return " + ".join(name for name, _ in self.matrix_formats.most_common())
 
     def to_json(self) -> str:
-        content = self.model_dump()
-        return json.dumps({**content, "xxh3": checksum(content)}) + "\n"
+        content = self.plain()
+        return json.dumps({**content, "xxh3": f"{checksums(content)[1]:016x}"}) + "\n"
 
 
-def checksum(content: dict[str, Any]) -> str:
-    """Of a manifest's content, however its file is laid out. The library trusts these sizes."""
-    canonical = json.dumps({k: v for k, v in content.items() if k != "xxh3"}, sort_keys=True)
-    return xxhash.xxh3_64_hexdigest(canonical.encode())
+def checksums(content: dict[str, Any]) -> tuple[int, int]:
+    """Of what the library trusts and of the whole, however the file is laid out."""
+
+    def of(keys: Iterable[str], seed: int) -> int:
+        text = json.dumps({key: content.get(key) for key in keys}, sort_keys=True)
+        return xxhash.xxh3_64_intdigest(text.encode(), seed)
+
+    layout = of(content.keys() - {*_LOOSE, "xxh3"}, 0)
+    return layout, of(_LOOSE, layout)

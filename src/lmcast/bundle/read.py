@@ -1,16 +1,20 @@
 """Opening a bundle. Nothing is used before its checksum has matched."""
 
-from collections.abc import Iterable
+import contextlib
+import io
+import mmap
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import xxhash
-from pydantic import ValidationError
 
-from lmcast.bundle import manifest as layout
+from lmcast.bundle import manifest as entries
 from lmcast.bundle.manifest import FORMAT, MANIFEST_FILE, VERSION, Manifest
-from lmcast.errors import BundleError, explain
+from lmcast.errors import BundleError
 from lmcast.files import read_json, refuse_lfs_pointer
 from lmcast.text.template import ChatTemplate
 from lmcast.text.tokenizer import Tokenizer
@@ -28,6 +32,7 @@ class DamagedBundle(BundleError):
 class Bundle:
     folder: Path
     manifest: Manifest
+    layout: int  # the checksum that its library must have
 
     def read(self, name: str) -> bytes:
         content = bytearray(self.manifest.files[name].size)
@@ -42,25 +47,56 @@ class Bundle:
         room = memoryview(bytearray(_PIECE))
         self._read(name, (room for _ in range(0, self.manifest.files[name].size, _PIECE)))
 
+    def check_all(self) -> list[str]:
+        names = [name for name in self.manifest.files if name != entries.RECIPE_FILE]
+        for name in names:
+            self.check(name)
+        return [MANIFEST_FILE, *names]
+
+    def mapped(self, name: str) -> tuple[mmap.mmap, Callable[[], None]]:
+        """Another thread sums it meanwhile, and the function waits for that."""
+        with self._opened(name) as file:
+            mapping, sums = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), []
+        thread = threading.Thread(target=lambda: sums.append(_digest([mapping])))
+        thread.start()
+
+        def finish() -> None:
+            thread.join()
+            self._compare(name, sums[0])
+
+        return mapping, finish
+
     def _read(self, name: str, pieces: Iterable[memoryview]) -> None:
-        digest = xxhash.xxh3_64()
+        with self._opened(name) as file:
+            self._compare(name, _digest(piece[: file.readinto(piece)] for piece in pieces))
+
+    @contextlib.contextmanager
+    def _opened(self, name: str) -> Iterator[io.BufferedReader]:
         try:
             with (self.folder / name).open("rb") as file:
-                for piece in pieces:
-                    digest.update(piece[: file.readinto(piece)])
+                yield file
         except OSError as cause:
             raise BundleError(f"cannot read {self.folder / name}: {cause.strerror}") from cause
-        if digest.hexdigest() != self.manifest.files[name].xxh3:
+
+    def _compare(self, name: str, digest: str) -> None:
+        if digest != self.manifest.files[name].xxh3:
             raise DamagedBundle(self.folder, f"{name} does not match its checksum")
 
     def tokenizer(self) -> Tokenizer | None:
         files, special_tokens = self.manifest.files, self.manifest.special_tokens
-        if layout.TOKENIZER_FILE not in files:
+        if entries.TOKENIZER_FILE not in files:
             return None
         template = None
-        if layout.TEMPLATE_FILE in files:
-            template = ChatTemplate(self.read(layout.TEMPLATE_FILE).decode(), special_tokens)
-        return Tokenizer(self.read(layout.TOKENIZER_FILE).decode(), special_tokens, template)
+        if entries.TEMPLATE_FILE in files:
+            template = ChatTemplate(self.read(entries.TEMPLATE_FILE).decode(), special_tokens)
+        return Tokenizer(self.read(entries.TOKENIZER_FILE).decode(), special_tokens, template)
+
+
+def _digest(pieces: Iterable[memoryview | mmap.mmap]) -> str:
+    digest = xxhash.xxh3_64()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 def open_bundle(folder: Path) -> Bundle:
@@ -71,13 +107,18 @@ def open_bundle(folder: Path) -> Bundle:
             f"reads version {VERSION}; upgrade lmcast, or compile the bundle again"
         )
     try:
-        manifest = Manifest.model_validate(content)
-    except ValidationError as cause:
-        raise DamagedBundle(folder, f"in {MANIFEST_FILE}, {explain(cause)}") from cause
-    if content.get("xxh3") != layout.checksum(content):
+        manifest = msgspec.convert(content, Manifest)
+    except msgspec.ValidationError as cause:
+        raise DamagedBundle(folder, f"in {MANIFEST_FILE}: {cause}") from cause
+    layout, whole = entries.checksums(content)
+    if content.get("xxh3") != f"{whole:016x}":
         raise DamagedBundle(folder, f"{MANIFEST_FILE} does not match its checksum")
+    needed = {entries.WEIGHTS_FILE, *(library.file for library in manifest.libraries)}
+    needed |= {entries.DEVICE_WEIGHTS, entries.DEVICE_PROGRAMS} if manifest.device else set()
+    if not (manifest.libraries and manifest.files.keys() >= needed):
+        raise DamagedBundle(folder, f"{MANIFEST_FILE} leaves some of its files out")
     for name, entry in manifest.files.items():
-        if name == layout.RECIPE_FILE:  # the user's to edit
+        if name == entries.RECIPE_FILE:  # the user's to edit
             continue
         if not (path := folder / name).is_file():
             raise DamagedBundle(folder, f"{name} is missing")
@@ -85,7 +126,7 @@ def open_bundle(folder: Path) -> Bundle:
             with path.open("rb") as file:
                 refuse_lfs_pointer(path, file.read(64), BundleError)
             raise DamagedBundle(folder, f"{name} has {size:,} bytes, not {entry.size:,}")
-    return Bundle(folder, manifest)
+    return Bundle(folder, manifest, layout)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -104,7 +145,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def looks_like_bundle(path: Path) -> bool:
     """Whether a path is meant as a bundle, sound or not, and not as a checkpoint."""
     try:
-        has_part = any((path / name).exists() for name in (MANIFEST_FILE, layout.WEIGHTS_FILE))
+        has_part = any((path / name).exists() for name in (MANIFEST_FILE, entries.WEIGHTS_FILE))
         return has_part and not (path / "config.json").exists()
     except OSError:
         return False

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,7 +55,7 @@ def check_destination(destination: Path, recipe: Path | None) -> None:
         files = read_manifest(destination)["files"]
         own = {MANIFEST_FILE, *files}
         if RECIPE_FILE in names & own and not holds_recipe(destination, recipe):
-            is_edited = describe(destination / RECIPE_FILE).model_dump() != files[RECIPE_FILE]
+            is_edited = describe(destination / RECIPE_FILE).plain() != files[RECIPE_FILE]
             own -= {RECIPE_FILE} if is_edited else set()
     except (BundleError, KeyError, TypeError):
         raise UsageError(
@@ -97,7 +98,7 @@ def _replace(new: Path, destination: Path) -> None:
 def _exchange(a: Path, b: Path) -> bool:
     """Swap two folders in one step, where the system and the file system can."""
     at_cwd, rename_exchange = -100, 2
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    renameat2 = sys.platform == "linux" and getattr(ctypes.CDLL(None), "renameat2", None)
     return bool(renameat2 and renameat2(at_cwd, bytes(a), at_cwd, bytes(b), rename_exchange) == 0)
 
 

@@ -1,37 +1,40 @@
 """The command line. Only a command's result goes to standard output."""
 
+import gc
+import importlib
 import io
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Annotated, NoReturn
 
 import typer
 
-from lmcast.cli import bench, compile, devices, export, npu, plan, run, serve, verify
 from lmcast.cli.shared import note, with_optional_values
 from lmcast.errors import LmcastError
 from lmcast.version import __version__
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for command in (
-    compile.compile,
-    run.run,
-    serve.serve,
-    plan.plan,
-    verify.verify,
-    bench.bench,
-    export.export,
-):
-    app.command()(command)
-app.add_typer(devices.app, name="devices")
-app.add_typer(npu.app, name="npu")
+# Each is a module here, with a function of its name or, if it has commands of its own, an `app`.
+COMMANDS = ("compile", "run", "serve", "plan", "verify", "bench", "export", "devices", "npu")
+
+
+def application(commands: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for name in commands:
+        module = importlib.import_module(f"lmcast.cli.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command()(getattr(module, name))
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -40,7 +43,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -50,6 +52,10 @@ def _root(
 
 
 def main() -> None:
+    gc.disable()  # imports make many objects, and no garbage
+    app = application([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
+    gc.freeze()
+    gc.enable()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

@@ -27,13 +27,10 @@ def compile(
         note(f"Wrote the programs' files to {output} in {time.perf_counter() - start:.1f} s")
         return
     manifest = open_bundle(folder).manifest
-    targets = [
-        manifest.libraries[0].target,
-        *([manifest.device.spelling] if manifest.device else []),
-    ]
+    targets = manifest.targets + ([manifest.device.spelling] if manifest.device else [])
     note(
         f"Wrote {output} in {time.perf_counter() - start:.1f} s: {manifest.weights_label}, "
-        f"{manifest.sizes['weights'] / 1e6:.1f} MB of weights, for {' and '.join(targets)}"
+        f"{manifest.sizes['weights'] / 1e6:.1f} MB of weights, for {', '.join(targets)}"
     )
     if RECIPE_FILE in manifest.files:
         note(f"The formats are in {output / RECIPE_FILE}, which --recipe takes")

@@ -34,7 +34,10 @@ def check(bundle: Bundle, program: Pattern = "*", as_json: shared.Json = False) 
     results = []
     for each in npu.check(bundle.expanduser(), program):
         results.append(each)
-        n, verdict = each.statistics, "ok" if each.passed else "FAILED"
+        n, verdict = (
+            each.statistics,
+            ("partly" if each.left_out else "ok") if each.passed else "FAILED",
+        )
         error = each.fault or f"error {each.error:.2%} of the range, limit {each.limit:.0%}"
         if not as_json:
             print(
@@ -48,6 +51,11 @@ def check(bundle: Bundle, program: Pattern = "*", as_json: shared.Json = False) 
             )
     if as_json:
         print(json.dumps([asdict(each) | {"passed": each.passed} for each in results]))
+    for each in (each for each in results if each.left_out):
+        shared.note(
+            f"{each.name}: rounding alone moves {each.left_out} outputs too far to compare them; "
+            "--split layers checks each layer by itself"
+        )
     if failed := [each.name for each in results if not each.passed]:
         raise DeviceError(
             f"{len(failed)} of {len(results)} programs fail their check, first {failed[0]}"

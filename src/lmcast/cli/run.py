@@ -102,7 +102,11 @@ def run(
 
     start = time.perf_counter()
     loading = Loading(
-        unless_automatic(threads), image_max_tokens, lookup=lookup, profile=profile or bool(trace)
+        unless_automatic(threads),
+        image_max_tokens,
+        lookup=lookup,
+        profile=profile or bool(trace),
+        map_weights=prompt is not None and not (profile or trace),
     )
     runner = api.open_runner(shared.one_model(model, model_option), loading, True, options, draft)
     note(f"load: {time.perf_counter() - start:.2f} s")

@@ -105,7 +105,15 @@ _COMPILE_OPTIONS = {
         Option(metavar="BYTES", help="A budget such as 4GiB. The KV pool gets what is left."),
     ],
     "target": Annotated[
-        list[str] | None, Option(help="native (default), portable, avx2, avx512 or avx512-vnni.")
+        list[str] | None,
+        Option(
+            help="native (default), x86-64, avx2, avx-vnni, avx512, avx512-vnni, aarch64, neon or "
+            "portable. May be repeated."
+        ),
+    ],
+    "os": Annotated[
+        list[str] | None,
+        Option(help="linux, macos or windows. Default: this one. May be repeated."),
     ],
     "device": Annotated[
         str | None,

@@ -27,8 +27,11 @@ if TYPE_CHECKING:
 def describe(runner: Runner) -> None:
     manifest = runner.manifest
     note(f"bundle: {runner.folder}, from {manifest.source.name}")
-    note("settings: " + ", ".join(f"{name} {value}" for name, value in manifest.settings))
-    note(f"target: {runner.engine.session.target.target}, on {runner.threads} threads")
+    note(
+        "settings: "
+        + ", ".join(f"{name} {value}" for name, value in manifest.settings.plain().items())
+    )
+    note(f"target: {runner.engine.session.target}, on {runner.threads} threads")
     if manifest.device:
         note(f"device: {runner.engine.session.hardware}")
     note(

@@ -4,17 +4,19 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from lmcast import api
-from lmcast.bundle.read import looks_like_bundle
+from lmcast.bundle.read import looks_like_bundle, open_bundle
 from lmcast.cli import shared
 from lmcast.errors import BundleError, DeviceError, LmcastError, UsageError
 from lmcast.files import read_text
 from lmcast.runtime.runner import Loading, Runner
-from lmcast.tools import verify as tool
+
+if TYPE_CHECKING:
+    from lmcast.tools.verify import Report
 
 
 def verify(
@@ -25,8 +27,12 @@ def verify(
     pictures: shared.Pictures = None,
     image_max_tokens: shared.ImageMaxTokens = None,
     against: Annotated[
-        str, Option(help="source, in transformers; or cpu, to find a device's first wrong op.")
-    ] = "source",
+        str | None,
+        Option(
+            help="source, in transformers; cpu, to find a device's first wrong op; or checksums. "
+            "Default: source, or only checksums if it cannot be compared here."
+        ),
+    ] = None,
     device: Annotated[str | None, Option(help="The bundle's, with another argument.")] = None,
     source: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
     tolerance: Annotated[
@@ -35,11 +41,23 @@ def verify(
     threads: shared.Threads = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Compare a bundle with its source, or its device with the CPU."""
-    if against not in ("source", "cpu"):
-        raise UsageError(f"--against takes source or cpu, not {against!r:.80}")
+    """Check a bundle's checksums, and compare it with its source or its device with the CPU."""
+    from lmcast.tools import verify as tool
+
+    if against not in (None, "source", "cpu", "checksums"):
+        raise UsageError(f"--against takes source, cpu or checksums, not {against!r:.80}")
     if not looks_like_bundle(bundle):
         raise BundleError(f"{bundle} is not a bundle; make one with `lmcast compile`")
+    opened = open_bundle(bundle)
+    files, asks_more = opened.check_all(), any((against, text, pictures, source, tolerance))
+    obstacle = None if asks_more else tool.obstacle(opened.manifest)
+    if against == "checksums" or obstacle:
+        found = {"against": "checksums", "files": files, "passed": True}
+        print(json.dumps(found) if as_json else f"The checksums of {len(files)} files match.")
+        if obstacle:
+            shared.note(f"warning: nothing else was checked, because {obstacle}")
+        return
+    shared.note(f"The checksums of {len(files)} files match.")
     content = read_text(text, UsageError) if text else None
     most_tokens = image_max_tokens or (1 if against == "cpu" else None)  # one tile has every op
     loading = Loading(shared.unless_automatic(threads), most_tokens)
@@ -93,7 +111,7 @@ def _against_cpu(
         )
 
 
-def _lines(report: tool.Report) -> Iterator[str]:
+def _lines(report: "Report") -> Iterator[str]:
     yield f"{'':<12}{'error':>10}{'own error':>11} (tolerance {report.layer_tolerance:g})"
     for layer in report.layers:
         flag = "  <- the first past it" if layer.name == report.first_bad_layer else ""

@@ -68,7 +68,7 @@ def _device_entry(planned: Planned) -> entries.DeviceEntry | None:
     with blaming(layout.device.name, "report on a segment"):
         segments = planned.arrangement.segments.values()
         reports = {program_name(each): dict(layout.device.report(each)) for each in segments}
-    return layout.entry.model_copy(update={"reports": {k: v for k, v in reports.items() if v}})
+    return layout.entry.changed(reports={k: v for k, v in reports.items() if v})
 
 
 class TensorNames:

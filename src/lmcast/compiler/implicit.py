@@ -9,6 +9,7 @@ from lmcast.cache import compiler_digest, key_of
 from lmcast.compiler.options import Options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.tuning.text import Sampler
+from lmcast.devices.cpu import host
 from lmcast.devices.registry import find_device, identity_of
 from lmcast.errors import UsageError
 from lmcast.files import cache_folder, read_text
@@ -28,7 +29,14 @@ def cached_bundle(
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
     adapters = [(name, adapter_stamps(name, path)) for name, path in options.lora.items()]
     inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text, adapters
-    key = key_of(*inputs, options.table.name, device, compiler_digest())
+    key = key_of(
+        *inputs,
+        [table.name for table in options.tables],
+        host.machine(),
+        options.systems,
+        device,
+        compiler_digest(),
+    )
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name)[:64]
     folder = cache_folder() / "bundles" / f"{label}-{key[:16]}"
     if rebuild:

@@ -99,7 +99,7 @@ def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) ->
     graphs = narrowed(None)
     formats = weight_formats(graphs, settings, options.formats, tuning.costs)
     if options.formats or options.size:
-        settings = settings.model_copy(update={"quant": MIXED})
+        settings = settings.changed(quant=MIXED)
     if options.split:  # only now, so that it has the weights of an unsplit model
         graphs = narrowed(last_mixed(model.graphs[STEP]))
     graphs = {n: quantise(substitute(g, tuning.constants), formats) for n, g in graphs.items()}

@@ -20,7 +20,7 @@ from pydantic import (
     field_validator,
 )
 
-from lmcast.bundle.manifest import CPU, KEPT, Settings
+from lmcast.bundle.manifest import CPU, KEPT, NATIVE, Settings
 from lmcast.compiler.recipe import read_recipe
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError, explain
@@ -62,6 +62,12 @@ def _op_kind(name: str) -> str:
     return name
 
 
+def _target(name: str) -> str:
+    if name not in (NATIVE, *TABLES):
+        raise ValueError(f"expected one of {NATIVE}, {', '.join(TABLES)}")
+    return name
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -95,7 +101,8 @@ class Options(BaseModel):
     images: int = Field(default=4, ge=0, le=64)
     kv_tokens: int | None = Field(default=None, ge=1, lt=2**35)
     memory: Bytes | None = None
-    target: str = "native"
+    target: Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(_listed)] = []
+    os: Annotated[list[Literal["linux", "macos", "windows"]], BeforeValidator(_listed)] = []
     device: str = CPU
     offload: Literal["all", "cost"] = "all"
     ngl: int = Field(default=-1, ge=-1)
@@ -104,17 +111,6 @@ class Options(BaseModel):
     only: Annotated[list[str], BeforeValidator(_listed)] = []
     stop_after: str | None = None
     jobs: int | None = Field(default=None, ge=1, le=1024)
-
-    @field_validator("target", mode="before")
-    @classmethod
-    def _known_target(cls, target: object) -> object:
-        if isinstance(target, list | tuple):
-            if len(target) != 1:
-                raise ValueError("a bundle has one target")
-            (target,) = target
-        if target not in ("native", *TABLES):
-            raise ValueError(f"expected one of native, {', '.join(TABLES)}")
-        return target
 
     @field_validator("device")
     @classmethod
@@ -135,10 +131,21 @@ class Options(BaseModel):
         return named
 
     @property
+    def tables(self) -> list[Table]:
+        """From the best."""
+        best = next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
+        named = [best if name == NATIVE else TABLES[name] for name in self.target or [NATIVE]]
+        chosen = {each.name for table in named for each in (table, *table.brings)}
+        return [table for name, table in TABLES.items() if name in chosen]
+
+    @property
     def table(self) -> Table:
-        if self.target != "native":
-            return TABLES[self.target]
-        return next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
+        """The one that plans and listings show."""
+        return self.tables[0]
+
+    @property
+    def systems(self) -> list[str]:
+        return sorted(set(self.os)) or [host.system()]
 
     @property
     def makes_bundle(self) -> bool:

@@ -1,5 +1,6 @@
 """`--only` and `--stop-after`: the files of some programs, for people and for other tools."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -46,7 +47,7 @@ def whole_cut(planned: Planned, part: Part) -> Cut:
 def output_folder(path: Path, checkpoint: Checkpoint, planned: Planned) -> OutputFolder:
     lowered, formats = planned.lowered, {m: f.name for m, f in planned.lowered.formats.items()}
     device = identity_of(lowered.device) if lowered.device else planned.plan.table.name
-    build = checkpoint.name, lowered.settings.model_dump(), formats, device, __version__
+    build = checkpoint.name, lowered.settings.plain(), formats, device, __version__
     return OutputFolder(path, key_of(*build))
 
 
@@ -111,7 +112,7 @@ def _on_device(
             layout = lay_out(device, (r for r in part.regions if r in offloads), ())
             path = folder.file(f"{part.name}/{DEVICE_WEIGHTS}")
             digests |= write_weights(layout, path, replace(workers, show=False))
-            folder.file(f"{part.name}/device.json").write_text(layout.entry.model_dump_json())
+            folder.file(f"{part.name}/device.json").write_text(json.dumps(layout.entry.plain()))
         return dict(zip(own, compile_segments(device, segments, digests, workers), strict=True))
     with blaming(device.name, f"run its stage {stage}"):
         made = workers.map("Compiling segments", lambda each: device.stage(each, stage), segments)

@@ -1,42 +1,34 @@
 """The stages of a compile, in order."""
 
 import contextlib
-import ctypes
 import shutil
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from lmcast.bundle import manifest as entries
-from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.write import describe as describe_file
 from lmcast.bundle.write import holds_recipe, publishing
-from lmcast.cache import key_of
 from lmcast.compiler.budget import plan_within_memory
 from lmcast.compiler.describe import describe
 from lmcast.compiler.device_files import write_device_files
+from lmcast.compiler.libraries import Libraries
 from lmcast.compiler.lowering import UNTUNED, Tuning, lower
 from lmcast.compiler.options import Options
 from lmcast.compiler.parts import checked_stage, chosen_parts, output_folder, write_parts
 from lmcast.compiler.planning import Planned
 from lmcast.compiler.recipe import recipe_text
+from lmcast.compiler.standalone import write_standalone
 from lmcast.compiler.tuning import Tuner, open_tuner
 from lmcast.compiler.tuning.text import BATCH, FileText, OwnText, Sampler
 from lmcast.compiler.weight_formats import ladder, require_rounding
-from lmcast.devices.cpu import host, library
-from lmcast.devices.cpu.check import KernelCheck
-from lmcast.devices.cpu.plan import Code, Plan
-from lmcast.devices.cpu.toolchain import find_toolchain
+from lmcast.devices.cpu.plan import Plan
 from lmcast.devices.registry import blaming
 from lmcast.devices.slabs import Slab, slabs_of
 from lmcast.errors import LmcastError
 from lmcast.files import write_at, writing
 from lmcast.ir.graph import STEP
 from lmcast.ir.leaves import Constant
-from lmcast.kernels.tables import Table
 from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
 
@@ -66,7 +58,7 @@ def compile_bundle(
             elif holds_recipe(destination, options.recipe):
                 shutil.copy(destination / entries.RECIPE_FILE, folder)
             _require_room(folder, planned.sizes["weights"], destination)
-            _write_bundle(checkpoint, planned, folder, workers)
+            _write_bundle(checkpoint, planned, options, folder, workers)
 
 
 @contextlib.contextmanager
@@ -106,17 +98,19 @@ def tuner_for(
     return open_tuner(checkpoint, OwnText(checkpoint, compile_draft, sample), workers)
 
 
-def _write_bundle(checkpoint: Checkpoint, planned: Planned, folder: Path, workers: Workers) -> None:
-    plan = planned.plan
-    library_file = _write_library(plan, folder, workers)
-    _write_weights(plan, folder / entries.WEIGHTS_FILE, workers)
-    if plan.kernels and not host.lacking(plan.table.machine, plan.table.features):
-        _check_kernels(plan, folder, library_file, workers)
+def _write_bundle(
+    checkpoint: Checkpoint, planned: Planned, options: Options, folder: Path, workers: Workers
+) -> None:
+    libraries = Libraries.of(planned.plan, options, workers)  # a compiler's errors come early
+    _write_weights(planned.plan, folder / entries.WEIGHTS_FILE, workers)
+    manifest = describe(checkpoint, planned)
+    written = libraries.write(write_standalone(manifest, checkpoint.tokenizer, folder), folder)
     if planned.layout:
         segments = list(planned.arrangement.segments.values())
         write_device_files(planned.layout, segments, folder, workers)
     _write_tokenizer(checkpoint, folder)
-    manifest = _completed(describe(checkpoint, planned), plan.table, folder, library_file)
+    files = {path.name: describe_file(path) for path in sorted(folder.iterdir())}
+    manifest = manifest.changed(libraries=written, files=files)
     (folder / entries.MANIFEST_FILE).write_text(manifest.to_json())
 
 
@@ -136,15 +130,6 @@ def _require_room(folder: Path, size: int, destination: Path) -> None:
         )
 
 
-def _write_library(planned: Plan, folder: Path, workers: Workers) -> str:
-    units = library.units(planned)
-    content = find_toolchain(planned.table.machine).build(units, workers)
-    # A process never loads one path twice, so other code must have another name.
-    name = f"{planned.table.name}-{key_of(content.hex())[:12]}.so"
-    (folder / name).write_bytes(content)
-    return name
-
-
 def _write_weights(planned: Plan, path: Path, workers: Workers) -> None:
     constants = ((t, place) for t, place in planned.places.items() if isinstance(t.op, Constant))
     slabs = [slab for tensor, place in constants for slab in slabs_of(tensor, place.offset)]
@@ -157,40 +142,12 @@ def _write_weights(planned: Plan, path: Path, workers: Workers) -> None:
         workers.map("Packing weights", write, slabs)
 
 
-def _check_kernels(planned: Plan, folder: Path, library_file: str, workers: Workers) -> None:
-    """With the library and the weights exactly as they will be published."""
-    loaded = ctypes.CDLL(str(folder / library_file))
-    path = folder / entries.WEIGHTS_FILE
-    weights = np.memmap(path, np.uint8, "r") if planned.sizes["weights"] else np.empty(0, np.uint8)
-
-    def check(code: Code) -> None:
-        launch = planned.kernels[code]
-        constants = (x for x in launch.region.inputs if isinstance(x.op, Constant))
-        packed = {x: weights[planned.places[x].offset :] for x in constants}
-        KernelCheck(launch.region, code, loaded, packed).run()
-
-    # One at a time, because each holds its weights in float32.
-    replace(workers, jobs=1).map("Checking kernels", check, list(planned.kernels))
-
-
 def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
     if not (tokenizer := checkpoint.tokenizer):
         lacks = "vocabulary" if Path(checkpoint.name).is_file() else "tokenizer.json"
         message = f"{checkpoint.name} has no {lacks}, so the bundle takes only token ids"
         warnings.warn(message, stacklevel=1)
         return
-    (folder / entries.TOKENIZER_FILE).write_bytes(tokenizer.definition.encode())
+    (folder / entries.TOKENIZER_FILE).write_bytes(tokenizer.compacted().encode())
     if tokenizer.template:
         (folder / entries.TEMPLATE_FILE).write_bytes(tokenizer.template.source.encode())
-
-
-def _completed(manifest: Manifest, table: Table, folder: Path, library_file: str) -> Manifest:
-    library = entries.Library(
-        target=table.name,
-        machine=table.machine or host.machine(),
-        features=list(table.features),
-        packing="panels-16",
-        file=library_file,
-    )
-    files = {path.name: describe_file(path) for path in sorted(folder.iterdir())}
-    return manifest.model_copy(update={"libraries": [library], "files": files})

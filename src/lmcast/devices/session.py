@@ -30,9 +30,14 @@ class DeviceSession(Session):
     """`spelling` may give the bundle's device another argument."""
 
     def __init__(
-        self, bundle: Bundle, threads: int, spelling: str | None, trace: Trace = NO_TRACE
+        self,
+        bundle: Bundle,
+        threads: int,
+        spelling: str | None,
+        trace: Trace = NO_TRACE,
+        target: str | None = None,
     ) -> None:
-        super().__init__(bundle, threads)
+        super().__init__(bundle, threads, target=target)
         entry = self.manifest.device
         assert entry
         self._traces: list[tuple[int, Trace]] | None = [] if trace.is_on else None

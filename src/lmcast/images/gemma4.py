@@ -1,7 +1,7 @@
 """Gemma 4: the picture keeps its shape, and is scaled to fill a budget of tokens."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
 from lmcast.errors import UsageError
+from lmcast.formats import Array
 from lmcast.images.tiler import Filter, Layout, Run, Side, Size, Tiler, squares
 
 # Those on which the models were trained.
@@ -46,9 +47,12 @@ class Gemma4Tiler(Tiler):
                 (whole,), (1, 1), whole, None, (self.opening, tokens, self.closing), tokens
             )
 
-    def runs(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
-        (tile,) = self.tiles(image, layout)
+    def runs_of(self, tiles: Iterable[Array], layout: Layout) -> Iterator[Run]:
+        (tile,) = tiles
         columns, rows = (length // self.patch_size for length in layout.tile)
         y, x = np.divmod(np.arange(rows * columns), columns)
         wanted = squares(columns, rows, self.pooling_kernel_size)
-        yield {"pixels": 2 * self.patches(tile) - 1, "x": x, "y": y, "wanted": wanted}
+        yield {"pixels": self.patches(tile), "x": x, "y": y, "wanted": wanted}
+
+    def pixels(self, image: Image.Image) -> Array:
+        return np.asarray(2 * super().pixels(image) - 1)

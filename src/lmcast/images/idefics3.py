@@ -1,6 +1,6 @@
 """SmolVLM and Idefics3: the picture is stretched over square tiles, and a thumbnail follows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -46,10 +46,10 @@ class Idefics3Tiler(Tiler):
         if layout.thumbnail:
             yield self.pixels(self.resize(image, layout.thumbnail))
 
-    def runs(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+    def runs_of(self, tiles: Iterable[Array], layout: Layout) -> Iterator[Run]:
         side = layout.tile[0] // self.patch_size
         fixed = {"places": np.arange(side**2), "wanted": squares(side, side, self.scale_factor)}
-        for tile in self.tiles(image, layout):
+        for tile in tiles:
             yield {"pixels": self.patches(tile, order=(2, 0, 1)), **fixed}
 
     def _layout(self, first: Size, splits: bool) -> Layout:

@@ -1,11 +1,10 @@
 """LFM2-VL: a small picture keeps its shape, and a large one becomes tiles and a thumbnail."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 import numpy as np
-from PIL import Image
 from pydantic import Field, PositiveFloat
 
 from lmcast.formats import Array
@@ -53,8 +52,8 @@ class Lfm2Tiler(Tiler):
             parts = self._enclosed([tokens := math.prod(whole) // self.unit**2])
             yield Layout((whole,), (1, 1), whole, None, parts, tokens)
 
-    def runs(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
-        for tile in self.tiles(image, layout):
+    def runs_of(self, tiles: Iterable[Array], layout: Layout) -> Iterator[Run]:
+        for tile in tiles:
             rows, columns = (length // self.patch_size for length in tile.shape[:2])
             blend = np.kron(self._blend(rows), self._blend(columns))
             wanted = squares(columns, rows, self.downsample_factor)

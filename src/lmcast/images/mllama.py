@@ -1,13 +1,13 @@
 """Llama 3.2 Vision: the picture is fitted into a grid of tiles, which the tower sees together."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 import numpy as np
-from PIL import Image
 from pydantic import Field
 
+from lmcast.formats import Array
 from lmcast.images.tiler import Filter, Layout, Run, Side, Size, Tiler
 
 
@@ -53,7 +53,7 @@ class MllamaTiler(Tiler):
         empty = (self.max_image_tiles - math.prod(grid)) * self.tile_tokens
         yield Layout(((width, height),), grid, (side, side), None, (1,), self.capacity[1], empty)
 
-    def runs(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+    def runs_of(self, tiles: Iterable[Array], layout: Layout) -> Iterator[Run]:
         """Padding, and the tiles that the picture leaves empty, do take part in this tower.
 
         Those rows see the real ones but not each other, and the real ones see all. So the real rows
@@ -61,18 +61,18 @@ class MllamaTiler(Tiler):
         """
         count, each = self.max_image_tiles, self.tile_tokens
         pixels = np.zeros((count, self.padded_tokens, 3 * self.patch_size**2), np.float32)
-        for index, tile in enumerate(self.tiles(image, layout)):
+        for index, tile in enumerate(tiles):
             pixels[index, 1:each] = self.patches(tile, order=(2, 0, 1))
-        tiles, places = np.divmod(np.arange(count * self.padded_tokens), self.padded_tokens)
+        owners, places = np.divmod(np.arange(count * self.padded_tokens), self.padded_tokens)
         is_token = places < each
-        is_real = is_token & (tiles < math.prod(layout.grid))
-        tiles += (1 + self.grids.index(layout.grid)) * count
+        is_real = is_token & (owners < math.prod(layout.grid))
+        owners += (1 + self.grids.index(layout.grid)) * count
         columns = {
-            "pixels": pixels.reshape(len(tiles), -1),
-            "tiles": tiles,
-            "places": tiles * each + np.minimum(places, each - 1),
+            "pixels": pixels.reshape(len(owners), -1),
+            "tiles": owners,
+            "places": owners * each + np.minimum(places, each - 1),
             "is_token": is_token,
-            "lasts": np.where(is_real, len(tiles), is_real.sum()) - 1,
+            "lasts": np.where(is_real, len(owners), is_real.sum()) - 1,
         }
         order = np.argsort(~is_real, kind="stable")
         wanted = np.argsort(order)[is_token]

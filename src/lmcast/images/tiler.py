@@ -1,6 +1,6 @@
 """What every family's preprocessing has in common."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
@@ -72,6 +72,10 @@ class Tiler(BaseModel):
         raise NotImplementedError
 
     def runs(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+        return self.runs_of(self.tiles(image, layout), layout)
+
+    def runs_of(self, tiles: Iterable[Array], layout: Layout) -> Iterator[Run]:
+        """It only moves the pixels' values."""
         raise NotImplementedError
 
     def tiles(self, image: Image.Image, layout: Layout) -> Iterator[Array]:
@@ -119,6 +123,12 @@ class Tiler(BaseModel):
             .swapaxes(1, 2)
         )
         return grid.transpose(0, 1, *(2 + axis for axis in order)).reshape(rows * columns, -1)
+
+
+def with_places(run: Run) -> Run:
+    """Unless a family says otherwise, each patch sees all the others."""
+    rows = len(run["pixels"])
+    return {"positions": np.arange(rows), "lasts": np.full(rows, rows - 1), **run}
 
 
 def squares(columns: int, rows: int, side: int) -> Array:

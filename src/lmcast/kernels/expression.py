@@ -115,6 +115,9 @@ class Expr:
     def __or__(self, other: Operand) -> Expr:
         return _binary("|", self, other)
 
+    def __xor__(self, other: Operand) -> Expr:
+        return _binary("^", self, other)
+
     def __lshift__(self, other: Operand) -> Expr:
         return _binary("<<", self, other)
 
@@ -150,8 +153,10 @@ class Expr:
     def lane(self, index: int) -> Expr:
         return Expr("lane", self.type.x(1), (self,), index)
 
-    def shuffle(self, order: Sequence[int]) -> Expr:
-        return Expr("shuffle", self.type.x(len(order)), (self,), tuple(order))
+    def shuffle(self, order: Sequence[int], other: Expr | None = None) -> Expr:
+        """The lanes of `other` follow this vector's."""
+        operands = self, self if other is None else self.type(other)
+        return Expr("shuffle", self.type.x(len(order)), operands, tuple(order))
 
     def pointing_to(self, element: Type) -> Expr:
         """This address, as a pointer to another type."""

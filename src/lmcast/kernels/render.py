@@ -179,7 +179,7 @@ class _C(Unit):
                 load = self._helper(f"load_{type}", type, "const void *p, int count", body)
                 return f"{load}({texts[0]}, {count})"
             case "shuffle", tuple(order):
-                return f"__builtin_shufflevector({', '.join([*texts * 2, *map(str, order)])})"
+                return f"__builtin_shufflevector({', '.join([*texts, *map(str, order)])})"
             case "convert", _ if is_vector:
                 return f"__builtin_convertvector({texts[0]}, {type})"
             case "bitcast", _ if not is_vector:

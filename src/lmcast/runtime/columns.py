@@ -15,7 +15,7 @@ class Columns:
         manifest, self.rows, self.wanted = session.manifest, 0, 0
         self._images = manifest.images
         self._attention = manifest.images.attention if manifest.images else "causal"
-        self._window = next((s.reach for s in manifest.state if s.kind == "window"), None)
+        self._window = manifest.window
         # A memoryview takes one integer several times faster than an array does.
         self._plain = [
             session.view(name).data for name in ("tokens", "positions", "slots", "wanted")

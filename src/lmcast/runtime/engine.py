@@ -107,6 +107,10 @@ class Engine:
             if self._guesser:
                 self._guesser.close()
 
+    def settle(self) -> None:
+        with self._turn:
+            self.session.settle()
+
     def step(self) -> bool:
         """Whether there were rows to run.
 
@@ -146,7 +150,6 @@ class Engine:
     def run_tower(self, inputs: Mapping[str, Array], adapter: int) -> Array:
         """One run, between two steps. Another thread's steps then get as long as it took."""
         rows, wanted = len(inputs["pixels"]), len(inputs["wanted"])
-        inputs = {"positions": np.arange(rows), "lasts": np.full(rows, rows - 1), **inputs}
         with self._turn:
             self._require_open()
             start, table = time.perf_counter(), self.session.view("tower.table")

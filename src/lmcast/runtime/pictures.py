@@ -16,7 +16,7 @@ from lmcast.errors import LmcastError, UsageError
 from lmcast.formats import Array
 from lmcast.images import read_tiler
 from lmcast.images.decode import LONGEST_SIDE, decode
-from lmcast.images.tiler import Layout, Run
+from lmcast.images.tiler import Layout, Run, with_places
 from lmcast.runtime.embeddings import EncodedImage, Source, checked_rows, digest_of
 
 # The latest pictures' results are kept, up to this many bytes: 130 photos for SmolVLM-256M.
@@ -77,7 +77,10 @@ class Pictures:
         rows = self._known.pop((picture.digest, adapter), None)
         if rows is None:
             rows = np.concatenate(
-                [self._run(run, adapter) for run in self.tiler.runs(image, picture.layout)]
+                [
+                    self._run(with_places(run), adapter)
+                    for run in self.tiler.runs(image, picture.layout)
+                ]
             )
             if not np.isfinite(rows).all():
                 raise LmcastError("the image tower's results are not finite; try --quant f32")

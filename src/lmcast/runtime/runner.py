@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 MOST_THREADS = 1024
 
+# By this step, decoding from mapped weights has lost about what it costs to move them.
+_SETTLING = 64
+
 
 @dataclass(frozen=True)
 class Loading:
@@ -39,8 +42,9 @@ class Loading:
     cache_tokens: int | None = None  # by default, one context
     lookup: bool = False
     draft: Path | None = None
-    map_weights: bool = False
+    map_weights: bool = False  # quick to start, and slower until a stream has settled them
     device: str | None = None  # the bundle's own, with another argument
+    target: str | None = None  # one of the bundle's; by default the best
     profile: bool = False
 
     def __post_init__(self) -> None:
@@ -75,8 +79,10 @@ class Runner:
         bundle = open_bundle(folder)
         self.folder, self.manifest, self.device = folder, bundle.manifest, loading.device
         self.threads = loading.threads or host.default_threads()
+        session = self._session(bundle, loading)
         self.tokenizer = bundle.tokenizer()
-        guesser, session = self._guesser(loading), self._session(bundle, loading)
+        session.finish_checks()
+        guesser = self._guesser(loading)
         kept = (
             self.manifest.settings.context if loading.cache_tokens is None else loading.cache_tokens
         )
@@ -170,9 +176,12 @@ class Runner:
 
     def pieces(self, generation: Generation) -> Generator[Piece, None, None]:
         with self._running([generation]):
+            steps = 0
             while not generation.done or generation.pieces:
                 if generation.pieces:
                     yield generation.pieces.popleft()
+                elif (steps := steps + 1) == _SETTLING:
+                    self.engine.settle()
                 else:
                     self.engine.step()
         if generation.error:
@@ -190,17 +199,22 @@ class Runner:
 
     def _session(self, bundle: Bundle, loading: Loading) -> Session:
         if not bundle.manifest.device:
-            return Session(bundle, self.threads, loading.map_weights)
+            return Session(bundle, self.threads, loading.map_weights, loading.target)
         from lmcast.devices.session import DeviceSession  # it imports the IR
 
         trace = self.profile.load if self.profile else NO_TRACE
-        return DeviceSession(bundle, self.threads, loading.device, trace)
+        return DeviceSession(bundle, self.threads, loading.device, trace, loading.target)
 
     def _guesser(self, loading: Loading) -> Guesser | None:
         if loading.draft is None:
             return Lookup() if loading.lookup else None
         with self.part("loading the draft"):
-            draft = Runner(loading.draft, replace(loading, draft=None, device=None, profile=False))
+            draft = Runner(
+                loading.draft,
+                replace(
+                    loading, draft=None, device=None, target=None, profile=False, map_weights=False
+                ),
+            )
         own, other = self.tokenizer, draft.tokenizer
         if own and other and not own.shares_tokens_with(other):
             raise UsageError(

@@ -1,24 +1,18 @@
 """How to choose each token, and when to stop. The draw itself is native: `native/sample.c`."""
 
 import random
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
+import msgspec
 import numpy as np
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from msgspec import Meta
 
 from lmcast.devices.cpu.session import Session
-from lmcast.errors import UsageError, explain
+from lmcast.errors import OptionError
 from lmcast.formats import Array
 
 
@@ -42,14 +36,12 @@ class SamplingOptions(TypedDict, total=False):
     response_format: Mapping[str, Any] | None
 
 
-class JsonSchema(BaseModel):
-    content: dict[str, Any] | None = Field(alias="schema", default=None)
+class JsonSchema(msgspec.Struct, frozen=True):
+    schema: dict[str, Any] | None = None
 
 
-class ResponseFormat(BaseModel):
+class ResponseFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """As in OpenAI's API."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
@@ -57,46 +49,56 @@ class ResponseFormat(BaseModel):
     @property
     def answer_schema(self) -> dict[str, Any] | None:
         if self.json_schema:
-            return self.json_schema.content or {}
+            return self.json_schema.schema or {}
         return {"type": "object"} if self.type == "json_object" else None
 
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
+    def __post_init__(self) -> None:
         if (self.type == "json_schema") != bool(self.json_schema):
             raise ValueError("json_schema goes with the type json_schema, and that needs it")
-        return self
 
 
-class Sampling(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
-    max_tokens: int | None = Field(default=None, ge=0)
-    temperature: float = Field(default=0, ge=0)
-    top_k: int = Field(default=0, ge=0, lt=2**31)
-    top_p: float = Field(default=1, ge=0, le=1)
-    min_p: float = Field(default=0, ge=0, le=1)
-    repeat_penalty: float = Field(default=1, ge=0.001, le=1000)
-    repeat_last_n: int = Field(default=64, ge=-1)
+
+class Sampling(msgspec.Struct, frozen=True):
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1e30)] = 0
+    top_k: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    top_p: _Share = 1
+    min_p: _Share = 0
+    repeat_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1
+    repeat_last_n: Annotated[int, Meta(ge=-1)] = 64
     seed: int | None = None
-    stop: tuple[Annotated[str, StringConstraints(min_length=1)], ...] = ()
+    stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
     ignore_eos: bool = False
-    presence_penalty: float = Field(default=0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    logprobs: int | None = Field(default=None, ge=0, le=20)  # how many of the likeliest to list
-    response_format: ResponseFormat = ResponseFormat(type="text")
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, stop: object) -> object:
-        return (stop,) if isinstance(stop, str) else stop
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many of the likeliest to list
+    response_format: ResponseFormat = ResponseFormat("text")
 
 
 def read_sampling(given: Mapping[str, object]) -> Sampling:
+    for name in given.keys() - set(Sampling.__struct_fields__):
+        raise OptionError(name, f"bad sampling option: {name} is not known")
+    chosen = {name: _plain(value) for name, value in given.items() if value is not None}
+    if isinstance(stop := chosen.get("stop"), str):
+        chosen["stop"] = [stop]
     try:
-        return Sampling.model_validate({k: v for k, v in given.items() if v is not None})
-    except ValidationError as cause:
-        raise UsageError(f"bad sampling option: {explain(cause)}") from cause
+        return msgspec.convert(chosen, Sampling, strict=False)
+    except msgspec.ValidationError as cause:
+        reason, name = re.split(r" - at (?:`key` in )?`\$\.(\w+)", str(cause))[:2]
+        raise OptionError(
+            name, f"bad sampling option: {name} is {given[name]!r:.80} ({reason.lower():.200})"
+        ) from cause
+
+
+def _plain(value: object) -> object:
+    """NumPy's numbers as Python's."""
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class Sampler:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from lmcast.errors import LmcastError, UsageError, explain_finding
+from lmcast.errors import LmcastError, OptionError, UsageError, explain_finding
 from lmcast.runtime.prompts import PromptTooLong
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -42,6 +42,8 @@ def api_error(error: BaseException) -> ApiError:
             return _invalid(error)
         case PromptTooLong():
             return ApiError(400, str(error), "context_length_exceeded")
+        case OptionError():
+            return ApiError(400, str(error), param=error.option)
         case UsageError():
             return ApiError(400, str(error))
         case HTTPException():

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from lmcast.errors import UsageError
 from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.requests import Generation
@@ -78,7 +80,7 @@ class Jobs:
         )
         generations = self._choices(
             prompt,
-            sampling.model_copy(update={"stop": ()}) if body.must_call else sampling,
+            replace(sampling, stop=()) if body.must_call else sampling,
             body.n,
             self._calling(body, notation, sampling),
             shown,
@@ -119,7 +121,7 @@ class Jobs:
         """With a seed, the first is what one choice alone would be."""
         seed = sampling.seed
         seeds = (None if seed is None else seed + (index << 64) for index in range(count))
-        samplings = (sampling.model_copy(update={"seed": each}) for each in seeds)
+        samplings = (replace(sampling, seed=each) for each in seeds)
         return [self._runner.generation(prompt, s, constraint, shown, until) for s in samplings]
 
     def _text_of(self, prompt: str | list[int]) -> str:

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from lmcast.runtime.sampling import ResponseFormat, Sampling, read_sampling
+from lmcast.runtime.sampling import Sampling, read_sampling
 from lmcast.runtime.structure import NOTES
 
 # Of one request.
@@ -55,7 +55,7 @@ class Body(Part):
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
     logit_bias: dict[int, float] = {}
-    response_format: ResponseFormat | None = None
+    response_format: dict[str, Any] | None = None
     # Beyond OpenAI's, as llama.cpp spells them.
     top_k: int = Field(default=0, ge=-1)
     min_p: float | None = None
@@ -83,7 +83,8 @@ class Body(Part):
 
     def sampling(self, **more: object) -> Sampling:
         shared = {
-            name: getattr(self, name) for name in Body.model_fields.keys() & Sampling.model_fields
+            name: getattr(self, name)
+            for name in Body.model_fields.keys() & set(Sampling.__struct_fields__)
         }
         return read_sampling(shared | {"top_k": max(0, self.top_k)} | more)
 

@@ -1,8 +1,8 @@
 """Text to token ids and back, as a checkpoint's `tokenizer.json` defines it."""
 
 import json
+import os
 import re
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 
@@ -13,7 +13,7 @@ from lmcast.text.template import ChatTemplate
 
 # Put inside a special token that a user typed, so that it is not found, and taken out before the
 # text is cut into tokens. A template's filters leave digits as they are.
-_BREAK = str(secrets.randbits(96) | 1 << 96)
+_BREAK = str(int.from_bytes(os.urandom(12)) | 1 << 96)
 
 
 class Tokenizer:
@@ -26,6 +26,14 @@ class Tokenizer:
         # Files saved during training often still ask for these.
         self._inner.no_truncation()
         self._inner.no_padding()
+
+    def compacted(self) -> str:
+        """The definition with each merge as one string where it can be. That loads sooner."""
+        definition = json.loads(self.definition)
+        pairs = definition["model"].get("merges") or []
+        if pairs and all(isinstance(pair, list) and " " not in "".join(pair) for pair in pairs):
+            definition["model"]["merges"] = [" ".join(pair) for pair in pairs]
+        return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         """With `add_special`, a tokenizer that adds BOS gives one, even if the text has it too."""

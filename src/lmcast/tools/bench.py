@@ -83,7 +83,7 @@ def bench(
         return Speed(count, statistics.median(rates), min(rates), max(rates))
 
     seconds(max(1, prompt), 1)  # touches the memory
-    target, quant = runner.engine.session.target.target, manifest.settings.quant
+    target, quant = runner.engine.session.target, manifest.settings.quant
     prefill, decode = speed(prompt, prompt, 1), speed(new, 1, new)
     device = runner.engine.session.hardware
     return Report(

@@ -1,14 +1,17 @@
 """The files of a bundle's NPU programs, by the names that `lmcast plan` shows."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from lmcast.bundle.manifest import DEVICE_PROGRAMS, DEVICE_WEIGHTS
-from lmcast.bundle.read import Bundle, looks_like_bundle, open_bundle
+import msgspec
+
+from lmcast.bundle.manifest import DEVICE_PROGRAMS, DEVICE_WEIGHTS, DeviceEntry
+from lmcast.bundle.read import looks_like_bundle, open_bundle
 from lmcast.devices.npu.check import run_check
 from lmcast.devices.npu.encode import disassemble
 from lmcast.devices.npu.program import BINARY, CHECK, STATISTICS, Program
@@ -25,6 +28,7 @@ class Checked:
     name: str
     error: float | None  # as a share of an output's range; None if the simulator stopped
     limit: float
+    left_out: int  # outputs that rounding moves too far to compare
     fault: str | None
     statistics: dict[str, Any]
 
@@ -33,41 +37,74 @@ class Checked:
         return self.error is not None and self.error <= self.limit
 
 
+@dataclass(frozen=True)
+class _Found:
+    files: Files
+    open: Callable[[], NpuRuntime]
+
+
 def listing(folder: Path, pattern: str) -> Iterator[str]:
-    for name, files in _programs(_opened(folder), pattern):
+    for name, each in _programs(folder, pattern).items():
         yield f"; {name}"
-        for index, region in enumerate(Program.read(files).manifest["regions"], 2):
+        for index, region in enumerate(Program.read(each.files).manifest["regions"], 2):
             yield f"; region {index}: {region['name']}, {region['size']:,} bytes"
-        yield from disassemble(files[BINARY])
+        yield from disassemble(each.files[BINARY])
 
 
 def check(folder: Path, pattern: str) -> Iterator[Checked]:
-    bundle = _opened(folder)
-    assert bundle.manifest.device
-    bundle.check(DEVICE_WEIGHTS)
-    runtime = NpuRuntime(Context.of(bundle.manifest.device, folder / DEVICE_WEIGHTS, 1, NO_TRACE))
-    for name, files in _programs(bundle, pattern):
+    for name, each in _programs(folder, pattern).items():
+        if CHECK not in (files := each.files):
+            raise UsageError(f"{name} has no check file; compile it without --stop-after")
         numbers = {k: v for k, v in json.loads(files[STATISTICS]).items() if k != "timeline"}
         try:
-            worst, _ = run_check(runtime, Program.read(files), files[CHECK])
+            worst, _ = run_check(each.open(), Program.read(files), files[CHECK])
             yield Checked(name, *worst, None, numbers)
         except SimulationError as error:
-            yield Checked(name, None, 0, str(error), numbers)
+            yield Checked(name, None, 0, 0, str(error), numbers)
 
 
-def _opened(folder: Path) -> Bundle:
-    bundle = open_bundle(folder) if looks_like_bundle(folder) else None
-    if not (bundle and bundle.manifest.device and bundle.manifest.device.name == "npu"):
-        raise UsageError(f"{folder} is no bundle for the NPU; compile one with --device npu")
-    return bundle
-
-
-def _programs(bundle: Bundle, pattern: str) -> Iterator[tuple[str, Files]]:
-    keys = bundle.manifest.device_programs
-    chosen = [name for name in keys if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]
+def _programs(folder: Path, pattern: str) -> dict[str, _Found]:
+    found = dict(_in_bundle(folder) if looks_like_bundle(folder) else _loose(folder))
+    if not found:
+        raise UsageError(f"{folder} has no programs for the NPU; compile with --device npu")
+    chosen = {
+        n: f for n, f in found.items() if fnmatchcase(n, pattern) or n.startswith(f"{pattern}.")
+    }
     if not chosen:
         raise UsageError(
             f"no program on the NPU is named {pattern!r:.80}; `lmcast plan` lists them"
         )
+    return chosen
+
+
+def _in_bundle(folder: Path) -> Iterator[tuple[str, _Found]]:
+    bundle = open_bundle(folder)
+    if not (entry := bundle.manifest.device) or entry.name != "npu":
+        return
+
+    @cache
+    def open() -> NpuRuntime:
+        bundle.check(DEVICE_WEIGHTS)
+        return _runtime(entry, folder)
+
     files = dict(read_programs(bundle.read(DEVICE_PROGRAMS)))
-    return ((name, files[keys[name]]) for name in chosen)
+    for name, key in bundle.manifest.device_programs.items():
+        yield name, _Found(files[key], open)
+
+
+def _loose(folder: Path) -> Iterator[tuple[str, _Found]]:
+    """What `--only` and `--stop-after` write."""
+
+    def open(part: Path) -> NpuRuntime:
+        return _runtime(
+            msgspec.json.decode((part / "device.json").read_bytes(), type=DeviceEntry), part
+        )
+
+    for binary in sorted(folder.glob(f"*/*.{BINARY}")):
+        part, prefix = binary.parent, binary.name.removesuffix(BINARY)
+        files = {f.name.removeprefix(prefix): f.read_bytes() for f in part.glob(f"{prefix}*")}
+        yield f"{part.name}.{prefix[:-1]}", _Found(files, partial(open, part))
+
+
+def _runtime(entry: DeviceEntry, folder: Path) -> NpuRuntime:
+    return NpuRuntime(Context.of(entry, folder / DEVICE_WEIGHTS, 1, NO_TRACE))

@@ -106,10 +106,10 @@ class Report:
         return self.manifest.launches[self.manifest.programs_of(graph)[0].launches]
 
     def as_json(self, full: bool) -> dict[str, Any]:
-        content = self.manifest.model_dump()
+        content = self.manifest.plain()
         if not full:
             content = {key: content[key] for key in ("source", "settings")}
-            content["programs"] = [p.model_dump(exclude={"tensors"}) for p in self.programs]
+            content["programs"] = [p.plain("tensors") for p in self.programs]
         if device := self.manifest.device:
             content["placement"] = {g: list(map(vars, self.placement(g))) for g in self.graphs}
             content |= {"device_memory": device.buffers, "device_reports": self.reports}
@@ -124,7 +124,7 @@ class Report:
     def lines(self) -> Iterator[str]:
         manifest = self.manifest
         yield f"{manifest.source.name}: {manifest.source.family}, {len(manifest.layers) - 1} layers"
-        yield ", ".join(f"{name} {value}" for name, value in manifest.settings)
+        yield ", ".join(f"{name} {value}" for name, value in manifest.settings.plain().items())
 
         yield f"\n{'Program':<20}{'Rows':>6}{'Ops':>6}{'Scratch':>10}"
         for p in self.programs:

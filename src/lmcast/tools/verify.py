@@ -1,14 +1,17 @@
 """Compares a bundle's predictions with those of its source, run in float32 by `transformers`."""
 
+import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lmcast.bundle.manifest import KEPT, Manifest
+from lmcast.devices.cpu import host
 from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array, Grouped
 from lmcast.runtime.prompts import Encoded
@@ -71,6 +74,17 @@ class _Case:
     prompt: Encoded
     first: int = 0  # the first row that is measured
     images: Mapping[str, Array] = field(default_factory=dict)  # as the source takes them
+
+
+def obstacle(manifest: Manifest) -> str | None:
+    """Why a bundle cannot be compared with its source on this machine."""
+    if Path(name := manifest.source.name).is_absolute() and not Path(name).exists():
+        return f"the bundle's source, {name}, is gone; say where it is with --source"
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        return "comparing needs torch and transformers; install lmcast's `verify` extra"
+    if all((e.machine, e.system) != (host.machine(), host.system()) for e in manifest.libraries):
+        return "the bundle is for another machine"
+    return None
 
 
 def verify(

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from lmcast.ir.ops import Matmul
 from lmcast.ir.paged import storage
 from lmcast.ir.samples import sample_inputs
 from lmcast.ir.tensor import Tensor
+from lmcast.kernels.cpu.kernel import Kernel
 
 # Of an output's largest value. Summing n terms in another order moves it by about √n × 6e-8.
 TOLERANCE = 1e-4
@@ -34,11 +36,33 @@ def aligned_bytes(size: int) -> Array:
     return memory[-memory.ctypes.data % 64 :][:size]
 
 
+# Runs a kernel on its buffers and a workspace, for some rows and threads.
+Execute: TypeAlias = Callable[[Kernel, list[Array], Array, int, int], None]
+
+
+@dataclass(frozen=True)
+class InProcess:
+    """It runs a phase's tasks from the last, since their order must not matter."""
+
+    library: ctypes.CDLL
+
+    def __call__(
+        self, kernel: Kernel, buffers: list[Array], workspace: Array, rows: int, threads: int
+    ) -> None:
+        addresses = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
+        shared = addresses, ctypes.c_int64(rows), ctypes.c_int64(threads)
+        for phase in kernel.phases:
+            count, task = self.library[phase.count.name], self.library[phase.task.name]
+            count.restype, task.restype = ctypes.c_int64, None
+            for index in reversed(range(count(*shared))):
+                task(*shared, ctypes.c_int64(index), ctypes.c_void_p(workspace.ctypes.data))
+
+
 @dataclass(frozen=True)
 class KernelCheck:
     region: Region
     code: Code
-    library: ctypes.CDLL
+    execute: Execute
     packed: Mapping[Tensor, Array]  # the bytes of the region's constants
     allocate: Callable[[int], Array] = aligned_bytes
 
@@ -80,13 +104,7 @@ class KernelCheck:
         buffers = [memory[tensor] for tensor in arguments(self.region)]
         buffers.append(self._poisoned(kernel.temporary.size(rows)))
         workspace = self._poisoned(kernel.workspace)
-        addresses = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
-        shared = addresses, ctypes.c_int64(rows), ctypes.c_int64(threads)
-        for phase in kernel.phases:
-            count, task = self.library[phase.count.name], self.library[phase.task.name]
-            count.restype, task.restype = ctypes.c_int64, None
-            for index in reversed(range(count(*shared))):
-                task(*shared, ctypes.c_int64(index), ctypes.c_void_p(workspace.ctypes.data))
+        self.execute(kernel, buffers, workspace, rows, threads)
         return memory
 
     def _poisoned(self, size: int) -> Array:

@@ -4,12 +4,20 @@ import importlib
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-# NumPy probes the CPU and the operating system's support for it, under names of its own.
-_NUMPY_NAMES = {"fma": "FMA3"}
+# NumPy probes the CPU and the operating system's support for it, under names of its own. It does
+# not know the newest features, which Linux lists. A finished library probes for itself.
+_NUMPY_NAMES = {"fma": "FMA3", "dotprod": "ASIMDDP"}
+_LINUX_NAMES = {"avxvnni": "avx_vnni", "i8mm": "i8mm"}
+
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+def system() -> str:
+    return {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
 
 
 def machine() -> str:
@@ -22,7 +30,13 @@ def lacking(built_for: str | None, features: Iterable[str]) -> list[str]:
     if built_for not in (None, machine()):
         return [f"the {built_for} architecture"]
     present = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    return [name for name in features if not present.get(_NUMPY_NAMES.get(name, name.upper()))]
+
+    def has(name: str) -> bool:
+        if name in _LINUX_NAMES:
+            return _LINUX_NAMES[name] in _read(Path("/proc/cpuinfo")).split()
+        return bool(present.get(_NUMPY_NAMES.get(name, name.upper())))
+
+    return [name for name in features if not has(name)]
 
 
 def name() -> str:

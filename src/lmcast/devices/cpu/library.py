@@ -1,12 +1,16 @@
 """The C files of a bundle's library: its kernels, its tables of launches, and the fixed runtime."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
+from itertools import accumulate
+from typing import TypeAlias
 
 from lmcast.devices.cpu.plan import Code, Launch, Place, Plan
 from lmcast.devices.cpu.toolchain import Unit
 from lmcast.ir.tensor import Rows
 from lmcast.kernels.tables import Table
+
+Numbers: TypeAlias = int | Sequence[int]
 
 # No contraction, because a kernel's rounding must be what its generator wrote.
 _FLAGS = (
@@ -20,66 +24,87 @@ _FLAGS = (
 
 
 def kernel_unit(code: Code, table: Table) -> Unit:
-    return Unit(code.name, code.source, _flags(table), {})
+    return Unit(code.name, code.source, _FLAGS + table.flags, {})
 
 
-def units(plan: Plan) -> list[Unit]:
+def kernel_units(plan: Plan) -> list[Unit]:
+    return [kernel_unit(code, plan.table) for code in plan.kernels]
+
+
+def native_files() -> dict[str, str]:
     folder = resources.files("lmcast.devices.cpu") / "native"
-    texts = {file.name: file.read_text() for file in sorted(folder.iterdir(), key=lambda f: f.name)}
+    return {file.name: file.read_text() for file in sorted(folder.iterdir(), key=lambda f: f.name)}
+
+
+def runtime_units(plans: Sequence[Plan], standalone: Mapping[str, Numbers]) -> list[Unit]:
+    """For one machine's plans, from the best. They use no instruction that a CPU may lack."""
+    texts = native_files()
     headers = {name: text for name, text in texts.items() if name.endswith(".h")}
     sources = {name[:-2]: text for name, text in texts.items() if name.endswith(".c")}
-    sources["program"] = _program_source(plan)
-    fixed = [Unit(name, source, _flags(plan.table), headers) for name, source in sources.items()]
-    return [kernel_unit(code, plan.table) for code in plan.kernels] + fixed
+    fields = {name: _numbers(value) for name, value in standalone.items()}
+    lines = ['#include "model.h"', "", *_program(plans), *_struct("Standalone", fields)]
+    sources["program"] = "\n".join(lines)
+    return [Unit(name, source, _FLAGS, headers) for name, source in sources.items()]
 
 
-def _flags(table: Table) -> tuple[str, ...]:
-    return _FLAGS + tuple(f"-m{feature}" for feature in table.features)
-
-
-def _program_source(plan: Plan) -> str:
-    """The `model` of `native/program.h`. It holds only numbers and generated names."""
-    lines = ['#include "lmcast.h"', '#include "program.h"', ""]
-    for code in plan.kernels:
-        pairs = [(phase.count.name, phase.task.name) for phase in code.kernel.phases]
-        lines += [f"Count {count};\nTask {task};" for count, task in pairs]
-        lines += _array("Phase", code.name, (f"{{{count}, {task}}}" for count, task in pairs))
-
+def _program(plans: Sequence[Plan]) -> Iterator[str]:
+    """The `compiled` of `native/program.h`. It holds only numbers and generated names."""
+    plan, targets = plans[0], []
     one_each = {program.launches: program for program in plan.programs}.values()
-    counts = [len(places) for program in one_each for places in program.places]
-    lines.append(f'_Static_assert({max(counts)} <= MAX_TENSORS, "a launch has too many tensors");')
-    lines += _array("Launch", "launches", map(_launch, plan.launches, counts))
+    counts = [list(map(len, program.places)) for program in one_each]
+    runs = [pair for own in counts for pair in zip(accumulate([0, *own]), own, strict=False)]
+    yield f'_Static_assert({max(map(max, counts))} <= MAX_TENSORS, "too many tensors a launch");'
+    for index, each in enumerate(plans):
+        for code in each.kernels:
+            pairs = [(phase.count.name, phase.task.name) for phase in code.kernel.phases]
+            yield from (f"Count {count};\nTask {task};" for count, task in pairs)
+            yield from _array("Phase", code.name, (f"{{{count}, {task}}}" for count, task in pairs))
+        yield from _array("Launch", f"launches_{index}", map(_launch, each.launches, runs))
+        features = (*(f'"{name}"' for name in each.table.features), "0")
+        yield from _array("char *const", f"features_{index}", features)
+        workspace = max((code.kernel.workspace for code in each.kernels), default=0)
+        targets.append(f'{{"{each.table.name}", features_{index}, launches_{index}, {workspace}}}')
+    yield from _array("Target", "targets", [*targets, "{0}"])
+
     for program in plan.programs:
         rows = (", ".join(map(_place, places)) for places in program.places if places)
-        lines += _array("Place", program.name, rows)
+        yield from _array("Place", program.name, rows)
     programs = (
-        f"{{{p.capacity.rows}, {p.capacity.wanted}, launches + {p.launches.start}, "
-        f"{len(p.launches)}, {p.name}}}"
+        f"{{{p.capacity.rows}, {p.capacity.wanted}, {p.launches.start}, {len(p.launches)}, "
+        f"{p.name}}}"
         for p in plan.programs
     )
-    lines += _array("Program", "programs", programs)
-
+    yield from _array("Program", "programs", programs)
     fields = {
-        "launches": "launches",
+        "targets": "targets",
         "programs": "programs",
         "program_count": len(plan.programs),
-        "workspace": max((code.kernel.workspace for code in plan.kernels), default=0),
         "vocabulary": plan.logits.width,
         "logit_rows": plan.shapes[plan.logits][0],
         "logits": _place(plan.places[plan.logits]),
     }
-    lines += ["const Model model = {", *(f"    .{k} = {v}," for k, v in fields.items()), "};", ""]
-    return "\n".join(lines)
+    yield from _struct("Compiled", fields)
 
 
-def _launch(launch: Launch, tensors: int) -> str:
+def _launch(launch: Launch, places: tuple[int, int]) -> str:
     """Another device's has no phases."""
     name, phases = (launch.code.name, len(launch.code.kernel.phases)) if launch.code else (0, 0)
-    return f"{{{name}, {phases}, {tensors}, {launch.rows is Rows.WANTED:d}}}"
+    return f"{{{name}, {phases}, {places[0]}, {places[1]}, {launch.rows is Rows.WANTED:d}}}"
 
 
 def _place(place: Place) -> str:
     return f"{{LMCAST_{place.buffer.upper()}, {place.offset}}}"
+
+
+def _numbers(value: Numbers) -> str:
+    if isinstance(value, int):
+        return f"{value:d}" + "u" * (value >= 1 << 63)
+    return f"{{{', '.join(map(_numbers, value))}}}"
+
+
+def _struct(type: str, fields: Mapping[str, object]) -> list[str]:
+    lines = (f"    .{name} = {value}," for name, value in fields.items())
+    return [f"const {type} {type.lower()} = {{", *lines, "};", ""]
 
 
 def _array(type: str, name: str, entries: Iterable[str]) -> list[str]:

@@ -13,19 +13,38 @@ HUGE_PAGE = 2 << 20
 # Without this flag Linux refuses a KV pool that is larger than memory, however little is used.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MADV_HUGEPAGE") else 0)
 
+# Windows takes no flags.
+_FLAGS = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
-def allocate(size: int, purpose: str) -> Array:
+
+def allocate(size: int, purpose: str, huge: bool = True) -> Array:
     """`size` zero bytes. Decode streams through them, and small pages cost it about a tenth."""
     try:
-        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        memory = mmap.mmap(-1, size + HUGE_PAGE, **_FLAGS)
     except (OSError, OverflowError) as cause:
         raise BundleError(
             f"not enough memory for {size:,} bytes of {purpose}; "
             "compile with a smaller --context, --batch or --quant"
         ) from cause
-    if size >= HUGE_PAGE:
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(memory, np.uint8)
-    start = -array.ctypes.data % HUGE_PAGE
-    return array[start : start + size]
+    array = array[-array.ctypes.data % HUGE_PAGE :][:size]
+    if huge:
+        prefer_huge_pages(array)
+    return array
+
+
+def prefer_huge_pages(allocated: Array) -> None:
+    """For the part that is not yet touched."""
+    if allocated.size >= HUGE_PAGE:
+        with contextlib.suppress(AttributeError, OSError):
+            allocated.base.base.obj.madvise(mmap.MADV_HUGEPAGE)  # type: ignore[union-attr]
+
+
+def copied(mapping: mmap.mmap, purpose: str) -> Array:
+    """It lets go of each piece of the mapping as it goes, so the two are never both resident."""
+    copy, source = allocate(len(mapping), purpose), np.frombuffer(mapping, np.uint8)
+    for start in range(0, len(copy), HUGE_PAGE):
+        copy[start : start + HUGE_PAGE] = source[start : start + HUGE_PAGE]
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_DONTNEED, start, HUGE_PAGE)
+    return copy

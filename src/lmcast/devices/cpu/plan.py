@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lmcast.devices.work import rows_of
@@ -133,6 +133,15 @@ def plan(routines: Sequence[Routine], foreign: Container[Region], table: Table) 
     return Plan(graphs, table, launches, programs, places, shapes, sizes)
 
 
+def retargeted(plan: Plan, table: Table) -> Plan:
+    """The same places, for another table's kernels."""
+    if table is plan.table:
+        return plan
+    code_for = _Codes(table)
+    launches = [replace(each, code=each.code and code_for(each.region)) for each in plan.launches]
+    return replace(plan, table=table, launches=launches)
+
+
 class _Codes:
     """Generates a kernel once for each signature. Different ones may still give the same code."""
 
@@ -154,7 +163,7 @@ def generate(region: Region, table: Table) -> Code:
     for f in functions:
         f.name = f"KERNEL_{f.name}"
     source = render(functions, table)
-    name = f"{kernel.name}_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    name = f"{kernel.name}_{hashlib.sha256((table.name + source).encode()).hexdigest()[:12]}"
     for f in functions:
         f.name = f.name.replace("KERNEL", name)
     return Code(kernel, name, f"/* {region} */\n" + source.replace("KERNEL", name))

@@ -1,18 +1,18 @@
-"""A bundle loaded on the CPU: its buffers, its library and its threads. See `native/lmcast.h`."""
+"""A bundle loaded on the CPU: its buffers, its library and its threads. See `native/session.h`."""
 
 import ctypes
 import weakref
 from collections.abc import Callable
-from ctypes import c_double, c_int32, c_void_p
-from functools import partial
+from ctypes import c_char_p, c_double, c_int32, c_uint64, c_void_p
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from lmcast.bundle.manifest import ABI, BUFFERS, WEIGHTS_FILE, Library
-from lmcast.bundle.read import Bundle
+from lmcast.bundle.manifest import ABI, BUFFERS, WEIGHTS_FILE
+from lmcast.bundle.read import Bundle, DamagedBundle
 from lmcast.devices.cpu import host
-from lmcast.devices.cpu.memory import allocate
+from lmcast.devices.cpu.memory import allocate, copied, prefer_huge_pages
 from lmcast.devices.trace import Trace
 from lmcast.errors import BundleError
 from lmcast.formats import F32, I32, Array
@@ -20,35 +20,44 @@ from lmcast.formats import F32, I32, Array
 EVERY_LAUNCH = 2**31 - 1
 
 _SIGNATURES: dict[str, tuple[Any, Any]] = {
-    "lmcast_open": (c_void_p, [c_void_p, c_int32]),
-    "lmcast_close": (None, [c_void_p]),
-    "lmcast_run_part": (c_int32, None),  # a handle and ints need no converters, which are slow
-    "lmcast_time": (None, [c_void_p, c_void_p]),
-    "lmcast_sample": (c_int32, [c_void_p, c_int32, c_double, c_int32, *[c_double] * 3]),
+    "layout": (c_uint64, []),
+    "move_weights": (None, [c_void_p, c_void_p]),
+    "lacking": (c_char_p, [c_char_p]),
+    "open": (c_void_p, [c_char_p, c_void_p, c_int32]),
+    "close": (None, [c_void_p]),
+    "run": (c_int32, None),  # a handle and ints need no converters, which are slow
+    "time": (None, [c_void_p, c_void_p]),
+    "sample": (c_int32, [c_void_p, c_int32, c_double, c_int32, *[c_double] * 3]),
 }
 
 
 class Session:
     """`run` and `sample` are the library's own functions. Neither may be called after `close`."""
 
-    def __init__(self, bundle: Bundle, threads: int, map_weights: bool = False) -> None:
+    def __init__(
+        self, bundle: Bundle, threads: int, map_weights: bool = False, target: str | None = None
+    ) -> None:
         self.manifest = bundle.manifest
-        self.target = _choose_library(bundle)
-        self._library = _load(bundle, self.target)
-        self._buffers = {name: allocate(self.manifest.buffers[name], name) for name in BUFFERS}
-        if map_weights:  # slower, and unchecked: only for a bundle that this process has written
-            self._buffers["weights"] = np.memmap(bundle.folder / WEIGHTS_FILE, np.uint8, "r")
+        self._library, self.target = _choose_code(bundle, target)
+        sizes, self._mapping = self.manifest.buffers, None
+        self._buffers = {name: allocate(sizes[name], name, not map_weights) for name in BUFFERS}
+        self.finish_checks: Callable[[], None] = lambda: None  # before the first run
+        if map_weights and sizes["weights"]:
+            self._mapping, self.finish_checks = bundle.mapped(WEIGHTS_FILE)
+            self._buffers["weights"] = np.frombuffer(self._mapping, np.uint8)
         else:
             bundle.read_into(WEIGHTS_FILE, self._buffers["weights"].data)
 
         addresses = (c_void_p * len(BUFFERS))(*(b.ctypes.data for b in self._buffers.values()))
-        self._handle = c_void_p(self._library.lmcast_open(addresses, threads))
+        self._handle = c_void_p(
+            self._library.lmcast_session_open(self.target.encode(), addresses, threads)
+        )
         if not self._handle:
             raise BundleError(f"cannot start {threads} threads; ask for fewer")
-        self._close = weakref.finalize(self, self._library.lmcast_close, self._handle)
+        self._close = weakref.finalize(self, self._library.lmcast_session_close, self._handle)
         self._close.atexit = False  # a daemon thread may still be inside a step
-        self.run: Callable[..., int] = partial(self._library.lmcast_run_part, self._handle)
-        self.sample = partial(self._library.lmcast_sample, self._handle)
+        self.run: Callable[..., int] = partial(self._library.lmcast_session_run, self._handle)
+        self.sample = partial(self._library.lmcast_session_sample, self._handle)
         self.is_open = True
         self.hardware: str | None = None  # of another device
         self.keeps_layers = False  # whether a device must hand over each layer's result
@@ -56,6 +65,14 @@ class Session:
     def close(self) -> None:
         self.is_open = False
         self._close()
+
+    def settle(self) -> None:
+        """Move mapped weights to huge pages, which costs about as much as eight decode steps."""
+        if self._mapping and self.is_open:
+            weights = copied(self._mapping, "weights")
+            self._library.lmcast_session_move_weights(self._handle, weights.ctypes.data)
+            self._buffers["weights"], self._mapping = weights, None
+            prefer_huge_pages(self._buffers["state"])
 
     def take_traces(self) -> list[tuple[int, Trace]]:
         """Of a device's calls since the last time, each with the index of its launch."""
@@ -73,30 +90,41 @@ class Session:
 
     def time_into(self, seconds: Array | None) -> None:
         """Add each launch's time to a float64 array, which the caller keeps alive, until None."""
-        self._library.lmcast_time(self._handle, None if seconds is None else seconds.ctypes.data)
+        self._library.lmcast_session_time(
+            self._handle, None if seconds is None else seconds.ctypes.data
+        )
 
 
-def _choose_library(bundle: Bundle) -> Library:
-    reasons = []
-    for library in bundle.manifest.libraries:
-        if not (missing := host.lacking(library.machine, library.features)):
-            return library
-        reasons.append(f"{library.target}, and this CPU lacks {', '.join(missing)}")
+def _choose_code(bundle: Bundle, only: str | None) -> tuple[ctypes.CDLL, str]:
+    """This machine's library, and the best of its targets that can run here."""
+    here, reasons = (host.machine(), host.system()), []
+    load = cache(partial(_load, bundle))
+    for entry in (each for each in bundle.manifest.libraries if only in (None, each.target)):
+        if (entry.machine, entry.system) != here:
+            reasons.append(f"{entry.target} on {entry.system}, and this is {' on '.join(here)}")
+        elif missing := load(entry.file).lmcast_session_lacking(
+            entry.target.encode(errors="replace")
+        ):
+            reasons.append(f"{entry.target}, and this CPU lacks {missing.decode()}")
+        else:
+            return load(entry.file), entry.target
     raise BundleError(
         f"{bundle.folder} was built for {'; '.join(reasons)}. "
         "Compile it on this machine, or with another --target"
     )
 
 
-def _load(bundle: Bundle, target: Library) -> ctypes.CDLL:
-    bundle.read(target.file)  # damaged code must never reach the loader
+def _load(bundle: Bundle, file: str) -> ctypes.CDLL:
+    bundle.read(file)  # damaged code must never reach the loader
     try:
-        library = ctypes.CDLL(str(bundle.folder.absolute() / target.file))
+        library = ctypes.CDLL(str(bundle.folder.absolute() / file))
     except OSError as cause:
         raise BundleError(f"cannot load the bundle's library: {cause}") from cause
     if (found := library.lmcast_abi()) != ABI:
         raise BundleError(f"{bundle.folder} has ABI {found}, not {ABI}; upgrade lmcast")
     for name, (result, parameters) in _SIGNATURES.items():
-        function = getattr(library, name)
+        function = getattr(library, f"lmcast_session_{name}")
         function.restype, function.argtypes = result, parameters
+    if library.lmcast_session_layout() != bundle.layout:
+        raise DamagedBundle(bundle.folder, f"its manifest is not the one that {file} was built for")
     return library

@@ -6,7 +6,6 @@ import importlib.metadata
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +17,13 @@ from lmcast.errors import LmcastError
 from lmcast.files import cache_folder, naming
 from lmcast.progress import Workers
 
-# Linking against an old glibc lets a bundle load on old systems too.
-_GLIBC = "2.17"
+# As the compiler names them. Linking against an old glibc lets a bundle load on old systems too.
+_SYSTEMS = {"linux": "linux-gnu.2.17", "macos": "macos.13.0", "windows": "windows-gnu"}
+
+# With -Bsymbolic, the libraries of two bundles in one process keep their own symbols.
+_LINKING = {"linux": ("-Wl,-Bsymbolic", "-lm", "-lpthread"), "macos": (), "windows": ()}
+
+SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,16 @@ class Toolchain:
     command: tuple[str, ...]
     identity: str
     cache: BuildCache
+    system: str
 
     def build(self, units: Sequence[Unit], workers: Workers) -> bytes:
         """The library."""
         objects = self.objects(units, workers)
         files = {f"{unit.name}.o": content for unit, content in zip(units, objects, strict=True)}
-        arguments = ["-shared", "-O2", "-Wl,-Bsymbolic", *files, "-lm", "-lpthread"]
+        arguments = ["-shared", "-O2", *files, *_LINKING[self.system]]
         key = key_of([self._key(unit) for unit in units], arguments)
-        return self.cache.fetch(key, lambda: self._run(files, arguments, "library.so"))
+        output = f"library{SUFFIXES[self.system]}"
+        return self.cache.fetch(key, lambda: self._run(files, arguments, output))
 
     def load(self, units: Sequence[Unit], workers: Workers) -> ctypes.CDLL:
         """The library, in this process."""
@@ -91,10 +97,12 @@ class Toolchain:
         raise LmcastError(f"the C compiler ({Path(self.command[0]).name}) failed: {reason}")
 
 
-def find_toolchain(machine: str | None) -> Toolchain:
-    """A toolchain for a machine type, or for this one."""
+def find_toolchain(machine: str | None = None, system: str | None = None) -> Toolchain:
+    """For a machine type and a system, by default this one. `$CC` builds only for that."""
     cache = BuildCache(cache_folder() / "kernels")
-    if chosen := os.environ.get("CC", "").strip():
+    machine, system = machine or host.machine(), system or host.system()
+    is_here = (machine, system) == (host.machine(), host.system())
+    if is_here and (chosen := os.environ.get("CC", "").strip()):
         try:
             command = tuple(shlex.split(chosen))
             version = subprocess.run(
@@ -105,17 +113,9 @@ def find_toolchain(machine: str | None) -> Toolchain:
                 f"cannot run the C compiler that $CC names ({chosen}); "
                 "unset CC to use the built-in one"
             ) from cause
-        return Toolchain(command, f"{chosen} {host.machine()} {version!r}", cache)
+        return Toolchain(command, f"{chosen} {machine} {version!r}", cache, system)
 
     wheel = importlib.metadata.distribution("ziglang")
-    system = f"linux-gnu.{_GLIBC}" if sys.platform == "linux" else "native"
-    target = f"{machine or host.machine()}-{system}"
-    command = (
-        str(wheel.locate_file("ziglang/zig")),
-        "cc",
-        "-target",
-        target,
-        "-mcpu=baseline",
-        "-s",
-    )
-    return Toolchain(command, f"ziglang {wheel.version} {command[1:]}", cache)
+    flags = "cc", "-target", f"{machine}-{_SYSTEMS[system]}", "-mcpu=baseline", "-s"
+    command = (str(wheel.locate_file("ziglang/zig")), *flags)
+    return Toolchain(command, f"ziglang {wheel.version} {flags}", cache, system)

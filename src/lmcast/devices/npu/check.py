@@ -30,19 +30,21 @@ _WANTED = 4
 # Of the sampled inputs, so that RoPE's cosines and sines have their usual size.
 _SCALE = np.float32(0.35)
 
-# Of an output's range. Thirty real layers amplify the rounding of int8 activations to ten times
-# that on random inputs, so an output may also be off by twice what rounding alone does to it.
-_LIMIT = 0.02
+# Of an output's range. An output may also be off by twice what the rounding of int8 activations
+# alone does to it. Thirty real layers amplify that so far on random inputs that a comparison would
+# say nothing, and so past the second figure an output is left out.
+_LIMIT, _MOST = 0.02, 0.05
 
 # Gives a constant's values, which may be rounded already.
 Stores = Callable[[Tensor], Stored]
 
 
 class Error(NamedTuple):
-    """As shares of an output's range."""
+    """Of the output that is worst for its limit, as shares of its range."""
 
     found: float
     limit: float
+    left_out: int
 
 
 def runs_at(segment: Segment, depth: int, sequences: int) -> list[tuple[int, range]]:
@@ -96,7 +98,6 @@ def make_check(segment: Segment, rounding: Graph | None, values_of: Stores) -> b
 
 
 def run_check(runtime: NpuRuntime, program: Program, check: bytes) -> tuple[Error, Result]:
-    """The error of the output that is worst for its limit."""
     arrays = dict(np.load(io.BytesIO(check)))
 
     def those(prefix: str) -> dict[str, Array]:
@@ -120,13 +121,12 @@ def run_check(runtime: NpuRuntime, program: Program, check: bytes) -> tuple[Erro
     for name, values in those("after.values.").items():
         stored = rows(state[name].data, values)[arrays[f"after.cells.{name}"]]
         found[name], expected[name] = stored.view(values.dtype).reshape(values.shape), values
-    errors = (
-        Error(
-            _error(found[name], values), max(_LIMIT, 2 * float(arrays.get(f"rounding.{name}", 0)))
-        )
-        for name, values in expected.items()
-    )
-    return max(errors, key=lambda e: e.found / e.limit, default=Error(0, _LIMIT)), result
+    limits = {n: max(_LIMIT, 2 * float(arrays.get(f"rounding.{n}", 0))) for n in expected}
+    errors = [
+        (_error(found[n], expected[n]), limit) for n, limit in limits.items() if limit <= _MOST
+    ]
+    worst = max(errors, key=lambda pair: pair[0] / pair[1], default=(0, _LIMIT))
+    return Error(worst[0], worst[1], len(limits) - len(errors)), result
 
 
 def _error(found: Array, expected: Array) -> float:

@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from lmcast.devices.npu.isa import Machine
 from lmcast.errors import UsageError, explain
@@ -15,9 +15,9 @@ VERSION = 1
 
 _SHIPPED = Path(__file__).parent / "chips"
 
-Count = Annotated[int, Field(ge=1, le=4096)]
-Rate = Annotated[int, Field(ge=1, le=1 << 20)]  # bytes a cycle
-Cycles = Annotated[int, Field(ge=0, le=1 << 20)]
+Count = Annotated[StrictInt, Field(ge=1, le=4096)]
+Rate = Annotated[StrictInt, Field(ge=1, le=1 << 20)]  # bytes a cycle
+Cycles = Annotated[StrictInt, Field(ge=0, le=1 << 20)]
 Size = Annotated[int, BeforeValidator(read_size), Field(ge=64, le=1 << 30)]
 
 
@@ -26,8 +26,8 @@ class _Table(BaseModel):
 
 
 class Tiles(_Table):
-    rows: Annotated[int, Field(ge=1, le=64)]
-    columns: Annotated[int, Field(ge=1, le=64)]
+    rows: Annotated[StrictInt, Field(ge=1, le=64)]
+    columns: Annotated[StrictInt, Field(ge=1, le=64)]
     l1: Size
     l1_bandwidth: Rate
 
@@ -62,7 +62,7 @@ class Dram(_Table):
 
 class Chip(_Table):
     name: str = ""
-    clock_mhz: Annotated[int, Field(ge=1, le=100_000)]
+    clock_mhz: Annotated[StrictInt, Field(ge=1, le=100_000)]
     queue_depth: Count
     tiles: Tiles
     matrix: Matrix

@@ -57,7 +57,14 @@ class Result(ctypes.Structure):
 
 
 def on_chip_memory(machine: Machine) -> Array:
-    return np.zeros(2 * (machine.l2 + machine.tiles * machine.l1), np.uint8)
+    size = 2 * (machine.l2 + machine.tiles * machine.l1)
+    try:
+        return np.zeros(size, np.uint8)
+    except MemoryError as cause:
+        raise DeviceError(
+            f"simulating this chip's L1 and L2 takes {size:,} bytes, which this machine lacks; "
+            "`lmcast plan` times it without them"
+        ) from cause
 
 
 def simulate(

@@ -37,8 +37,10 @@ def refusal(chip: Chip, op: Tensor) -> str | None:
                 return "its matrix is past the DMA's 2 GiB"
         case Attention(), (_, keys, *_):
             assert isinstance(keys.format, Paged)
-            if keys.format.element != F16 or not (has_floats and "f16" in chip.matrix.weights):
+            if keys.format.element != F16:
                 return f"the matrix unit takes no {keys.format.element.name} cache"
+            if not (has_floats and "f16" in chip.matrix.weights):
+                return "it needs f16 among the matrix unit's weights, and bf16 activations"
         case CacheWrite(), (cache, *_):
             assert isinstance(cache.format, Paged)
             return None if cache.format.element in (F16, F32) else "its cache is int8"

@@ -7,19 +7,19 @@ change only when a link is computed, so they never change a bit of the result.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from lmcast.formats import BlockedInt8, Grouped, panels
+from lmcast.formats import F16, BlockedInt8, Grouped, panels
 from lmcast.formats.activations import WEIGHT_ZERO
 from lmcast.formats.panels import LINE, PANEL, STEPS, Panels
-from lmcast.kernels.arithmetic import fma, minimum
+from lmcast.kernels.arithmetic import ROUNDER, fma, minimum
 from lmcast.kernels.cpu.loops import tile_sizes, tiles
-from lmcast.kernels.expression import F32, I64, U8, U32, Expr, where
+from lmcast.kernels.expression import F32, I32, I64, U8, U32, Expr, where
 from lmcast.kernels.function import Function
 from lmcast.kernels.layout import PackedBlock, block_lines, record_fields
 from lmcast.kernels.tables import Table
-from lmcast.kernels.tables.dot import Block
+from lmcast.kernels.tables.dot import Block, BlockDot
 
 # A stage leaves almost half of the L1 cache to the activations and the sums.
 STAGE_SHARE = 9 / 16
@@ -40,13 +40,13 @@ def integer_product(table: Table, layout: Panels, stride: int, x_format: Blocked
     with f.loop("i", 0, rows * stride, table.lanes) as i:
         f.store(out + i, F32.x(table.lanes)(0))
 
-    narrow = _Tiles(table, layout, layout.format, x_format, stride, panels=1)
+    narrow = _Tiles(table, layout, layout.format, x_format, stride, 1, table.dot)
     with f.when(rows <= tile.rows), f.loop("column", 0, columns, PANEL) as column:
         panel = f.let("panel", weights + column // PANEL * layout.panel_bytes)
         for row, size in tiles(f, rows, sizes):
             f.call(narrow.packed(size), x + row * row_bytes, out + row * stride + column, panel)
 
-    wide = _Tiles(table, layout, layout.format, x_format, stride, tile.panels)
+    wide = replace(narrow, panels=tile.panels, dot=table.staged_dot or table.dot)
     stages = -(-layout.blocks // int(STAGE_SHARE * table.l1_bytes / wide.staged_bytes))
     length = -(-layout.blocks // stages)
     with (
@@ -97,6 +97,7 @@ class _Tiles:
     x_format: BlockedInt8
     stride: int
     panels: int
+    dot: BlockDot
 
     @property
     def columns(self) -> range:
@@ -109,12 +110,15 @@ class _Tiles:
 
     @property
     def limbs(self) -> int:
-        return len(self.table.dot.limbs(U32(0), self.bits))
+        return len(self.dot.limbs(lambda _: U32.x(self.table.lanes)(0), 0, self.bits))
 
     @property
     def terms(self) -> int:
-        """A part has a scale for its dot product and, with an offset, one for the sum of x."""
-        return 1 + bool(self.format.offset)
+        """A part has a scale for its dot product and, with an offset, one for the sum of x.
+
+        A seeded dot product has one more, which takes its seed off.
+        """
+        return 1 + bool(self.format.offset) + self.dot.is_seeded
 
     @property
     def staged_bytes(self) -> int:
@@ -178,13 +182,18 @@ class _Tiles:
         vectors = [blocks[column // PANEL].vector(column % PANEL, lanes) for column in self.columns]
 
         def limb(step: int, limb: int, vector: int) -> Expr:
-            return self.table.dot.limbs(vectors[vector].bytes(step), self.bits)[limb]
+            return self.dot.limbs(vectors[vector].bytes, step, self.bits)[limb]
 
         def scale(part: int, term: int, vector: int) -> Expr:
             step = vectors[vector].step(part)
+            # The dot product scales codes up to a byte, and a power of two undoes that exactly.
+            factor = step * 2.0 ** (self.bits - 8)
+            if self.dot.is_seeded and self.format.scale != F16:
+                factor = (factor.bits_as(I32) & ~3).bits_as(F32)  # so that × ROUNDER is exact
             if term == 0:
-                # The dot product scales codes up to a byte, and a power of two undoes that exactly.
-                return step * 2.0 ** (self.bits - 8)
+                return factor
+            if term == 1 + bool(self.format.offset):
+                return factor * -ROUNDER
             middle = fma(step, 2.0 ** (self.bits - 1), vectors[vector].floor(part))
             return middle * (-1 / WEIGHT_ZERO)
 
@@ -211,6 +220,7 @@ class _Tiles:
         read: Callable[[Expr], _Weights],
     ) -> None:
         lanes, vectors = self.table.lanes, len(self.columns)
+        shared = self.terms - self.dot.is_seeded
         row_bytes = self.x_format.row_bytes(self.layout.depth)
         places = {
             (row, vector): out + (row * self.stride + column)
@@ -218,7 +228,7 @@ class _Tiles:
             for vector, column in enumerate(self.columns)
         }
         # Beside the integer sums, the weights and three spare, the float sums may not fit.
-        fit = 2 * len(places) + vectors * self.terms + 3 <= self.table.registers
+        fit = 2 * len(places) + vectors * shared + 3 <= self.table.registers
         held = {at: f.let("acc", place.load(lanes)) for at, place in places.items() if fit}
         with f.loop("block", 0, blocks) as block:
             weights, record = (
@@ -226,28 +236,28 @@ class _Tiles:
                 f.let("record", x + block * self.x_format.record.itemsize),
             )
             fields = [record_fields(record + row * row_bytes) for row in range(rows)]
-
-            def activations(step: int, row: int) -> Expr:
-                return U32.x(lanes)(fields[row][0].pointing_to(U32)[step])
-
+            codes = [each[0].pointing_to(U32) for each in fields]
             for part in range(parts := panels.parts(self.format)):
                 steps = range(part * STEPS // parts, (part + 1) * STEPS // parts)
-                operands = Block(self.bits, steps, rows, vectors, weights.limb, activations)
-                sums = self.table.dot(f, operands)
+                sums = self.dot(f, Block(self.bits, steps, vectors, weights.limb, codes))
+                # The seed's term is read for each row, because an FMA overwrites it.
                 scales = [
-                    [f.let("w_scale", weights.scale(part, term, v)) for term in range(self.terms)]
+                    [f.let("w_scale", weights.scale(part, term, v)) for term in range(shared)]
                     for v in range(vectors)
                 ]
                 for row, (_, scale, whole, first) in enumerate(fields):
                     offset = whole if parts == 1 else (first, whole - first)[part]
                     scale = f.let("x_scale", F32.x(lanes)(scale))
                     offset = f.let("x_offset", F32.x(lanes)(offset))
-                    for vector in range(vectors):
+                    for vector, (step, *middle) in enumerate(scales):
                         at = row, vector
                         total = held[at] if fit else places[at].load(lanes)
-                        terms = fma(sums[at].to(F32), scale, offset), offset
-                        for term, factor in zip(terms, scales[vector], strict=False):
-                            total = fma(term, factor, total)
+                        if self.dot.is_seeded:
+                            unseed = weights.scale(part, shared, vector)
+                            total = fma(fma(sums[at].bits_as(F32), step, unseed), scale, total)
+                        else:
+                            total = fma(fma(sums[at].to(F32), scale, offset), step, total)
+                        total = fma(offset, *middle, total) if middle else total
                         if fit:
                             f.set(held[at], total)
                             f.pin(held[at])

@@ -1,6 +1,8 @@
-"""AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen."""
+"""AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen. AVX-VNNI: since Alder Lake."""
 
-from lmcast.kernels.tables.dot import PairDot
+from dataclasses import replace
+
+from lmcast.kernels.tables.dot import PairDot, QuadDot
 from lmcast.kernels.tables.table import Table, Tile
 
 
@@ -40,5 +42,19 @@ AVX2 = Table(
         "_mm_setr_epi32({1}[0], {2}[0], {3}[0], {4}[0])), (__m256i){0})",
         "pair_products_i16x16": "_mm256_maddubs_epi16((__m256i){0}, (__m256i){1})",
         "pair_sums_i32x8": "_mm256_madd_epi16((__m256i){0}, (__m256i){1})",
+    },
+)
+
+AVX_VNNI = replace(
+    AVX2,
+    name="avx-vnni",
+    dot=QuadDot(),
+    # Two ports with a latency of five need ten sums. The float sums are in memory.
+    integer_tile=Tile(rows=6, panels=1),
+    features=(*AVX2.features, "avxvnni"),
+    prelude=intrinsics("avxvnni"),
+    instructions={
+        **{name: text for name, text in AVX2.instructions.items() if "pair" not in name},
+        "quad_sums_i32x8": "_mm256_dpbusd_avx_epi32((__m256i){0}, (__m256i){1}, (__m256i){2})",
     },
 )

@@ -1,11 +1,11 @@
 """The integer dot product of one block of 32, for a tile of rows × vectors of outputs.
 
 In each u32 lane the four bytes are four successive weights of one output, or four activations.
-Every way of doing it gives Σ (code << (8 − bits)) × activation exactly, in i32 lanes. With codes
-scaled to a full byte, one zero point and so one activation offset serves every weight format.
+Each way here gives Σ (code << (8 − bits)) × activation exactly, in i32 lanes. With codes scaled to
+a full byte, one zero point and so one activation offset serves every weight format.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -14,6 +14,7 @@ from lmcast.kernels.expression import I16, I32, U16, Expr
 from lmcast.kernels.function import Function, primitive
 
 Sums: TypeAlias = dict[tuple[int, int], Expr]
+Codes: TypeAlias = Callable[[int], Expr]  # of one vector, by step
 
 
 @dataclass(frozen=True)
@@ -22,24 +23,29 @@ class Block:
 
     bits: int
     steps: range
-    rows: int
     vectors: int
     weights: Callable[[int, int, int], Expr]  # (step, limb, vector), from `BlockDot.limbs`
-    activations: Callable[[int, int], Expr]  # (step, row), the same in every lane
+    activations: Sequence[Expr]  # for each row, a pointer to the block's steps
+
+    @property
+    def rows(self) -> int:
+        return len(self.activations)
 
     def operands(
         self, f: Function, step: int, limb: int
     ) -> Iterator[tuple[tuple[int, int], Expr, Expr]]:
         """Each (row, vector) with its weights and activations, loaded once and just in time."""
         weights = [f.let("w", self.weights(step, limb, v)) for v in range(self.vectors)]
-        for row in range(self.rows):
-            activations = f.let("a", self.activations(step, row))
+        for row, codes in enumerate(self.activations):
+            activations = f.let("a", weights[0].type(codes[step]))
             for vector in range(self.vectors):
                 yield (row, vector), weights[vector], activations
 
 
 class BlockDot(Protocol):
-    def limbs(self, codes: Expr, bits: int) -> list[Expr]:
+    is_seeded: bool  # as those of `signed_dot` are, which also take the zero point off
+
+    def limbs(self, codes: Codes, step: int, bits: int) -> list[Expr]:
         """A step's codes as the operands that the instruction takes."""
 
     def __call__(self, f: Function, block: Block) -> Sums: ...
@@ -72,8 +78,10 @@ def pair_sums(f: Function, pairs: Expr, factors: Expr) -> Expr:
 class QuadDot:
     """For CPUs that add four byte products into 32 bits in one instruction."""
 
-    def limbs(self, codes: Expr, bits: int) -> list[Expr]:
-        return [codes << 8 - bits]
+    is_seeded = False
+
+    def limbs(self, codes: Codes, step: int, bits: int) -> list[Expr]:
+        return [codes(step) << 8 - bits]
 
     def __call__(self, f: Function, block: Block) -> Sums:
         sums: Sums = {}
@@ -93,11 +101,13 @@ class PairDot:
     8 × 2 × 15 × 127 < 2¹⁵. A single pair of 8-bit codes might not, so those go as two nibbles.
     """
 
-    def limbs(self, codes: Expr, bits: int) -> list[Expr]:
+    is_seeded = False
+
+    def limbs(self, codes: Codes, step: int, bits: int) -> list[Expr]:
         fields = self._fields(bits)
         if len(fields) == 1:
-            return [codes]
-        return [codes >> low & each_byte((1 << width) - 1) for low, width in fields]
+            return [codes(step)]
+        return [codes(step) >> low & each_byte((1 << width) - 1) for low, width in fields]
 
     def __call__(self, f: Function, block: Block) -> Sums:
         sums: Sums = {}

@@ -1,4 +1,6 @@
-"""128-bit vectors in plain C, for any CPU that the compiler knows."""
+"""128-bit vectors in plain C, for any CPU that the compiler knows, and the same with SSE2."""
+
+from dataclasses import replace
 
 from lmcast.kernels.tables.dot import PairDot
 from lmcast.kernels.tables.table import Table, Tile
@@ -10,4 +12,17 @@ PORTABLE = Table(
     dot=PairDot(),
     integer_tile=Tile(rows=2, panels=1),
     float_tile=Tile(rows=2, panels=1),
+)
+
+X86_64 = replace(
+    PORTABLE,
+    name="x86-64",
+    machine="x86_64",
+    prelude=("#include <emmintrin.h>",),
+    vector_constraint="x",
+    instructions={
+        "maximum_f32x4": "_mm_max_ps({0}, {1})",
+        "minimum_f32x4": "_mm_min_ps({0}, {1})",
+        "pair_sums_i32x4": "_mm_madd_epi16((__m128i){0}, (__m128i){1})",
+    },
 )

@@ -22,12 +22,19 @@ class Table:
     dot: BlockDot
     integer_tile: Tile
     float_tile: Tile
+    staged_dot: BlockDot | None = None  # if more rows than a tile have a better one
     l1_bytes: int = 32 << 10  # the smallest data cache among the CPUs that have these instructions
     machine: str | None = None  # None: whichever machine compiles
-    features: tuple[str, ...] = ()  # as the compiler's -m flags spell them
+    features: tuple[str, ...] = ()  # as the compiler spells them
     prelude: tuple[str, ...] = ()  # the lines of C that declare the instructions
     vector_constraint: str | None = None  # a vector register, in inline assembly
     instructions: Mapping[str, str] = field(default_factory=dict)  # C for a primitive, by name
+    brings: tuple["Table", ...] = ()  # better tables that its name as a target includes
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """Only x86's features are flags."""
+        return tuple(f"-m{name}" for name in self.features if self.machine == "x86_64")
 
     def emulated(self) -> "Table":
         """The same kernels with each instruction's meaning in its place, to run on any CPU."""

@@ -9,7 +9,7 @@ import numpy as np
 from lmcast.bundle.manifest import CPU
 from lmcast.compiler.options import Options
 from lmcast.devices.cpu import host
-from lmcast.devices.cpu.check import KernelCheck
+from lmcast.devices.cpu.check import InProcess, KernelCheck
 from lmcast.devices.cpu.library import kernel_unit
 from lmcast.devices.cpu.plan import generate
 from lmcast.devices.cpu.toolchain import find_toolchain
@@ -110,4 +110,4 @@ def _check_cpu(case: Case, outcome: Outcome) -> None:
     for region, code in codes.items():
         constants = (x for x in region.inputs if isinstance(x.op, Constant))
         packed = {x: np.concatenate([slab.encode() for slab in slabs_of(x)]) for x in constants}
-        KernelCheck(region, code, library, packed).run()
+        KernelCheck(region, code, InProcess(library), packed).run()

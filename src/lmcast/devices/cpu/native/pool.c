@@ -2,18 +2,11 @@
  * A thread that runs out takes tasks from the far end of another's share. A phase ends when its
  * tasks are done, not when every thread has arrived, so a thread that has lost its core delays
  * nobody unless it holds a task. */
-#define _GNU_SOURCE
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
-#include <unistd.h>
+
+#include "system.h"
 
 #define APART 128 /* some CPUs fetch cache lines in pairs */
 
@@ -31,8 +24,7 @@ typedef struct {
     atomic_bool asleep;
     _Alignas(APART) Pool *pool;
     uint8_t *workspace;
-    pthread_t thread;
-    pthread_cond_t wake;
+    Thread *thread;
 } Worker;
 
 struct Pool {
@@ -45,17 +37,11 @@ struct Pool {
 
     _Alignas(APART) int64_t threads, started;
     atomic_bool closing;
-    pid_t owner;
-    pthread_mutex_t lock;
+    int64_t owner;
+    size_t size, stride;
     uint8_t *workspaces;
     Worker workers[]; /* the first stands for the caller */
 };
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 static uint64_t share_of(uint64_t first, uint64_t end) { return first | end << 32; }
 
@@ -104,29 +90,19 @@ static bool linger(Wait *wait) {
     if (++wait->spins % 32) return true;
     double now = seconds_now();
     if (wait->spins == 32) wait->since = now;
-    if (now - wait->since > SPIN_SECONDS) sched_yield();
+    if (now - wait->since > SPIN_SECONDS) yield_core();
     return now - wait->since < AWAKE_SECONDS;
 }
 
 /* The worker sets `asleep` and then reads its share; the caller does the reverse. So one of them
  * sees the other's write, and no wake-up is lost. */
 static void sleep_until_woken(Worker *self) {
-    Pool *pool = self->pool;
-    pthread_mutex_lock(&pool->lock);
     atomic_store(&self->asleep, true);
-    if (!has_tasks(self) && !atomic_load(&pool->closing)) pthread_cond_wait(&self->wake, &pool->lock);
+    if (!has_tasks(self) && !atomic_load(&self->pool->closing)) thread_sleep(self->thread);
     atomic_store(&self->asleep, false);
-    pthread_mutex_unlock(&pool->lock);
 }
 
-static void wake(Worker *worker) {
-    pthread_mutex_lock(&worker->pool->lock);
-    atomic_store(&worker->asleep, false);
-    pthread_cond_signal(&worker->wake);
-    pthread_mutex_unlock(&worker->pool->lock);
-}
-
-static void *serve(void *argument) {
+static void serve(void *argument) {
     Worker *self = argument;
     int64_t stride = (self->pool->threads + NEIGHBOURS) / (NEIGHBOURS + 1);
     for (Wait wait = {0}; !atomic_load(&self->pool->closing);) {
@@ -135,7 +111,6 @@ static void *serve(void *argument) {
         else sleep_until_woken(self);
         wait = (Wait){0};
     }
-    return NULL;
 }
 
 void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows) {
@@ -156,35 +131,29 @@ void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows) {
     }
     atomic_thread_fence(memory_order_seq_cst);
     for (int64_t index = 1; index < used; index++)
-        if (atomic_load(&pool->workers[index].asleep)) wake(&pool->workers[index]);
+        if (atomic_load(&pool->workers[index].asleep) && atomic_exchange(&pool->workers[index].asleep, false))
+            thread_wake(pool->workers[index].thread);
 
     work(&pool->workers[0], used - 1, 1);
     for (Wait wait = {0}; atomic_load(&pool->unfinished);)
-        if (!linger(&wait)) nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        if (!linger(&wait)) nap();
 }
 
 Pool *pool_open(int64_t threads, int64_t workspace) {
     size_t size = sizeof(Pool) + (size_t)threads * sizeof(Worker);
-    size_t stride = ((size_t)workspace / 4096 + 1) * 4096;
-    Pool *pool = aligned_alloc(APART, size);
+    Pool *pool = allocate_zeros(size);
     if (!pool) return NULL;
-    memset(pool, 0, size);
+    pool->size = size;
+    pool->stride = ((size_t)workspace / 4096 + 1) * 4096;
     pool->threads = threads;
-    pool->owner = getpid();
-    pthread_mutex_init(&pool->lock, NULL);
-    pool->workspaces = aligned_alloc(4096, (size_t)threads * stride);
-
-    sigset_t all, before; /* workers inherit this mask, so signals stay with the host program */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pool->owner = process_id();
+    pool->workspaces = allocate_zeros((size_t)threads * pool->stride);
     for (; pool->workspaces && pool->started < threads; pool->started++) {
         Worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
-        worker->workspace = pool->workspaces + (size_t)pool->started * stride;
-        pthread_cond_init(&worker->wake, NULL);
-        if (pool->started && pthread_create(&worker->thread, NULL, serve, worker)) break;
+        worker->workspace = pool->workspaces + (size_t)pool->started * pool->stride;
+        if (pool->started && !thread_start(&worker->thread, serve, worker)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (pool->started == threads) return pool;
     pool_close(pool);
     return NULL;
@@ -193,11 +162,10 @@ Pool *pool_open(int64_t threads, int64_t workspace) {
 void pool_close(Pool *pool) {
     atomic_store(&pool->closing, true);
     /* A forked child has the pool's memory but none of its threads. */
-    for (int64_t index = 1; index < pool->started && getpid() == pool->owner; index++) {
-        wake(&pool->workers[index]);
-        pthread_join(pool->workers[index].thread, NULL);
-        pthread_cond_destroy(&pool->workers[index].wake);
+    for (int64_t index = 1; index < pool->started && process_id() == pool->owner; index++) {
+        thread_wake(pool->workers[index].thread);
+        thread_join(pool->workers[index].thread);
     }
-    free(pool->workspaces);
-    free(pool);
+    free_zeros(pool->workspaces, (size_t)pool->threads * pool->stride);
+    free_zeros(pool, pool->size);
 }

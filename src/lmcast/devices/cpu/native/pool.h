@@ -4,6 +4,8 @@
 
 #include "program.h"
 
+#define MAX_THREADS 1024
+
 typedef struct Pool Pool;
 
 /* `threads` counts the caller. Returns NULL if memory or threads run out. */
@@ -12,7 +14,5 @@ void pool_close(Pool *pool);
 
 /* Returns when every task is done. The caller works too. */
 void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows);
-
-double seconds_now(void);
 
 #endif

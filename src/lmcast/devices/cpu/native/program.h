@@ -21,27 +21,33 @@ typedef struct {
 typedef struct {
     const Phase *phases;
     int32_t phase_count;
-    int32_t tensor_count;
+    int32_t first_place, tensor_count;
     int32_t on_wanted_rows;
 } Launch;
 
 typedef struct {
     int64_t rows, wanted;
-    const Launch *launches;
-    int32_t launch_count;
+    int32_t first_launch, launch_count;
     const Place *places; /* the tensors of the first launch, then those of the second, ... */
 } Program;
 
+/* The code for one instruction table. */
 typedef struct {
-    const Launch *launches; /* of all programs */
+    const char *name;
+    const char *const *features; /* up to a NULL */
+    const Launch *launches;      /* of all programs */
+    int64_t workspace;           /* bytes for each thread */
+} Target;
+
+typedef struct {
+    const Target *targets; /* from the best, up to one with no name */
     const Program *programs;
     int64_t program_count;
-    int64_t workspace; /* bytes for each thread */
     int64_t vocabulary;
     int64_t logit_rows;
     Place logits;
-} Model;
+} Compiled;
 
-extern const Model model;
+extern const Compiled compiled;
 
 #endif

@@ -1,0 +1,76 @@
+"""A bundle's libraries: one for each machine and system, with the kernels of all its targets."""
+
+import ctypes
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from lmcast.bundle.manifest import WEIGHTS_FILE, Library
+from lmcast.cache import key_of
+from lmcast.compiler.options import Options
+from lmcast.devices.cpu import host
+from lmcast.devices.cpu.check import InProcess, KernelCheck
+from lmcast.devices.cpu.library import Numbers, kernel_units, runtime_units
+from lmcast.devices.cpu.plan import Code, Plan, retargeted
+from lmcast.devices.cpu.toolchain import SUFFIXES, Unit, find_toolchain
+from lmcast.ir.leaves import Constant
+from lmcast.progress import Workers
+
+
+@dataclass(frozen=True)
+class Libraries:
+    plans: Mapping[tuple[str, str], list[Plan]]  # by machine and system, from the best
+    workers: Workers
+
+    @classmethod
+    def of(cls, plan: Plan, options: Options, workers: Workers) -> "Libraries":
+        """With their kernels compiled into the cache."""
+        plans: dict[tuple[str, str], list[Plan]] = {}
+        for each in (retargeted(plan, table) for table in options.tables):
+            for system in options.systems:
+                plans.setdefault((each.table.machine or host.machine(), system), []).append(each)
+        for platform, own in plans.items():
+            find_toolchain(*platform).objects(_kernels(own), workers)
+        return cls(plans, workers)
+
+    def write(self, standalone: Mapping[str, Numbers], folder: Path) -> list[Library]:
+        """Beside the weights. Each target that this CPU can run is checked on them."""
+        entries = []
+        for (machine, system), plans in self.plans.items():
+            units = _kernels(plans) + runtime_units(plans, standalone)
+            content = find_toolchain(machine, system).build(
+                units, replace(self.workers, show=False)
+            )
+            # A process never loads one path twice, so other code must have another name.
+            file = f"{machine}-{system}-{key_of(content.hex())[:12]}{SUFFIXES[system]}"
+            (folder / file).write_bytes(content)
+            for plan in plans:
+                features = list(plan.table.features)
+                if plan.kernels and system == host.system() and not host.lacking(machine, features):
+                    self._check(plan, folder, file)
+                place = {"machine": machine, "system": system, "file": file}
+                entries.append(
+                    Library(target=plan.table.name, features=features, packing="panels-16", **place)
+                )
+        return entries
+
+    def _check(self, plan: Plan, folder: Path, file: str) -> None:
+        """With the library and the weights exactly as they will be published."""
+        loaded, weights = InProcess(ctypes.CDLL(str(folder / file))), np.empty(0, np.uint8)
+        if plan.sizes["weights"]:
+            weights = np.memmap(folder / WEIGHTS_FILE, np.uint8, "r")
+
+        def check(code: Code) -> None:
+            launch = plan.kernels[code]
+            constants = (x for x in launch.region.inputs if isinstance(x.op, Constant))
+            packed = {x: weights[plan.places[x].offset :] for x in constants}
+            KernelCheck(launch.region, code, loaded, packed).run()
+
+        # One at a time, because each holds its weights in float32.
+        replace(self.workers, jobs=1).map("Checking kernels", check, list(plan.kernels))
+
+
+def _kernels(plans: list[Plan]) -> list[Unit]:
+    return [unit for plan in plans for unit in kernel_units(plan)]

@@ -1,0 +1,125 @@
+"""What a library needs to run one sequence without Python: the `Standalone` of `native/model.h`.
+
+Its numbers are compiled in. Its arrays, and all text, go to a file.
+"""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lmcast.bundle.manifest import (
+    BUFFERS,
+    HEADER_FILE,
+    NATIVE_FILE,
+    WEIGHTS_FILE,
+    Manifest,
+    checksums,
+)
+from lmcast.devices.cpu.library import Numbers, native_files
+from lmcast.formats import F32, Array
+from lmcast.images import read_tiler
+from lmcast.images.tiler import Layout, Tiler, with_places
+from lmcast.text.tokenizer import Tokenizer
+
+_COLUMNS = (
+    *("tokens", "positions", "slots", "wanted", "adapters", "wanted_adapters", "regimes"),
+    *("given", "embeddings", "firsts", "lasts", "after_image"),
+    *("tower.pixels", "tower.adapters", "tower.wanted_adapters", "tower.results"),
+    *("cross.rows", "cross.positions", "cross.adapters"),
+)
+
+
+class _Data(bytearray):
+    def add(self, content: bytes | Array) -> tuple[int, int]:
+        """Its start and its size. The next starts at a whole word."""
+        start, own = len(self), content if isinstance(content, bytes) else content.tobytes()
+        self.extend(own + bytes(-len(own) % 8))
+        return start, len(own)
+
+
+def write_standalone(
+    manifest: Manifest, tokenizer: Tokenizer | None, folder: Path
+) -> dict[str, Numbers]:
+    """Beside the weights."""
+    always = {"layout": checksums(manifest.plain())[0], "is_alone": manifest.runs_alone}
+    if not manifest.runs_alone:
+        return {**always}
+    data, tensors, graphs = _Data(), manifest.tensors, [p.graph for p in manifest.programs]
+    spelt = [tokenizer.bytes_of(id) if tokenizer else b"" for id in range(manifest.vocabulary)]
+    fields: dict[str, Numbers] = {
+        **always,
+        "sizes": [manifest.buffers[name] for name in BUFFERS],
+        "context": manifest.settings.context,
+        "adapter_count": len(manifest.settings.lora),
+        "regime_length": manifest.regime_length or 0,
+        "window": manifest.window or 0,
+        "end_tokens": data.add(np.array(manifest.end_tokens, np.int32)),
+        "token_starts": data.add(np.cumsum([0, *map(len, spelt)], dtype=np.int32)),
+        "token_bytes": data.add(b"".join(spelt)),
+        "step_programs": graphs.count("step"),
+        **{f"{g}_program": graphs.index(g) if g in graphs else -1 for g in ("tower", "cross")},
+        **{c.replace(".", "_"): tensors[c].offset if c in tensors else -1 for c in _COLUMNS},
+    }
+    fixed = {s.table: np.arange(tensors[s.table].shape[1]) % s.blocks for s in manifest.state}
+    if manifest.images:
+        numbers, columns = _picture(manifest, data)
+        fields, fixed = fields | numbers, fixed | columns
+    fields["fills"] = data.add(np.array(list(_fills(manifest, fixed, data)), np.int64))
+
+    (folder / NATIVE_FILE).write_bytes(data)
+    (folder / HEADER_FILE).write_bytes(native_files()[HEADER_FILE].encode())
+    sums = {"data_sum": _sum(folder / NATIVE_FILE), "weights_sum": _sum(folder / WEIGHTS_FILE)}
+    return fields | {"data_size": len(data), **sums}
+
+
+def _picture(manifest: Manifest, data: _Data) -> tuple[dict[str, Numbers], dict[str, Array]]:
+    """The tiler runs on a tile of indices, so the library needs to know no family."""
+    images = manifest.images
+    assert images
+    tiler = read_tiler(images.tiler)
+    layout = _one_tile(tiler)
+    width, height = layout.tile
+    indices = np.arange(1, 1 + height * width * 3, dtype=np.float32).reshape(height, width, 3)
+    (run,) = map(with_places, tiler.runs_of([indices], layout))
+    levels = tiler.pixels(Image.frombytes("L", (256, 1), bytes(range(256))).convert("RGB"))
+    settings, crosses = manifest.settings, images.attention == "cross"
+    numbers: dict[str, Numbers] = {
+        "width": manifest.tensors["tower.results"].shape[1],
+        "image_width": width,
+        "image_height": height,
+        "patches": len(run["pixels"]),
+        "placeholder": images.placeholder,
+        "filler": images.filler,
+        "results": layout.tokens,
+        "empty_results": layout.empty,
+        "most_pictures": settings.images if crosses else settings.context // layout.tokens,
+        "goes_both_ways": images.attention == "both ways",
+        "levels": data.add(levels),
+        "picks": data.add(run.pop("pixels").astype(np.int32)),
+    }
+    run["table"] = np.arange(manifest.tensors["tower.table"].shape[1])
+    return numbers, {f"tower.{name}": values for name, values in run.items()}
+
+
+def _one_tile(tiler: Tiler) -> Layout:
+    """The finest that a square picture gets."""
+    layouts = (layout for side in (1, 4096) for layout in tiler.layouts((side, side)))
+    return max((each for each in layouts if each.grid == (1, 1)), key=lambda each: each.tokens)
+
+
+def _fills(
+    manifest: Manifest, columns: Mapping[str, Array], data: _Data
+) -> Iterable[tuple[int, int, int]]:
+    for name, values in columns.items():
+        tensor = manifest.tensors[name]
+        yield tensor.offset, *data.add(values.astype("f4" if tensor.format == F32.name else "i4"))
+
+
+def _sum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            total += int(np.frombuffer(piece, np.uint64).sum())
+    return total % 2**64

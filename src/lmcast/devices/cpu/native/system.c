@@ -1,0 +1,157 @@
+#define _GNU_SOURCE
+#define _DARWIN_C_SOURCE
+#include "system.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+void *allocate_zeros(size_t size) { return VirtualAlloc(NULL, size + !size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
+
+void free_zeros(void *memory, size_t size) {
+    (void)size;
+    if (memory) VirtualFree(memory, 0, MEM_RELEASE);
+}
+
+double seconds_now(void) {
+    LARGE_INTEGER now, rate;
+    QueryPerformanceCounter(&now);
+    QueryPerformanceFrequency(&rate);
+    return (double)now.QuadPart / (double)rate.QuadPart;
+}
+
+int64_t process_id(void) { return GetCurrentProcessId(); }
+int32_t cpu_count(void) { return (int32_t)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+void yield_core(void) { SwitchToThread(); }
+void nap(void) { Sleep(0); }
+
+struct Thread {
+    void (*body)(void *), *argument;
+    HANDLE handle, woken;
+};
+
+static DWORD WINAPI enter(void *thread) {
+    ((Thread *)thread)->body(((Thread *)thread)->argument);
+    return 0;
+}
+
+bool thread_start(Thread **started, void (*body)(void *), void *argument) {
+    Thread *thread = *started = malloc(sizeof *thread);
+    if (!thread) return false;
+    *thread = (Thread){body, argument, NULL, CreateEventW(NULL, FALSE, FALSE, NULL)};
+    if (thread->woken && (thread->handle = CreateThread(NULL, 0, enter, thread, 0, NULL))) return true;
+    if (thread->woken) CloseHandle(thread->woken);
+    free(thread);
+    return false;
+}
+
+void thread_sleep(Thread *self) { WaitForSingleObject(self->woken, INFINITE); }
+void thread_wake(Thread *thread) { SetEvent(thread->woken); }
+
+void thread_join(Thread *thread) {
+    WaitForSingleObject(thread->handle, INFINITE);
+    CloseHandle(thread->handle);
+    CloseHandle(thread->woken);
+    free(thread);
+}
+
+#else
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#define HUGE_PAGE ((size_t)2 << 20)
+
+#ifndef MAP_NORESERVE
+#define MAP_NORESERVE 0
+#endif
+
+void *allocate_zeros(size_t size) {
+    void *memory = NULL;
+    if (size < HUGE_PAGE) return posix_memalign(&memory, 4096, size + !size) ? NULL : memset(memory, 0, size);
+    memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, size, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+void free_zeros(void *memory, size_t size) {
+    if (size < HUGE_PAGE) free(memory);
+    else if (memory) munmap(memory, size);
+}
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+int64_t process_id(void) { return getpid(); }
+
+int32_t cpu_count(void) {
+#ifdef CPU_COUNT
+    cpu_set_t allowed;
+    if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
+#endif
+    return (int32_t)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+void yield_core(void) { sched_yield(); }
+void nap(void) { nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL); }
+
+struct Thread {
+    void (*body)(void *), *argument;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    bool is_woken;
+    pthread_t handle;
+};
+
+static void *enter(void *thread) {
+    ((Thread *)thread)->body(((Thread *)thread)->argument);
+    return NULL;
+}
+
+bool thread_start(Thread **started, void (*body)(void *), void *argument) {
+    Thread *thread = *started = malloc(sizeof *thread);
+    if (!thread) return false;
+    *thread = (Thread){body, argument, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    sigset_t all, before; /* it inherits this mask, so signals stay with the host program */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&thread->handle, NULL, enter, thread);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error) free(thread);
+    return !error;
+}
+
+void thread_sleep(Thread *self) {
+    pthread_mutex_lock(&self->lock);
+    while (!self->is_woken) pthread_cond_wait(&self->wake, &self->lock);
+    self->is_woken = false;
+    pthread_mutex_unlock(&self->lock);
+}
+
+void thread_wake(Thread *thread) {
+    pthread_mutex_lock(&thread->lock);
+    thread->is_woken = true;
+    pthread_cond_signal(&thread->wake);
+    pthread_mutex_unlock(&thread->lock);
+}
+
+void thread_join(Thread *thread) {
+    pthread_join(thread->handle, NULL);
+    pthread_cond_destroy(&thread->wake);
+    pthread_mutex_destroy(&thread->lock);
+    free(thread);
+}
+
+#endif

@@ -1,0 +1,26 @@
+/* All that the runtime asks of an operating system, for POSIX and for Windows. */
+#ifndef SYSTEM_H
+#define SYSTEM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Zeros, aligned to 128 bytes or more. A large run takes up memory only where it is touched. */
+void *allocate_zeros(size_t size);
+void free_zeros(void *memory, size_t size);
+
+double seconds_now(void);
+int64_t process_id(void);
+int32_t cpu_count(void);
+void yield_core(void);
+void nap(void);
+
+/* A thread that can sleep until another wakes it. A wake-up that comes early is kept. */
+typedef struct Thread Thread;
+bool thread_start(Thread **thread, void (*body)(void *), void *argument);
+void thread_sleep(Thread *self);
+void thread_wake(Thread *thread);
+void thread_join(Thread *thread);
+
+#endif
