@@ -32,7 +32,7 @@ def private_cache(tmp_path_factory):
         own = tmp_path_factory.getbasetemp()
         folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
         patch.setenv("LMCAST_CACHE", str(folder))
-        patch.setenv("ZIG_GLOBAL_CACHE_DIR", str(folder / "zig"))
+        patch.setenv("ZIG_GLOBAL_CACHE_DIR", os.getenv("ZIG_GLOBAL_CACHE_DIR", str(folder / "zig")))
         patch.setenv("POCL_CACHE_DIR", str(folder / "pocl"))
         patch.setenv("PYOPENCL_NO_CACHE", "1")
         patch.delenv("CC", raising=False)

@@ -14,6 +14,7 @@ class Some(Onnx):
     def __init__(self, seed):
         super().__init__()
         self._random = random.Random(seed)
+        self.hardware, self.open = Onnx().hardware, Onnx().open
 
     def refusal(self, op):
         return "tails" if self._random.random() < 0.4 else None

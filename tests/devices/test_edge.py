@@ -11,7 +11,13 @@ import pytest
 
 import lmcast
 from lmcast.bundle.read import open_bundle
+from lmcast.compiler.options import Options
+from lmcast.compiler.planning import plan_model
 from lmcast.devices.cpu import host
+from lmcast.devices.cpu.library import kernel_units, runtime_units
+from lmcast.devices.cpu.toolchain import find_toolchain
+from lmcast.progress import Workers
+from lmcast.sources import open_source
 from tests.adapters import write_adapter
 from tests.checkpoints import random_ids, reference_logits, relative_error
 from tests.families import SWITCH
@@ -143,16 +149,20 @@ def test_a_cached_bundle_is_not_reused_on_a_lesser_cpu(tiny, monkeypatch):
     assert (second.folder != first.folder, second.engine.session.target) == (True, "x86-64")
 
 
-def test_the_library_builds_for_macos_and_windows(compiled):
-    for system, target, suffix, magic in (
-        ("macos", "aarch64", "dylib", b"\xcf\xfa\xed\xfe"),
-        ("windows", "x86-64", "dll", b"MZ"),
-    ):
-        bundle = compiled("f32", target=target, os=system)
-        content = next(bundle.glob(f"*.{suffix}")).read_bytes()
-        assert content.startswith(magic) and b"feed_tokens" in content
-        with pytest.raises(lmcast.BundleError, match=f"on {system}"):
-            lmcast.load(bundle)
+def test_the_library_links_for_macos_and_is_refused_here(compiled):
+    bundle = compiled("f32", target="aarch64", os="macos")
+    content = next(bundle.glob("*.dylib")).read_bytes()
+    assert content.startswith(b"\xcf\xfa\xed\xfe") and b"feed_tokens" in content
+    with pytest.raises(lmcast.BundleError, match="on macos"):
+        lmcast.load(bundle)
+
+
+def test_the_library_compiles_for_windows(tiny):
+    """The first link for Windows builds its C library, which takes minutes."""
+    plan = plan_model(open_source(tiny), Options(quant="f32", target=["avx2"])).plan
+    units = [*kernel_units(plan)[:2], *runtime_units([plan], {})]
+    objects = find_toolchain("x86_64", "windows").objects(units, Workers(2))
+    assert {content[:2] for content in objects} == {b"\x64\x86"}
 
 
 @pytest.mark.parametrize(
@@ -169,7 +179,7 @@ def test_hostile_calls_give_errors_under_sanitizers(
     with monkeypatch.context() as patch:
         patch.setenv("CC", str(script))
         patch.setattr("lmcast.compiler.libraries.Libraries._check", lambda *_: None)
-        bundle = lmcast.compile(family(case), tmp_path / "out", quant="int4", chunk=20, context=300)
+        bundle = lmcast.compile(family(case), tmp_path / "out", quant="f32", chunk=20, context=300)
     # ThreadSanitizer needs its own addresses, which a kernel that randomises widely may take.
     driver = "setarch", "-R", executable(DRIVER, None, compiler)
     result = run(*driver, library_of(bundle), bundle, "mutate", calls)

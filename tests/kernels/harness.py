@@ -63,8 +63,9 @@ def build(codes, table):
 
 
 def load(codes, table):
+    content = build(codes, table)
     path = Path(tempfile.mkdtemp(dir=find_toolchain().cache.folder), "kernels.so")
-    path.write_bytes(build(codes, table))
+    path.write_bytes(content)
     if table.machine in (None, host.machine()):
         return InProcess(ctypes.CDLL(str(path)))
     return partial(_under_qemu, path, table)
@@ -72,7 +73,7 @@ def load(codes, table):
 
 def _under_qemu(library, table, kernel, buffers, workspace, rows, threads):
     """`remote.c` gets the buffers, and sends them back."""
-    names = [f.name for phase in kernel.phases for f in (phase.count, phase.task)]
+    names = [name for phase in kernel.phases for name in phase]
     command = [*qemu(table.name), executable(Path(__file__).with_name("remote.c"), table.machine)]
     command += [library, str(rows), str(threads), *names]
     every = [*buffers, workspace]

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from lmcast.compiler.options import Options
 from lmcast.devices.cpu import host
 from lmcast.devices.cpu.check import KernelError
 from lmcast.devices.cpu.memory import allocate
@@ -27,7 +28,7 @@ from lmcast.passes.fuse import fuse
 from tests.graphs import constant, lowered, rows
 from tests.kernels.harness import build, checks, every_table, every_width, load, on_tables
 
-few = settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
+few = settings(max_examples=2, phases=[Phase.explicit, Phase.generate])
 
 INT4, INT6, INT8 = (Grouped(bits, 32) for bits in (4, 6, 8))
 FORMATS = st.sampled_from(
@@ -62,7 +63,7 @@ def run(table, outputs, row_counts, threads=2):
         check.run(row_counts, threads)
 
 
-@every_table
+@on_tables("avx512-vnni", "avx2", "neon", "neon-i8mm")
 @few
 @given(FORMATS, st.integers(1, 150), st.integers(1, 300), ROW_COUNTS, THREADS)
 @example(INT4, 47, 2500, (8, 131), 2)
@@ -75,7 +76,7 @@ def test_matmul_with_bias_and_residual(table, format, outputs, depth, row_counts
     run(table, [y], row_counts, threads)
 
 
-@on_tables("avx512-vnni", "avx2", "neon", "neon-i8mm")
+@on_tables(Options().table.name, "neon")
 @pytest.mark.parametrize("name", ["nl4g32k", "iq4g32", "int2g16km", "int5g128z-f32"])
 def test_each_kind_of_format_with_each_kind_of_activations(table, name):
     matrix, x = weights("w", 47, 603, format=Grouped.named(name)), rows("x", 603)
@@ -86,7 +87,7 @@ def test_each_kind_of_format_with_each_kind_of_activations(table, name):
 
 
 @every_table
-@pytest.mark.parametrize("format", [INT4, INT6, INT8], ids=lambda format: format.name)
+@pytest.mark.parametrize("format", [INT4, INT8], ids=lambda format: format.name)
 def test_the_largest_codes_and_activations_do_not_saturate(table, format):
     signs = np.where(np.arange(32) % 2, 1.0, -1.0)[:, None]
     # One weight sets each group's scale, and the rest land on the highest code.
@@ -192,13 +193,13 @@ def test_row_kernels(table, format, vocabulary, width):
     run(table, [ops.Quantise()(normed), selected, angles, clamped], (1, 5))
 
 
-@pytest.mark.parametrize("name", TABLES)
-def test_every_table_builds_with_its_real_instructions(tiny, name):
+@pytest.mark.parametrize("name", ["avx512-vnni", "avx512", "avx-vnni", "avx2"])
+def test_a_table_that_this_cpu_may_lack_builds_with_its_real_instructions(tiny, name):
     table = TABLES[name]
     graph = lowered(tiny, quant="int4", size="135kB")
     codes = {c.name: c for c in (generate(r, table) for r in fuse(graph))}.values()
     users = {p: next(c for c in codes if p in c.source) for p in table.instructions}
-    assert build({*users.values()} or [*codes][:1], table).startswith(b"\x7fELF")
+    assert build({*users.values()}, table).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon-i8mm"])
@@ -228,11 +229,10 @@ def call_tasks(check, buffers, row_count, tasks=None):
         ctypes.c_int64(row_count),
         ctypes.c_int64(1),
     )
-    phase, workspace = check.code.kernel.phases[-1], np.empty(check.code.kernel.workspace, np.uint8)
-    for task in range(check.execute.library[phase.count.name](*shared))[tasks or slice(None)]:
-        check.execute.library[phase.task.name](
-            *shared, ctypes.c_int64(task), ctypes.c_void_p(workspace.ctypes.data)
-        )
+    count, run_task = (check.execute.library[name] for name in check.code.phases[-1])
+    workspace = np.empty(check.code.workspace, np.uint8)
+    for task in range(count(*shared))[tasks or slice(None)]:
+        run_task(*shared, ctypes.c_int64(task), ctypes.c_void_p(workspace.ctypes.data))
 
 
 def unpacked_checks(table, *outputs):

@@ -1,40 +1,43 @@
-import ctypes
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
+from lmcast.devices.cpu.plan import Code
 from lmcast.kernels import arithmetic
-from lmcast.kernels.expression import F32, I32, I64, U16, where
+from lmcast.kernels.cpu.kernel import Temporary
+from lmcast.kernels.expression import F32, I32, I64, U8, U16, where
 from lmcast.kernels.function import Function
 from lmcast.kernels.render import render
 from lmcast.kernels.tables import TABLES
-from tests.kernels.harness import every_table, load
+from tests.kernels.harness import every_width, load
 
 TYPES = {np.float32: F32, np.uint16: U16}
 
 
 def apply(table, operation, values, result_type):
     """Runs a vector operation over an array, whose length must be a multiple of 16."""
-    f = Function("apply", "exported")
-    source = f.parameter("source", TYPES[values.dtype.type].pointer)
-    target = f.parameter("target", TYPES[result_type].pointer)
+    f, count = Function("apply", "exported"), Function("count", "exported")
+    tensors = f.parameter("tensors", U8.pointer.pointer)
+    source = tensors[0].pointing_to(TYPES[values.dtype.type])
+    target = tensors[1].pointing_to(TYPES[result_type])
     with f.loop("i", 0, len(values), table.lanes) as i:
         f.store(target + i, operation((source + i).load(table.lanes)))
-    result = np.empty(len(values), result_type)
-    library = load([SimpleNamespace(name="apply", source=render([f], table))], table)
-    library.apply(*(ctypes.c_void_p(array.ctypes.data) for array in (values, result)))
+    count.parameter("tensors", U8.pointer.pointer)
+    count.returns(I64(1))
+    code = Code("apply", render([count, f], table), (("count", "apply"),), 0, Temporary())
+    result = np.zeros(len(values), result_type)
+    buffers = [each.view(np.uint8) for each in (values, result)]
+    load([code], table)(code, buffers, np.zeros(1, np.uint8), 1, 1)
     return result
 
 
-@every_table
+@every_width
 def test_every_float16_widens_exactly(table):
     halves = np.arange(1 << 16).astype(np.uint16)
     found = apply(table, arithmetic.from_f16, halves, np.float32)
     assert np.array_equal(found, halves.view(np.float16).astype(np.float32), equal_nan=True)
 
 
-@every_table
+@every_width
 def test_narrowing_rounds_to_even_saturates_and_keeps_nan(table):
     exact = np.arange(0x7C00).astype(np.uint16).view(np.float16).astype(np.float32)
     ties = (exact + np.roll(exact, 1)) / 2
@@ -46,7 +49,7 @@ def test_narrowing_rounds_to_even_saturates_and_keeps_nan(table):
     assert np.array_equal(found.view(np.float16), expected, equal_nan=True)
 
 
-@every_table
+@every_width
 def test_exp2_is_accurate_exact_at_zero_and_safe_at_the_ends(table):
     values = np.concatenate(
         [np.linspace(-120, 120, 4092), [0, -1e30, -127, 1e30]], dtype=np.float32

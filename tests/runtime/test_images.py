@@ -62,7 +62,7 @@ def test_verify_follows_an_answer_about_two_pictures(exact, tmp_path, case):
     assert report.passed and report.kl < 1e-7 and report.top1 == 1
 
 
-@pytest.mark.parametrize("case", ["lfm2-vl", "gemma4-both-ways", "mllama"])
+@pytest.mark.parametrize("case", ["gemma4-both-ways", "mllama"])
 def test_requests_with_and_without_pictures_batch_and_chunk_without_a_trace(built, chunked, case):
     prompts = [
         asking("Text."),

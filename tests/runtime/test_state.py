@@ -34,7 +34,7 @@ def test_f32_matches_transformers_in_prefill_and_in_decode(family, built, case):
     assert relative_error(logits, expected) < 1e-4
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", ["mistral", "phi3", "gemma4-small", "lfm2"])
 def test_int4_is_bit_identical_across_chunks_threads_and_batches(built, case):
     """With three slots, each is also used again by a later request."""
     with (

@@ -108,7 +108,7 @@ def open_bundle(folder: Path) -> Bundle:
         )
     try:
         manifest = msgspec.convert(content, Manifest)
-    except msgspec.ValidationError as cause:
+    except (msgspec.ValidationError, UnicodeError) as cause:
         raise DamagedBundle(folder, f"in {MANIFEST_FILE}: {cause}") from cause
     layout, whole = entries.checksums(content)
     if content.get("xxh3") != f"{whole:016x}":

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from lmcast.kernels.function import Function
 
 
-@dataclass(frozen=True)
-class Type:
+class Type(NamedTuple):
     """`lanes` values of `element`, behind `indirection` pointers."""
 
     element: str

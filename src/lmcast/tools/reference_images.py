@@ -36,7 +36,7 @@ def image_inputs(
         case Gemma4Tiler():
             places = [np.argwhere(np.ones(shape))[:, ::-1] for shape in shapes]
             return {
-                "pixel_values": _padded([tiler.patches(tile) for tile in tiles]),
+                "pixel_values": _padded([(tiler.patches(tile) + 1) / 2 for tile in tiles]),
                 "image_position_ids": _padded(places, -1),
                 "mm_token_type_ids": (np.array([ids]) == placeholder).astype(int),
             }

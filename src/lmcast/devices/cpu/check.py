@@ -18,7 +18,6 @@ from lmcast.ir.ops import Matmul
 from lmcast.ir.paged import storage
 from lmcast.ir.samples import sample_inputs
 from lmcast.ir.tensor import Tensor
-from lmcast.kernels.cpu.kernel import Kernel
 
 # Of an output's largest value. Summing n terms in another order moves it by about √n × 6e-8.
 TOLERANCE = 1e-4
@@ -37,7 +36,7 @@ def aligned_bytes(size: int) -> Array:
 
 
 # Runs a kernel on its buffers and a workspace, for some rows and threads.
-Execute: TypeAlias = Callable[[Kernel, list[Array], Array, int, int], None]
+Execute: TypeAlias = Callable[[Code, list[Array], Array, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,12 @@ class InProcess:
     library: ctypes.CDLL
 
     def __call__(
-        self, kernel: Kernel, buffers: list[Array], workspace: Array, rows: int, threads: int
+        self, kernel: Code, buffers: list[Array], workspace: Array, rows: int, threads: int
     ) -> None:
         addresses = (ctypes.c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
         shared = addresses, ctypes.c_int64(rows), ctypes.c_int64(threads)
-        for phase in kernel.phases:
-            count, task = self.library[phase.count.name], self.library[phase.task.name]
+        for names in kernel.phases:
+            count, task = (self.library[name] for name in names)
             count.restype, task.restype = ctypes.c_int64, None
             for index in reversed(range(count(*shared))):
                 task(*shared, ctypes.c_int64(index), ctypes.c_void_p(workspace.ctypes.data))
@@ -100,7 +99,7 @@ class KernelCheck:
             elif tensor not in memory:
                 memory[tensor] = self._poisoned(size_of(tensor, rows))
 
-        kernel = self.code.kernel
+        kernel = self.code
         buffers = [memory[tensor] for tensor in arguments(self.region)]
         buffers.append(self._poisoned(kernel.temporary.size(rows)))
         workspace = self._poisoned(kernel.workspace)

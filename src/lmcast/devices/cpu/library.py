@@ -56,13 +56,13 @@ def _program(plans: Sequence[Plan]) -> Iterator[str]:
     yield f'_Static_assert({max(map(max, counts))} <= MAX_TENSORS, "too many tensors a launch");'
     for index, each in enumerate(plans):
         for code in each.kernels:
-            pairs = [(phase.count.name, phase.task.name) for phase in code.kernel.phases]
+            pairs = code.phases
             yield from (f"Count {count};\nTask {task};" for count, task in pairs)
             yield from _array("Phase", code.name, (f"{{{count}, {task}}}" for count, task in pairs))
         yield from _array("Launch", f"launches_{index}", map(_launch, each.launches, runs))
         features = (*(f'"{name}"' for name in each.table.features), "0")
         yield from _array("char *const", f"features_{index}", features)
-        workspace = max((code.kernel.workspace for code in each.kernels), default=0)
+        workspace = max((code.workspace for code in each.kernels), default=0)
         targets.append(f'{{"{each.table.name}", features_{index}, launches_{index}, {workspace}}}')
     yield from _array("Target", "targets", [*targets, "{0}"])
 
@@ -88,7 +88,7 @@ def _program(plans: Sequence[Plan]) -> Iterator[str]:
 
 def _launch(launch: Launch, places: tuple[int, int]) -> str:
     """Another device's has no phases."""
-    name, phases = (launch.code.name, len(launch.code.kernel.phases)) if launch.code else (0, 0)
+    name, phases = (launch.code.name, len(launch.code.phases)) if launch.code else (0, 0)
     return f"{{{name}, {phases}, {places[0]}, {places[1]}, {launch.rows is Rows.WANTED:d}}}"
 
 

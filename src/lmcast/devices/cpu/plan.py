@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from lmcast.devices.work import rows_of
@@ -15,7 +15,7 @@ from lmcast.ir.paged import storage
 from lmcast.ir.segment import lasts
 from lmcast.ir.tensor import Capacity, Rows, Tensor
 from lmcast.kernels import cpu
-from lmcast.kernels.cpu.kernel import Kernel
+from lmcast.kernels.cpu.kernel import Temporary
 from lmcast.kernels.render import render
 from lmcast.kernels.tables import Table
 from lmcast.passes.plan_memory import Lifetime, aligned, live_ranges, plan_memory
@@ -31,13 +31,19 @@ class Routine:
     capacities: Sequence[Capacity]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Code:
     """A kernel as C. Its symbols are named after its content, so equal kernels cache as one."""
 
-    kernel: Kernel
     name: str
-    source: str
+    source: str = field(compare=False)
+    phases: tuple[tuple[str, str], ...]  # the names of each one's two functions
+    workspace: int = field(compare=False)
+    temporary: Temporary = field(compare=False)
+
+
+# Generating a kernel takes a tenth of a second, and ranks and a budget's plans repeat them.
+_GENERATED: dict[Hashable, Code] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +65,7 @@ class Launch:
         return [t for t in crossing if not (lasts(t) or isinstance(t.format, Paged))]
 
     def temporary(self, rows: int) -> int:
-        return self.code.kernel.temporary.size(rows) if self.code else 0
+        return self.code.temporary.size(rows) if self.code else 0
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,6 @@ class Plan:
 
 def plan(routines: Sequence[Routine], foreign: Container[Region], table: Table) -> Plan:
     """Only one program runs at a time, so all share their inputs, outputs and scratch."""
-    code_for = _Codes(table)
     launches: list[Launch] = []
     programs: list[Program] = []
     places: dict[Tensor, Place] = {}
@@ -116,7 +121,9 @@ def plan(routines: Sequence[Routine], foreign: Container[Region], table: Table) 
     for routine in routines:
         check_regions(routine.graph, routine.regions, foreign)
         first = len(launches)
-        launches += [Launch(r, None if r in foreign else code_for(r)) for r in routine.regions]
+        launches += [
+            Launch(r, None if r in foreign else generate(r, table)) for r in routine.regions
+        ]
         largest = max(r.capacities[-1] for r in routines if r.graph is routine.graph)
         results = {tensor.origin for tensor in routine.graph.outputs.values()}
         # In order of use, so that a decode step reads the weights from first to last.
@@ -137,27 +144,22 @@ def retargeted(plan: Plan, table: Table) -> Plan:
     """The same places, for another table's kernels."""
     if table is plan.table:
         return plan
-    code_for = _Codes(table)
-    launches = [replace(each, code=each.code and code_for(each.region)) for each in plan.launches]
+    launches = [
+        replace(each, code=each.code and generate(each.region, table)) for each in plan.launches
+    ]
     return replace(plan, table=table, launches=launches)
 
 
-class _Codes:
-    """Generates a kernel once for each signature. Different ones may still give the same code."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._by_signature: dict[Hashable, Code] = {}
-        self._by_name: dict[str, Code] = {}
-
-    def __call__(self, region: Region) -> Code:
-        if region.signature not in self._by_signature:
-            code = generate(region, self._table)
-            self._by_signature[region.signature] = self._by_name.setdefault(code.name, code)
-        return self._by_signature[region.signature]
-
-
 def generate(region: Region, table: Table) -> Code:
+    """Once for each signature. Different ones may still give the same code."""
+    if not (code := _GENERATED.get(key := (region.signature, table))):
+        if len(_GENERATED) > 1024:
+            _GENERATED.clear()
+        code = _GENERATED[key] = _generated(region, table)
+    return code
+
+
+def _generated(region: Region, table: Table) -> Code:
     kernel = cpu.generate(region, table)
     functions = [f for phase in kernel.phases for f in (phase.count, phase.task)]
     for f in functions:
@@ -166,7 +168,9 @@ def generate(region: Region, table: Table) -> Code:
     name = f"{kernel.name}_{hashlib.sha256((table.name + source).encode()).hexdigest()[:12]}"
     for f in functions:
         f.name = f.name.replace("KERNEL", name)
-    return Code(kernel, name, f"/* {region} */\n" + source.replace("KERNEL", name))
+    phases = tuple((phase.count.name, phase.task.name) for phase in kernel.phases)
+    source = f"/* {region} */\n" + source.replace("KERNEL", name)
+    return Code(name, source, phases, kernel.workspace, kernel.temporary)
 
 
 def _program(
