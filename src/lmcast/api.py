@@ -152,7 +152,7 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
         fixed = manifest.settings.plain()
         held = {"target": manifest.targets, "os": [each.system for each in manifest.libraries]}
         if "memory" in given:
-            _check_budget(folder, sum(manifest.sizes.values()), given.pop("memory"))
+            _check_budget(folder, sum(manifest.largest_sizes.values()), given.pop("memory"))
         if "device" in given:  # its argument may change, as from one GPU to another
             named = str(given["device"]).partition(":")[0]
             given["device"] = CPU if named == "none" else named

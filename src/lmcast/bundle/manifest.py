@@ -27,6 +27,9 @@ DEVICE_PROGRAMS = "device.zip"
 
 CPU = "cpu"
 
+# What runs the collectives of a sharded bundle, in place of a device.
+HOST = "ranks"
+
 # The target that stands for the best one of this CPU.
 NATIVE = "native"
 
@@ -78,6 +81,7 @@ class Settings(Entry, frozen=True, kw_only=True):
     ngl: int = -1
     on_cpu: list[str] = []
     split: str | None = None
+    shards: int = 1
 
 
 class Images(Entry, frozen=True, kw_only=True):
@@ -231,6 +235,22 @@ class DeviceEntry(Entry, frozen=True, kw_only=True):
         return {name: entry for name, entry in self.tensors.items() if entry.buffer == buffer}
 
 
+class RankEntry(Entry, frozen=True, kw_only=True):
+    identity: str  # of its own bundle; empty for the first, and in a plan
+    sizes: dict[str, int]
+
+
+class Shard(Entry, frozen=True, kw_only=True):
+    """Only the first rank's manifest lists the ranks."""
+
+    rank: int
+    ranks: list[RankEntry]
+
+
+def rank_folder(rank: int) -> str:
+    return f"rank-{rank}"
+
+
 class Library(Entry, frozen=True, kw_only=True):
     """The targets of one machine and system share a file."""
 
@@ -269,6 +289,7 @@ class Manifest(Entry, frozen=True, kw_only=True):
     tensors: dict[str, TensorEntry]
     pieces: list[PieceEntry] = []  # of a split bundle
     device: DeviceEntry | None = None
+    shard: Shard | None = None
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -294,9 +315,19 @@ class Manifest(Entry, frozen=True, kw_only=True):
         return found
 
     @property
+    def largest_sizes(self) -> dict[str, int]:
+        """Those of the rank that needs most."""
+        every = [rank.sizes for rank in self.shard.ranks] if self.shard else []
+        return dict(max(every or [self.sizes], key=lambda sizes: sum(sizes.values())))
+
+    @property
+    def rank_folders(self) -> list[str]:
+        return list(map(rank_folder, range(1, len(self.shard.ranks) if self.shard else 0)))
+
+    @property
     def runs_alone(self) -> bool:
         """Whether its library needs no Python."""
-        return not self.device
+        return not (self.device or self.shard)
 
     @property
     def window(self) -> int | None:

@@ -34,6 +34,20 @@ class Bundle:
     manifest: Manifest
     layout: int  # the checksum that its library must have
 
+    @property
+    def identity(self) -> str:
+        """Equal for bundles that compute the same, wherever they were made."""
+        names = entries.WEIGHTS_FILE, entries.DEVICE_WEIGHTS
+        sums = (file.xxh3 for name, file in self.manifest.files.items() if name in names)
+        return "-".join([f"{self.layout:016x}", *sums])
+
+    def of_rank(self, rank: int) -> "Bundle":
+        assert self.manifest.shard
+        own = open_bundle(self.folder / entries.rank_folder(rank))
+        if own.identity != self.manifest.shard.ranks[rank].identity:
+            raise DamagedBundle(self.folder, f"{own.folder.name} is from another bundle")
+        return own
+
     def read(self, name: str) -> bytes:
         content = bytearray(self.manifest.files[name].size)
         self.read_into(name, memoryview(content))
@@ -51,6 +65,8 @@ class Bundle:
         names = [name for name in self.manifest.files if name != entries.RECIPE_FILE]
         for name in names:
             self.check(name)
+        for rank, folder in enumerate(self.manifest.rank_folders, 1):
+            names += [f"{folder}/{name}" for name in self.of_rank(rank).check_all()]
         return [MANIFEST_FILE, *names]
 
     def mapped(self, name: str) -> tuple[mmap.mmap, Callable[[], None]]:

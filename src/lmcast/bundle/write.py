@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 import xxhash
 
-from lmcast.bundle.manifest import MANIFEST_FILE, RECIPE_FILE, File
+from lmcast.bundle.manifest import MANIFEST_FILE, RECIPE_FILE, File, rank_folder
 from lmcast.bundle.read import read_manifest
 from lmcast.errors import BundleError, UsageError
 
@@ -34,7 +34,7 @@ def publishing(destination: Path, recipe: Path | None = None) -> Iterator[Path]:
         with filelock.FileLock(draft / "lock"):
             (draft / "new").mkdir()
             yield draft / "new"
-            for path in (*(draft / "new").iterdir(), draft / "new"):
+            for path in (*(draft / "new").rglob("*"), draft / "new"):
                 _sync(path)
             check_destination(destination, recipe)
             _replace(draft / "new", destination)
@@ -52,8 +52,9 @@ def check_destination(destination: Path, recipe: Path | None) -> None:
     if not names:
         return
     try:
-        files = read_manifest(destination)["files"]
-        own = {MANIFEST_FILE, *files}
+        files, shard = (manifest := read_manifest(destination))["files"], manifest.get("shard")
+        ranks = [rank_folder(rank) for rank in range(1, len(shard["ranks"]) if shard else 0)]
+        own = {MANIFEST_FILE, *files, *ranks}
         if RECIPE_FILE in names & own and not holds_recipe(destination, recipe):
             is_edited = describe(destination / RECIPE_FILE).plain() != files[RECIPE_FILE]
             own -= {RECIPE_FILE} if is_edited else set()
@@ -62,6 +63,8 @@ def check_destination(destination: Path, recipe: Path | None) -> None:
             f"{destination} exists and is not a bundle, so it is left alone; "
             "choose another output folder, or remove this one yourself"
         ) from None
+    for rank in ranks:
+        check_destination(destination / rank, None)
     if foreign := sorted(names - own):
         raise UsageError(
             f"{destination} holds {foreign[0]}, which is edited or not part of the bundle, and "

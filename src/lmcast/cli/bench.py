@@ -34,6 +34,7 @@ def bench(
     name = shared.one_model(model, model_option)
     loading = Loading(shared.unless_automatic(threads), image_max_tokens)
     runner = api.open_runner(name, loading, True, options)
+    shared.mind_ranks(runner)
     report = tool.bench(runner, prompt, new, depth, repetitions, pictures or ())
     if as_json:
         print(json.dumps(asdict(report)))

@@ -20,6 +20,10 @@ def plan(
     bandwidth: Annotated[
         float, Option(metavar="GB/S", help="How fast the machine reads memory, for the ceiling.")
     ] = 30,
+    link_bandwidth: Annotated[
+        float, Option(metavar="GB/S", help="Between ranks, for the estimate with --shards.")
+    ] = 1.25,
+    link_latency: Annotated[float, Option(metavar="MICROSECONDS", help="The same.")] = 30,
     pictures: shared.Pictures = None,
     image_max_tokens: shared.ImageMaxTokens = None,
     as_json: shared.Json = False,
@@ -30,13 +34,18 @@ def plan(
     # Imported here, so that other commands start without Pillow.
     from lmcast.tools.plan import Report, lay_out
     from lmcast.tools.plan_page import plan_page
+    from lmcast.tools.traffic import Link
 
     if full and not as_json:
         raise UsageError("--full goes with --json")
-    if not 0 < bandwidth * 1e9 < math.inf:
-        raise UsageError("--bandwidth must be a positive number of GB/s")
-    manifest = api.manifest_of(model, options)
-    report = Report(manifest, bandwidth * 1e9, lay_out(manifest, pictures or (), image_max_tokens))
+    for flag, speed in (("--bandwidth", bandwidth), ("--link-bandwidth", link_bandwidth)):
+        if not 0 < speed * 1e9 < math.inf:
+            raise UsageError(f"{flag} must be a positive number of GB/s")
+    if not 0 <= link_latency < math.inf:
+        raise UsageError("--link-latency must be 0 or more microseconds")
+    manifest, link = api.manifest_of(model, options), Link(link_bandwidth * 1e9, link_latency / 1e6)
+    layouts = lay_out(manifest, pictures or (), image_max_tokens)
+    report = Report(manifest, bandwidth * 1e9, layouts, link)
     if html:
         with naming(html):
             html.expanduser().write_text(plan_page(report), encoding="utf-8")

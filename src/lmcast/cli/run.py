@@ -109,6 +109,7 @@ def run(
         map_weights=prompt is not None and not (profile or trace),
     )
     runner = api.open_runner(shared.one_model(model, model_option), loading, True, options, draft)
+    shared.mind_ranks(runner)
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:
         terminal.describe(runner)

@@ -50,6 +50,7 @@ def serve(
     loading = Loading(shared.unless_automatic(threads), image_max_tokens, kept, lookup)
     with listen.bind(host, port) as listener:
         runner = api.open_runner(name, loading, True, options, draft)
+        shared.mind_ranks(runner)
         source = Path(runner.manifest.source.name)
         own = alias or (source.name if source.is_absolute() else source.as_posix())
         if own in runner.manifest.settings.lora:

@@ -2,14 +2,20 @@
 
 import functools
 import inspect
+import os
 import sys
+import threading
+import time
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from lmcast.errors import UsageError
+
+if TYPE_CHECKING:
+    from lmcast.runtime.runner import Runner
 
 SourceArgument = Annotated[
     str, Argument(metavar="SOURCE", help="A Hugging Face id, a folder or a GGUF file.")
@@ -143,6 +149,9 @@ _COMPILE_OPTIONS = {
         str | None,
         Option(metavar="layers", help="One small static program for each layer's piece."),
     ],
+    "shards": Annotated[
+        int | None, Option(help="Ranks that share the model, over MPI. Default: 1.")
+    ],
     "only": Annotated[
         list[str] | None,
         Option(metavar="GLOB", help="Write these programs' files, and no bundle. May be repeated."),
@@ -198,6 +207,29 @@ def one_model(argument: str | None, option: str | None) -> str:
 def unless_automatic(value: int | None) -> int | None:
     """llama.cpp spells "no limit" and "choose for me" as −1."""
     return None if value == -1 else value
+
+
+def mind_ranks(runner: "Runner") -> None:
+    """Refuse ranks that have no shard, and end the command if one dies, even while it is idle."""
+    from lmcast.devices.cpu.host import launched_ranks
+
+    if not (team := runner.engine.session.team):
+        if (count := launched_ranks()) > 1:
+            raise UsageError(
+                f"{runner.folder} has no shards, and {count} ranks were started; "
+                f"start one, or compile it with --shards {count}"
+            )
+        return
+
+    def watch() -> None:
+        while not (reason := team.lost()):
+            time.sleep(0.5)
+        time.sleep(2)  # a step that has failed may say so first
+        note(f"error: {reason}")
+        team.close()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def note(text: str) -> None:

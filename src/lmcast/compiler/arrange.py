@@ -1,6 +1,6 @@
 """Puts each graph's ops in launches: the CPU's fused regions, and a device's segments."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,7 +8,8 @@ from lmcast.compiler.lowering import Lowered
 from lmcast.devices.cpu.plan import Routine
 from lmcast.ir.graph import STEP, Graph, Region, computed
 from lmcast.ir.leaves import BlockTable
-from lmcast.ir.paged import Attention
+from lmcast.ir.paged import Attention, table_of
+from lmcast.ir.ranks import HostOp
 from lmcast.ir.segment import Cut, Segment, cut_out
 from lmcast.ir.tensor import Capacity, Tensor
 from lmcast.passes.fuse import fuse, region_of
@@ -50,6 +51,7 @@ class Part:
 class Arrangement:
     routines: list[Routine] = field(default_factory=list)
     offloads: dict[Region, Offload] = field(default_factory=dict)
+    hosted: set[Region] = field(default_factory=set)  # each is one op between the ranks
     parts: dict[str, Part] = field(default_factory=dict)
 
     @cached_property
@@ -68,7 +70,11 @@ def arrange(lowered: Lowered) -> Arrangement:
         regions: list[Region] = []
         for piece in pieces:
             shapes, own = _shapes(piece, capacities, lowered), list[Region]()
-            for tensors in segments(piece.tensors, lowered.offloaded):
+            for tensors in _turns(piece.tensors, lowered.offloaded):
+                if isinstance(tensors[0].op, HostOp):
+                    own.append(region_of(graph, tensors))
+                    found.hosted.add(own[-1])
+                    continue
                 if tensors[0] not in lowered.offloaded:
                     own += fuse(graph, tensors)
                     continue
@@ -87,6 +93,15 @@ def arrange(lowered: Lowered) -> Arrangement:
             regions += own
         found.routines.append(Routine(name, graph, regions, capacities))
     return found
+
+
+def _turns(tensors: list[Tensor], offloaded: Set[Tensor]) -> Iterator[list[Tensor]]:
+    """The CPU's and the device's, and each of the host's ops by itself, in every rank's order."""
+    for run in segments(tensors, {t for t in tensors if isinstance(t.op, HostOp)}):
+        if isinstance(run[0].op, HostOp):
+            yield from ([t] for t in sorted(run, key=lambda t: getattr(t.op, "number", -1)))
+        else:
+            yield from segments(run, offloaded)
 
 
 def _versions(lowered: Lowered) -> Iterator[tuple[str, Graph, list[Capacity], list[Piece]]]:
@@ -114,7 +129,7 @@ def _shapes(piece: Piece, capacities: Sequence[Capacity], lowered: Lowered) -> l
 
 
 def _most_seen(attention: Tensor, rows: int, lowered: Lowered) -> int:
-    tables, context = attention.inputs[-1], lowered.settings.context
+    tables, context = table_of(attention), lowered.settings.context
     assert isinstance(tables.op, BlockTable) and isinstance(attention.op, Attention)
     if tables.op.kind == "images":
         return tables.width * tables.op.cells

@@ -1,5 +1,6 @@
 """Fits a model into `--memory` by sizing its pool of pages, or says which options would fit."""
 
+import math
 import warnings
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from lmcast.errors import UsageError
 from lmcast.ir.graph import STEP
 from lmcast.ir.leaves import BlockTable
 from lmcast.ir.memory import size_of
-from lmcast.ir.paged import CacheWrite
+from lmcast.ir.paged import CacheWrite, table_of
 from lmcast.models.state import CELLS
 from lmcast.passes.plan_memory import aligned
 from lmcast.sources import Checkpoint
@@ -31,26 +32,24 @@ def plan_within_memory(
     planned = plan_model(checkpoint, options, tuning)
     if options.memory is None or planned.total <= options.memory:
         return planned
-    settings, block = planned.lowered.settings, _block_bytes(planned)
-    if options.kv_tokens is None and block:
-        excess = -(-(planned.total - options.memory) // block) * CELLS
-        while (tokens := settings.kv_tokens - excess) >= settings.context:
-            fitted = plan_model(
-                checkpoint, options.model_copy(update={"kv_tokens": tokens}), tuning
-            )
-            if fitted.total <= options.memory:
-                return fitted
-            excess += CELLS  # alignment took a little back
+    fitted, context = planned, planned.lowered.settings.context
+    while options.kv_tokens is None and (block := _block_bytes(fitted.largest)):
+        excess = math.ceil((fitted.total - options.memory) / block) * CELLS
+        if (tokens := fitted.lowered.settings.kv_tokens - excess) < context:
+            break
+        fitted = plan_model(checkpoint, options.model_copy(update={"kv_tokens": tokens}), tuning)
+        if fitted.total <= options.memory:  # else alignment took a little back
+            return fitted
     with warnings.catch_warnings(action="ignore"):
         raise UsageError(_refusal(checkpoint, options, planned, options.memory))
 
 
-def _block_bytes(planned: Planned) -> int:
+def _block_bytes(planned: Planned) -> float:
     """The most that one block of the pool takes, over all layers."""
     writes = (t for t in planned.plan.graphs[STEP].tensors if isinstance(t.op, CacheWrite))
-    tables = ((write, write.inputs[-1].op) for write in writes)
-    pages = (w for w, table in tables if isinstance(table, BlockTable) and table.kind == "pages")
-    return sum(aligned(size_of(write, 0) // write.dim(0)) for write in pages)
+    tables = ((write, table_of(write).op) for write in writes)
+    pages = [(w, t) for w, t in tables if isinstance(t, BlockTable) and t.kind == "pages"]
+    return sum(aligned(size_of(w) // w.dim(0)) * min(1, w.dim(0) / t.blocks) for w, t in pages)
 
 
 def _refusal(checkpoint: Checkpoint, options: Options, planned: Planned, memory: int) -> str:
@@ -77,7 +76,7 @@ def _refusal(checkpoint: Checkpoint, options: Options, planned: Planned, memory:
     ways = (first_fit([(), *shortened(())]) + ways) or first_fit(together)
 
     needed = planned if options.kv_tokens else least(())
-    sizes = needed.sizes
+    sizes = needed.largest.sizes
     reason = (
         f"the model does not fit --memory {in_units(memory)}: it needs {in_units(needed.total)}, "
         f"with {in_units(sizes['weights'])} of weights and {in_units(sizes['state'])} of KV cache"

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, cast
 
 from lmcast.bundle import manifest as entries
@@ -18,14 +19,14 @@ from lmcast.ir.graph import STEP, Graph, Region, computed
 from lmcast.ir.leaves import AdapterWeights, BlockTable, Input, Leaf, Regimes
 from lmcast.ir.memory import shape_of, size_of
 from lmcast.ir.ops import Embed, matrix_of
-from lmcast.ir.paged import CacheWrite, storage
+from lmcast.ir.paged import CacheWrite, storage, table_of
 from lmcast.ir.tensor import Capacity, Columns, Tensor
 from lmcast.sources import Checkpoint
 from lmcast.version import __version__
 
 
-def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
-    """All but the libraries and the files, which only a compile makes."""
+def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str] = ()) -> Manifest:
+    """All but the libraries and the files. The `identities` are those of the other ranks."""
     plan, lowered, entry = planned.plan, planned.lowered, _Entries(planned)
     pieces = planned.arrangement.parts.values() if lowered.settings.split else ()
     family = checkpoint.config["model_type"]
@@ -59,7 +60,19 @@ def describe(checkpoint: Checkpoint, planned: Planned) -> Manifest:
         },
         pieces=list(map(entry.piece, pieces)),
         device=_device_entry(planned),
+        shard=_shard(planned, identities) if lowered.settings.shards > 1 else None,
     )
+
+
+def _shard(planned: Planned, identities: Sequence[str]) -> entries.Shard:
+    every = zip_longest((planned, *planned.others), ("", *identities))
+    ranks = [
+        entries.RankEntry(
+            identity=identity or "", sizes={b: each.sizes[b] for b in entries.BUFFERS}
+        )
+        for each, identity in every
+    ]
+    return entries.Shard(rank=planned.lowered.rank, ranks=[] if planned.lowered.rank else ranks)
 
 
 def _device_entry(planned: Planned) -> entries.DeviceEntry | None:
@@ -115,7 +128,7 @@ class _Entries:
                 blocks=tensor.op.blocks,
                 cells=tensor.op.cells,
                 reach=tensor.op.reach,
-                tensors=[self.name(write) for write in writes if write.inputs[-1] is tensor],
+                tensors=[self.name(write) for write in writes if table_of(write) is tensor],
             )
             for tensor in self.plan.places
             if isinstance(tensor.op, BlockTable)
@@ -172,6 +185,8 @@ class _Entries:
 
     def _device(self, launch: Launch) -> str:
         device = self.planned.lowered.device
+        if launch.region in self.planned.arrangement.hosted:
+            return entries.HOST
         return device.name if device and not launch.code else CPU
 
     def launch(self, launch: Launch) -> entries.LaunchEntry:

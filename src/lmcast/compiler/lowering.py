@@ -1,8 +1,8 @@
 """From a checkpoint to graphs whose ops each have their formats and their device."""
 
 import math
-from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lmcast.bundle.manifest import CPU, MIXED, Images, Settings
@@ -24,6 +24,7 @@ from lmcast.passes.choose_formats import Formats
 from lmcast.passes.narrow import narrow
 from lmcast.passes.partition import Reasons
 from lmcast.passes.quantise import quantise, round_activations, substitute
+from lmcast.passes.shard import shard
 from lmcast.passes.split import last_mixed
 from lmcast.sources import Checkpoint
 
@@ -51,9 +52,10 @@ class Lowered:
     settings: Settings
     images: Images | None
     formats: Formats
-    device: Device | None
-    offloaded: Set[Tensor]
-    reasons: Reasons
+    device: Device | None = None
+    offloaded: Set[Tensor] = frozenset()
+    reasons: Reasons = field(default_factory=dict)
+    rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,18 @@ def float_model(checkpoint: Checkpoint, options: Options) -> FloatModel:
 
 
 def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) -> Lowered:
+    """The whole model, even with `--shards`."""
+    return _placed(_formatted(checkpoint, options, tuning), options)
+
+
+def lower_ranks(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Iterator[Lowered]:
+    whole = _formatted(checkpoint, options, tuning)
+    for rank in range(options.shards):
+        graphs = shard(whole.graphs, rank, options.shards) if options.shards > 1 else whole.graphs
+        yield _placed(replace(whole, graphs=graphs, rank=rank), options)
+
+
+def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowered:
     model = float_model(checkpoint, options)
     vision, limits = model.vision, model.limits
     shapes = (c.stored.shape for graph in model.graphs.values() for c in graph.constants.values())
@@ -104,7 +118,17 @@ def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) ->
         graphs = narrowed(last_mixed(model.graphs[STEP]))
     graphs = {n: quantise(substitute(g, tuning.constants), formats) for n, g in graphs.items()}
 
-    capacities = _capacities(settings, limits, vision)
+    images = vision and Images(
+        placeholder=vision.config.image_token_id,
+        filler=model.config.filler_token,
+        attention=model.image_attention,
+        tiler=vision.tiler.model_dump(mode="json"),
+    )
+    return Lowered(graphs, _capacities(settings, limits, vision), settings, images or None, formats)
+
+
+def _placed(lowered: Lowered, options: Options) -> Lowered:
+    graphs, capacities, settings = dict(lowered.graphs), lowered.capacities, lowered.settings
     device = None if options.device == CPU else find_device(options.device)
     reasons = cpu_reasons(graphs, capacities, device, options) if device else {}
     offloaded = {t for g in graphs.values() for t in computed(g.tensors) if device} - reasons.keys()
@@ -115,16 +139,7 @@ def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) ->
             offloaded = {new.get(tensor, tensor) for tensor in offloaded}
             reasons = {new.get(tensor, tensor): reason for tensor, reason in reasons.items()}
         check_graph(graphs[name])
-
-    images = vision and Images(
-        placeholder=vision.config.image_token_id,
-        filler=model.config.filler_token,
-        attention=model.image_attention,
-        tiler=vision.tiler.model_dump(mode="json"),
-    )
-    return Lowered(
-        graphs, capacities, settings, images or None, formats, device, offloaded, reasons
-    )
+    return replace(lowered, graphs=graphs, device=device, offloaded=offloaded, reasons=reasons)
 
 
 def _capacities(

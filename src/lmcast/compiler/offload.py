@@ -8,6 +8,8 @@ from lmcast.devices.registry import blaming
 from lmcast.devices.work import Speeds, rows_of, work_of
 from lmcast.ir.graph import STEP, TOWER, Graph, computed
 from lmcast.ir.memory import size_of
+from lmcast.ir.paged import PartialAttention
+from lmcast.ir.ranks import HostOp
 from lmcast.ir.tensor import Capacity, Rows, Tensor
 from lmcast.passes.partition import Reasons, keep_state_together, unprofitable
 
@@ -43,6 +45,10 @@ def cpu_reasons(
 
 
 def _choice(name: str, graph: Graph, op: Tensor, options: Options) -> str | None:
+    if isinstance(op.op, HostOp):
+        return "it is between the ranks"
+    if isinstance(op.op, PartialAttention):
+        return "its cache is split by position"
     if op.op.label in options.on_cpu:
         return f"on_cpu names {op.op.label}"
     if name == TOWER and TOWER in options.on_cpu:

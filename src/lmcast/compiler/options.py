@@ -108,6 +108,7 @@ class Options(BaseModel):
     ngl: int = Field(default=-1, ge=-1)
     on_cpu: Annotated[list[Annotated[str, AfterValidator(_op_kind)]], BeforeValidator(_listed)] = []
     split: Literal["layers"] | None = None
+    shards: int = Field(default=1, ge=1, le=256)
     only: Annotated[list[str], BeforeValidator(_listed)] = []
     stop_after: str | None = None
     jobs: int | None = Field(default=None, ge=1, le=1024)
@@ -205,7 +206,7 @@ class Options(BaseModel):
             images=self.images,
             kv_tokens=limits.kv_tokens,
             lora=list(self.lora),
-            **self.model_dump(include={"device", "offload", "ngl", "on_cpu", "split"}),
+            **self.model_dump(include={"device", "offload", "ngl", "on_cpu", "split", "shards"}),
         )
 
 

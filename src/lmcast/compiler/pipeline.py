@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lmcast.bundle import manifest as entries
+from lmcast.bundle.read import open_bundle
 from lmcast.bundle.write import describe as describe_file
 from lmcast.bundle.write import holds_recipe, publishing
 from lmcast.compiler.budget import plan_within_memory
@@ -57,7 +58,8 @@ def compile_bundle(
                 (folder / entries.RECIPE_FILE).write_text(recipe, encoding="utf-8")
             elif holds_recipe(destination, options.recipe):
                 shutil.copy(destination / entries.RECIPE_FILE, folder)
-            _require_room(folder, planned.sizes["weights"], destination)
+            ranks = planned, *planned.others
+            _require_room(folder, sum(rank.sizes["weights"] for rank in ranks), destination)
             _write_bundle(checkpoint, planned, options, folder, workers)
 
 
@@ -68,7 +70,8 @@ def tuned(
     """The plan once `--size` and `--calibrate` have had their say."""
     tuning = UNTUNED
     if options.calibrate:
-        require_rounding(planned.plan.graphs[STEP], planned.lowered.formats)
+        whole = lower(checkpoint, options) if planned.others else planned.lowered
+        require_rounding(whole.graphs[STEP], whole.formats)
     with contextlib.ExitStack() as stack:
         if options.size or options.calibrate:
             tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
@@ -103,13 +106,19 @@ def _write_bundle(
 ) -> None:
     libraries = Libraries.of(planned.plan, options, workers)  # a compiler's errors come early
     _write_weights(planned.plan, folder / entries.WEIGHTS_FILE, workers)
-    manifest = describe(checkpoint, planned)
+    identities = []
+    for other in planned.others:
+        (own := folder / entries.rank_folder(other.lowered.rank)).mkdir()
+        _write_bundle(checkpoint, other, options, own, workers)
+        identities.append(open_bundle(own).identity)
+    manifest = describe(checkpoint, planned, identities)
     written = libraries.write(write_standalone(manifest, checkpoint.tokenizer, folder), folder)
     if planned.layout:
         segments = list(planned.arrangement.segments.values())
         write_device_files(planned.layout, segments, folder, workers)
-    _write_tokenizer(checkpoint, folder)
-    files = {path.name: describe_file(path) for path in sorted(folder.iterdir())}
+    if planned.lowered.rank == 0:
+        _write_tokenizer(checkpoint, folder)
+    files = {path.name: describe_file(path) for path in sorted(folder.iterdir()) if path.is_file()}
     manifest = manifest.changed(libraries=written, files=files)
     (folder / entries.MANIFEST_FILE).write_text(manifest.to_json())
 

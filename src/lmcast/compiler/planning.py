@@ -1,14 +1,15 @@
 """From a checkpoint to a plan of every launch and every byte. Nothing is encoded or compiled."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lmcast.compiler.arrange import Arrangement, arrange
-from lmcast.compiler.lowering import UNTUNED, Lowered, Tuning, lower
+from lmcast.compiler.lowering import UNTUNED, Lowered, Tuning, lower_ranks
 from lmcast.compiler.options import Options
 from lmcast.devices.cpu.plan import Plan, plan
 from lmcast.devices.layout import Layout, lay_out
+from lmcast.errors import UsageError
 from lmcast.sources import Checkpoint
 
 
@@ -18,6 +19,7 @@ class Planned:
     arrangement: Arrangement
     plan: Plan  # the CPU's
     layout: Layout | None  # the device's
+    others: tuple["Planned", ...] = ()  # the ranks after this first one
 
     @cached_property
     def sizes(self) -> Mapping[str, int]:
@@ -26,14 +28,25 @@ class Planned:
         return {name: size + others.get(name, 0) for name, size in self.plan.sizes.items()}
 
     @property
+    def largest(self) -> "Planned":
+        """The rank that needs most memory."""
+        return max((self, *self.others), key=lambda rank: sum(rank.sizes.values()))
+
+    @property
     def total(self) -> int:
-        return sum(self.sizes.values())
+        return sum(self.largest.sizes.values())
 
 
 def plan_model(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) -> Planned:
-    lowered = lower(checkpoint, options, tuning)
+    if options.shards > 1 and not options.makes_bundle:
+        raise UsageError("--only and --stop-after show one rank's programs; leave --shards out")
+    first, *others = (_planned(each, options) for each in lower_ranks(checkpoint, options, tuning))
+    return replace(first, others=tuple(others))
+
+
+def _planned(lowered: Lowered, options: Options) -> Planned:
     arrangement = arrange(lowered)
-    on_cpu = plan(arrangement.routines, arrangement.offloads, options.table)
+    on_cpu = plan(arrangement.routines, {*arrangement.offloads, *arrangement.hosted}, options.table)
     device, segments = lowered.device, arrangement.segments.values()
     layout = lay_out(device, arrangement.offloads, segments) if device else None
     return Planned(lowered, arrangement, on_cpu, layout)

@@ -86,6 +86,7 @@ class Device(ABC):
     stages: tuple[str, ...] = ()  # of its compiler, before the last
     tolerance = 1e-4  # of an op's result, as a share of its largest value
     speeds = Speeds()
+    ordinal = 0  # with shards, its rank's place among those on this host
 
     def __init__(self, argument: str = "") -> None:
         self.argument = argument

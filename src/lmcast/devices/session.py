@@ -4,13 +4,14 @@ import io
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
 from lmcast.bundle.manifest import DEVICE_PROGRAMS, DEVICE_WEIGHTS, Binding, SegmentEntry
 from lmcast.bundle.read import Bundle
-from lmcast.devices.cpu.session import EVERY_LAUNCH, Session
+from lmcast.devices.cpu.session import Interposed, Session
 from lmcast.devices.protocol import Call, Context, Program
 from lmcast.devices.registry import blaming, find_device
 from lmcast.devices.trace import NO_TRACE, Trace
@@ -36,6 +37,7 @@ class DeviceSession(Session):
         spelling: str | None,
         trace: Trace = NO_TRACE,
         target: str | None = None,
+        ordinal: int = 0,
     ) -> None:
         super().__init__(bundle, threads, target=target)
         entry = self.manifest.device
@@ -44,13 +46,13 @@ class DeviceSession(Session):
         bundle.check(DEVICE_WEIGHTS)
         with trace.timing("load"):
             self.device = find_device(spelling or entry.spelling)
+            self.device.ordinal = ordinal
             context = Context.of(entry, bundle.folder.absolute() / DEVICE_WEIGHTS, threads, trace)
             with blaming(entry.name, "load the model"):
                 self.hardware, self.runtime = self.device.hardware(), self.device.open(context)
                 files = read_programs(bundle.read(DEVICE_PROGRAMS))
                 self._programs: dict[str, Program] = {k: self.runtime.load(f) for k, f in files}
-        self._bound = [dict(self._bind(index)) for index in range(len(self.manifest.programs))]
-        self._native, self.run = self.run, self._run
+        self.interpose([dict(self._bind(index)) for index in range(len(self.manifest.programs))])
 
     def close(self) -> None:
         if self.is_open:
@@ -67,7 +69,7 @@ class DeviceSession(Session):
         with blaming(self.device.name, "give its profile"):
             self.runtime.flush()
 
-    def _bind(self, program: int) -> Iterator[tuple[int, _Bound]]:
+    def _bind(self, program: int) -> Iterator[tuple[int, Interposed]]:
         def array(binding: Binding) -> Array:
             whole = self.view(binding.tensor, program)
             columns = whole.reshape(len(whole), -1)[:, binding.start :]
@@ -77,19 +79,13 @@ class DeviceSession(Session):
         for index, launch in enumerate(launches):
             if entry := launch.segment:
                 arrays = {name: array(b) for name, b in (entry.inputs | entry.outputs).items()}
-                yield index, _Bound(entry, arrays, launch.rows == "wanted")
+                bound = _Bound(entry, arrays, launch.rows == "wanted")
+                launch_index = self.manifest.programs[program].first_launch + index
+                yield index, partial(self._launch, launch_index, bound)
 
-    def _run(
-        self, program: int, rows: int, wanted: int, first: int = 0, end: int = EVERY_LAUNCH
-    ) -> int:
-        for index, bound in self._bound[program].items():
-            if first <= index < end:
-                if first < index and self._native(program, rows, wanted, first, index):
-                    return -1
-                launch, first = self.manifest.programs[program].first_launch + index, index + 1
-                for own, own_wanted in _shares(bound, rows, wanted):
-                    self._call(launch, bound, own, own_wanted)
-        return self._native(program, rows, wanted, first, end)
+    def _launch(self, launch: int, bound: _Bound, rows: int, wanted: int) -> None:
+        for own, own_wanted in _shares(bound, rows, wanted):
+            self._call(launch, bound, own, own_wanted)
 
     def _call(self, launch: int, bound: _Bound, rows: slice, wanted: slice) -> None:
         entry, picks = bound.entry, {"rows": rows, "wanted": wanted, None: slice(None)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lmcast.bundle.manifest import Work
 from lmcast.ir.memory import size_of
 from lmcast.ir.ops import Gather, Matmul
-from lmcast.ir.paged import Attention
+from lmcast.ir.paged import Attention, table_of
 from lmcast.ir.tensor import Rows, Tensor
 
 
@@ -31,9 +31,11 @@ def work_of(ops: Sequence[Tensor], size: Callable[[Tensor], int] = size_of) -> W
     """Of ops that run as one. `size` gives the bytes of a matrix or a cache."""
     matrices = [op.inputs[1] for op in ops if isinstance(op.op, Matmul)]
     # What cross-attention reads depends on the images, and not on a row's position.
-    tables = {op: op.inputs[-1].op for op in ops if isinstance(op.op, Attention)}
+    tables = {op: table_of(op).op for op in ops if isinstance(op.op, Attention)}
     attentions = [op for op, table in tables.items() if getattr(table, "kind", "") != "images"]
-    caches = [cache for attention in attentions for cache in attention.inputs[1:3]]
+    # A cache that is dealt out holds only some of the positions.
+    teams = {op: getattr(op.inputs[-1].op, "team", 1) for op in attentions}
+    caches = {cache: team for op, team in teams.items() for cache in op.inputs[1:3]}
     read = {x.base for op in ops for x in op.inputs[isinstance(op.op, Gather) :]}
     crossing = read ^ set(ops)  # what only they write and read need not reach memory
     return Work(
@@ -41,8 +43,8 @@ def work_of(ops: Sequence[Tensor], size: Callable[[Tensor], int] = size_of) -> W
         weight_bytes=sum(map(size, matrices)),
         row_bytes=sum(size_of(x, 1) for x in crossing if x.rows),
         row_macs=sum(matrix.dim(0) * matrix.width for matrix in matrices),
-        position_bytes=sum(size(c) // (c.dim(0) * c.dim(2)) for c in caches),
-        position_macs=sum(2 * attention.width for attention in attentions),
+        position_bytes=sum(size(c) // (c.dim(0) * c.dim(2) * n) for c, n in caches.items()),
+        position_macs=sum(2 * op.inputs[0].width // team for op, team in teams.items()),
         window=next((getattr(table, "reach", None) for table in tables.values()), None),
     )
 

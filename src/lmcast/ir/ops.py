@@ -205,8 +205,7 @@ class Reorder(RowOp):
         x, order = inputs
         require_activations(x)
         require(len(x.shape) == 2 and isinstance(order.op, Constant), "the order is constant")
-        _vector(order, x)
-        return x.type
+        return Type((x.shape[0], order.dim(0)))
 
     def evaluate(self, inputs: list[Array]) -> Array:
         x, order = inputs

@@ -5,6 +5,7 @@ of block `tables[slot][p ÷ cells mod the table's length]`. So a table that is s
 context is a ring. Every op here takes (positions, slots, tables) as its last three inputs.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -63,9 +64,17 @@ class Attention(Op):
         return q.type
 
     def evaluate(self, inputs: list[Array]) -> Array:
+        result = np.zeros_like(inputs[0])
+        for row, scores, values in self.scored(inputs):
+            weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+            weights /= weights.sum(axis=2, keepdims=True)
+            result[row] = (weights @ values).reshape(result.shape[1:])
+        return result
+
+    def scored(self, inputs: list[Array]) -> Iterator[tuple[int, Array, Array]]:
+        """Each row that sees something, with its scores and the values, by KV head."""
         q, keys, values, *firsts, positions, slots, tables = inputs
-        _, heads, _, size = values.shape
-        result, seen = np.zeros_like(q), None
+        (_, heads, _, size), seen = values.shape, None
         for row, (position, slot) in enumerate(zip(positions, slots, strict=True)):
             first = max(0, position + 1 - self.window) if self.window else 0
             first = max(first, firsts[0][row]) if firsts else first
@@ -75,9 +84,22 @@ class Attention(Op):
                 block, cell = _locate(values, np.arange(first, position + 1), slot, tables)
                 seen, k, v = (slot, first, position), keys[block, :, cell], values[block, :, cell]
             scores = q[row].reshape(heads, -1, size) @ k.transpose(1, 2, 0) * self.scale
-            weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-            weights /= weights.sum(axis=2, keepdims=True)
-            result[row] = (weights @ v.transpose(1, 0, 2)).reshape(-1, size)
+            yield row, scores, v.transpose(1, 0, 2)
+
+
+@dataclass(frozen=True)
+class PartialAttention(Attention):
+    """For each head: Σ p × value, the peak score × log₂ e, and Σ p, with p = e^(score − peak)."""
+
+    def infer(self, inputs: tuple[Tensor, ...]) -> Type:
+        return Type((*super().infer(inputs).shape[:2], inputs[0].dim(2) + 2))
+
+    def evaluate(self, inputs: list[Array]) -> Array:
+        result = np.zeros(np.add(inputs[0].shape, (0, 0, 2)), np.float32)
+        for row, scores, values in self.scored(inputs):
+            p = np.exp(scores - (peak := scores.max(axis=2, keepdims=True)))
+            parts = p @ values, peak * np.log2(np.e), p.sum(axis=2, keepdims=True)
+            result[row] = np.concatenate(parts, axis=2).reshape(result.shape[1:])
         return result
 
 
@@ -126,6 +148,12 @@ def reach(tensor: Tensor) -> int | None:
         case Convolve():
             return len(tensor.inputs) - 4
     return 1
+
+
+def table_of(op: Tensor) -> Tensor:
+    """The scheduler's table behind an op on state. A rank may work its own out from that."""
+    tables = op.inputs[-1]
+    return tables.inputs[-1] if tables.inputs else tables
 
 
 def storage(tensor: Tensor) -> Tensor:

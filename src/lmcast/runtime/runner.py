@@ -10,9 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmcast.bundle.read import Bundle, open_bundle
-from lmcast.devices.cpu import host
-from lmcast.devices.cpu.session import Session
+from lmcast.bundle.read import open_bundle
 from lmcast.devices.trace import NO_TRACE
 from lmcast.errors import UsageError
 from lmcast.formats import Array
@@ -21,6 +19,7 @@ from lmcast.runtime.profile import Profile, ProfiledEngine
 from lmcast.runtime.prompts import Encoded, Prompt, Prompts
 from lmcast.runtime.requests import Generation, Piece, Scoring
 from lmcast.runtime.sampling import Sampling
+from lmcast.runtime.sessions import Opening, open_session
 from lmcast.runtime.speculation import Draft, Lookup
 from lmcast.text.streaming import Detokenizer, StopFilter
 
@@ -42,9 +41,9 @@ class Loading:
     cache_tokens: int | None = None  # by default, one context
     lookup: bool = False
     draft: Path | None = None
-    map_weights: bool = False  # quick to start, and slower until a stream has settled them
-    device: str | None = None  # the bundle's own, with another argument
-    target: str | None = None  # one of the bundle's; by default the best
+    map_weights: bool = False  # for this and the next two, see `Opening`
+    device: str | None = None
+    target: str | None = None
     profile: bool = False
 
     def __post_init__(self) -> None:
@@ -78,8 +77,9 @@ class Runner:
     def _load(self, folder: Path, loading: Loading) -> None:
         bundle = open_bundle(folder)
         self.folder, self.manifest, self.device = folder, bundle.manifest, loading.device
-        self.threads = loading.threads or host.default_threads()
-        session = self._session(bundle, loading)
+        opening = Opening(loading.threads, loading.map_weights, loading.device, loading.target)
+        session = open_session(bundle, opening, self.profile.load if self.profile else NO_TRACE)
+        self.threads = session.threads
         self.tokenizer = bundle.tokenizer()
         session.finish_checks()
         guesser = self._guesser(loading)
@@ -196,14 +196,6 @@ class Runner:
         finally:
             for request in requests:
                 self.engine.remove(request)
-
-    def _session(self, bundle: Bundle, loading: Loading) -> Session:
-        if not bundle.manifest.device:
-            return Session(bundle, self.threads, loading.map_weights, loading.target)
-        from lmcast.devices.session import DeviceSession  # it imports the IR
-
-        trace = self.profile.load if self.profile else NO_TRACE
-        return DeviceSession(bundle, self.threads, loading.device, trace, loading.target)
 
     def _guesser(self, loading: Loading) -> Guesser | None:
         if loading.draft is None:

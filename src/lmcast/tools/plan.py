@@ -10,6 +10,7 @@ from lmcast.errors import UsageError
 from lmcast.images import read_tiler
 from lmcast.images.decode import decode
 from lmcast.images.tiler import Layout
+from lmcast.tools.traffic import Link, traffic_of
 from lmcast.units import in_units
 
 
@@ -43,12 +44,20 @@ class Report:
     manifest: Manifest
     bandwidth: float  # bytes a second
     pictures: Mapping[str, Layout] = field(default_factory=dict)
+    link: Link = field(default_factory=Link)
 
     @property
     def memory(self) -> dict[str, int]:
-        sizes = self.manifest.sizes
-        sizes = {"weights": sizes.pop("weights"), "kv_cache": sizes.pop("state"), **sizes}
-        return sizes | {"total": sum(sizes.values())}
+        """With shards, of the rank that needs most."""
+        return _memory(self.manifest.largest_sizes)
+
+    @property
+    def ranks(self) -> list[dict[str, int]]:
+        return (
+            [_memory(rank.sizes) for rank in self.manifest.shard.ranks]
+            if self.manifest.shard
+            else []
+        )
 
     @property
     def parts(self) -> dict[str, dict[str, int]]:
@@ -66,7 +75,10 @@ class Report:
             depth: sum(_bytes_read(w, depth) for each in self.launches("step") for w in each.work)
             for depth in (0, self.manifest.settings.context)
         }
-        return [Ceiling(depth, size, self.bandwidth / size) for depth, size in sizes.items()]
+        waiting = self.link.seconds(traffic_of(self.manifest, 1))
+        return [
+            Ceiling(d, size, 1 / (size / self.bandwidth + waiting)) for d, size in sizes.items()
+        ]
 
     @property
     def layer_kinds(self) -> list[LayerKind]:
@@ -117,6 +129,9 @@ class Report:
         for state in self.manifest.state:
             kinds[state.kind] += self._size(state)
         decode = {"bandwidth": self.bandwidth, "ceilings": list(map(vars, self.ceilings))}
+        if self.ranks:
+            traffic = asdict(traffic_of(self.manifest, 1))
+            content |= {"ranks": self.ranks, "traffic": traffic, "link": asdict(self.link)}
         if self.pictures:
             content["pictures"] = {name: asdict(layout) for name, layout in self.pictures.items()}
         return content | {"memory": self.memory, "kv_cache": kinds, "decode": decode}
@@ -149,8 +164,8 @@ class Report:
         for name, layout in self.pictures.items():
             yield f"\n{name}: {layout}"
 
-        yield "\nMemory"
-        for name, size in self.memory.items():
+        yield "\nMemory" + " of rank 0" * bool(self.ranks)
+        for name, size in _memory(manifest.sizes).items():
             yield f"{in_units(size):>10}  {name.replace('kv_cache', 'KV cache')}"
             for part, share in self.parts.get(name, {}).items():
                 yield f"{in_units(share):>22}  {part}"
@@ -158,10 +173,29 @@ class Report:
         if device := manifest.device:
             yield f"{in_units(sum(device.buffers.values())):>10}  of that on {device.name}"
 
+        yield from self._between_ranks()
+
         yield f"\nDecode ceiling, if memory is read at {self.bandwidth / 1e9:g} GB/s (--bandwidth)"
+        yield from ["It is an estimate, and includes the time on the link"] * bool(self.ranks)
         for ceiling in self.ceilings:
             rate = f"{ceiling.tokens_per_second:10.1f} tokens/s"
             yield f"{rate} at depth {ceiling.depth}, reading {in_units(ceiling.bytes)} a token"
+
+    def _between_ranks(self) -> Iterator[str]:
+        if not self.ranks:
+            return
+        names = "weights", "kv_cache", "scratch", "total"
+        yield "\nRank" + "".join(f"{name.replace('kv_cache', 'KV cache'):>11}" for name in names)
+        for rank, memory in enumerate(self.ranks):
+            yield f"{rank:>4}" + "".join(f"{in_units(memory[name]):>11}" for name in names)
+        speed, latency = self.link.bandwidth / 1e9, self.link.latency * 1e6
+        yield f"\nTraffic, at {speed:g} GB/s (--link-bandwidth) and {latency:g} µs (--link-latency)"
+        for label, rows in (("a token", 1), ("a chunk", self.manifest.settings.chunk)):
+            traffic = traffic_of(self.manifest, rows)
+            yield (
+                f"{in_units(traffic.bytes):>10} into rank 0 for {label}, in {traffic.collectives} "
+                f"collectives: an estimated {self.link.seconds(traffic) * 1e3:.2f} ms"
+            )
 
     def _times(self) -> Iterator[str]:
         timed = {name: report for name, report in self.reports.items() if "seconds" in report}
@@ -183,6 +217,12 @@ class Report:
         return (
             f"rings for a {state.kind} of {state.reach}: {slots} × {positions // slots:,} positions"
         )
+
+
+def _memory(sizes: Mapping[str, int]) -> dict[str, int]:
+    named = {"weights": sizes["weights"], "kv_cache": sizes["state"]}
+    named |= {name: size for name, size in sizes.items() if name != "state"}
+    return named | {"total": sum(named.values())}
 
 
 def _bytes_read(work: Work, depth: int) -> int:

@@ -117,7 +117,7 @@ def _most_kl(manifest: Manifest) -> float:
 
 def _lowered(manifest: Manifest, source: str | None, device: str) -> Lowered:
     """The bundle's graphs again, without its adapters."""
-    own, settings = manifest.source, manifest.settings.plain("size", "lora")
+    own, settings = manifest.source, manifest.settings.plain("size", "lora", "shards")
     checkpoint = open_source(source or own.name, Path(own.mmproj) if own.mmproj else None)
     matrices = (item for item in manifest.all_tensors if item[1].buffer == "weights")
     formats = {n: t.format for n, t in matrices if len(t.shape) == 2 and ".lora_" not in n}

@@ -45,11 +45,21 @@ def name() -> str:
     return next(names, platform.processor() or machine())
 
 
+def launched_ranks() -> int:
+    """How many ranks `mpiexec` or Slurm has started, this one included; 0 if none has."""
+    names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]
+    names += ["SLURM_STEP_NUM_TASKS"] * ("PMIX_RANK" in os.environ)
+    return next((int(size) for name in names if (size := os.environ.get(name, "")).isdigit()), 0)
+
+
+def allowed_cpus() -> set[int]:
+    has_mask = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if has_mask else set(range(os.cpu_count() or 1))
+
+
 def default_threads(root: Path = Path("/")) -> int:
     """One thread for each physical core that the process may use, within its cgroup's quota."""
-    has_mask = hasattr(os, "sched_getaffinity")
-    cpus = os.sched_getaffinity(0) if has_mask else range(os.cpu_count() or 1)
-    topology = root / "sys/devices/system/cpu"
+    cpus, topology = allowed_cpus(), root / "sys/devices/system/cpu"
     cores = {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
     return max(1, min([len(cores), *map(math.floor, _quotas(root))]))
 

@@ -2,10 +2,11 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_char_p, c_double, c_int32, c_uint64, c_void_p
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -29,6 +30,17 @@ _SIGNATURES: dict[str, tuple[Any, Any]] = {
     "time": (None, [c_void_p, c_void_p]),
     "sample": (c_int32, [c_void_p, c_int32, c_double, c_int32, *[c_double] * 3]),
 }
+
+# A launch that is not the library's. It gets the rows and the wanted rows.
+Interposed: TypeAlias = Callable[[int, int], object]
+
+
+class Peers(Protocol):
+    """The other ranks."""
+
+    def lost(self) -> str | None: ...
+
+    def close(self) -> None: ...
 
 
 class Session:
@@ -58,13 +70,33 @@ class Session:
         self._close.atexit = False  # a daemon thread may still be inside a step
         self.run: Callable[..., int] = partial(self._library.lmcast_session_run, self._handle)
         self.sample = partial(self._library.lmcast_session_sample, self._handle)
-        self.is_open = True
+        self.is_open, self.threads = True, threads
+        self.team: Peers | None = None
         self.hardware: str | None = None  # of another device
         self.keeps_layers = False  # whether a device must hand over each layer's result
 
     def close(self) -> None:
         self.is_open = False
         self._close()
+        if self.team:
+            self.team.close()
+
+    def interpose(self, calls: Sequence[Mapping[int, Interposed]]) -> None:
+        """From now on `run` stops for these, which are by program and then by launch."""
+        inner, ordered = self.run, [(sorted(own), own) for own in calls]
+
+        def run(
+            program: int, rows: int, wanted: int, first: int = 0, end: int = EVERY_LAUNCH
+        ) -> int:
+            indices, own = ordered[program]
+            for index in indices[bisect_left(indices, first) : bisect_left(indices, end)]:
+                if first < index and inner(program, rows, wanted, first, index):
+                    return -1
+                own[index](rows, wanted)
+                first = index + 1
+            return inner(program, rows, wanted, first, end)
+
+        self.run = run
 
     def settle(self) -> None:
         """Move mapped weights to huge pages, which costs about as much as eight decode steps."""

@@ -58,4 +58,4 @@ class Onnx(Device):
     def open(self, context: Context) -> Runtime:
         from lmcast.devices.onnx.runtime import OnnxRuntime, Provider
 
-        return OnnxRuntime(Provider.find(self.argument), context)
+        return OnnxRuntime(Provider.find(self.argument, self.ordinal), context)

@@ -41,11 +41,12 @@ class Provider:
     options: Mapping[str, str]
 
     @classmethod
-    def find(cls, argument: str) -> "Provider":
+    def find(cls, argument: str, ordinal: int = 0) -> "Provider":
         asked, *settings = (argument or "CPU").split(",")
         there = [name.removesuffix(_SUFFIX) for name in ort.get_available_providers()]
         for name in (n for n in there if asked.lower() in (n.lower(), (n + _SUFFIX).lower())):
-            return cls(name, dict(setting.partition("=")[::2] for setting in settings))
+            own = {"device_id": str(ordinal)} if name in _MEMORIES else {}
+            return cls(name, own | dict(setting.partition("=")[::2] for setting in settings))
         raise DeviceError(
             f"this ONNX Runtime has no provider {asked!r:.80}; it has {', '.join(there)}. "
             "Install a build that has it, such as onnxruntime-gpu for CUDA"
@@ -72,12 +73,13 @@ class OnnxRuntime(Runtime):
             tempfile.TemporaryDirectory(prefix="lmcast-") if context.trace.is_on else None
         )
         self.state, memory = dict[str, Any](), _MEMORIES.get(provider.name, "cpu")
+        number = int(provider.options.get("device_id", 0)) * (memory != "cpu")
         for name, entry in context.state.items():
             blocks, heads, cells, size = entry.shape
             dtype = np.float16 if entry.format.startswith("f16") else np.float32
             zeros = np.zeros(((blocks * cells + SPARE_CELLS) * heads, size), dtype)
             with _minding_memory():
-                self.state[name] = ort.OrtValue.ortvalue_from_numpy(zeros, memory, 0)
+                self.state[name] = ort.OrtValue.ortvalue_from_numpy(zeros, memory, number)
 
     def load(self, files: Files) -> Program:
         context, model = self._context, onnx.load_from_string(files["model.onnx"])

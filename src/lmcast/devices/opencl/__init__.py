@@ -59,4 +59,4 @@ class OpenCl(Device):
     def _found(self) -> "pyopencl.Device":
         from lmcast.devices.opencl.runtime import find
 
-        return find(self.argument)
+        return find(self.argument, self.ordinal)

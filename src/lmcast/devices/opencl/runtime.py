@@ -21,8 +21,8 @@ with needing_extra("opencl", "pyopencl", "the device opencl"):
 _OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
 
 
-def find(choice: str) -> cl.Device:
-    """By its number or a part of its name. GPUs come first, and the first is the default."""
+def find(choice: str, ordinal: int) -> cl.Device:
+    """By its number or a part of its name. By default, ranks take the GPUs in turn."""
     devices: list[cl.Device] = []
     with contextlib.suppress(cl.Error):
         for platform in cl.get_platforms():
@@ -33,6 +33,8 @@ def find(choice: str) -> cl.Device:
             "the device opencl found no OpenCL driver; install your GPU's, or use --device cpu"
         )
     devices.sort(key=lambda device: not device.type & cl.device_type.GPU)
+    if not choice:
+        return devices[ordinal % max(1, sum(bool(d.type & cl.device_type.GPU) for d in devices))]
     for index, device in enumerate(devices):
         name = f"{device.name} {device.platform.name}".lower()
         if choice == str(index) if choice.isdigit() else choice.lower() in name:

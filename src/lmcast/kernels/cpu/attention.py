@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lmcast.ir.graph import Region
-from lmcast.ir.paged import Attention
+from lmcast.ir.paged import Attention, PartialAttention
 from lmcast.kernels.arithmetic import LOG2_E, exp2, fma, maximum, minimum
 from lmcast.kernels.cpu.cache import Cache
 from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, Temporary, band_for_threads
-from lmcast.kernels.cpu.loops import fold, pieces, tiles
+from lmcast.kernels.cpu.loops import copy, fold, pieces, tiles
 from lmcast.kernels.cpu.row_ops import compute
 from lmcast.kernels.cpu.span import LOWEST, SPAN, Heads, span_function
 from lmcast.kernels.cpu.strip import Strip
@@ -151,19 +151,25 @@ class _Attention:
                 with f.when(begin < minimum(queries.ends[query], (span + 1) * SPAN)):
                     f.call(self._merge, merged + query * stride, partials + query * stride)
 
-        width = self.group * size
+        width = self.result.width // self.kv_heads
         with f.loop("row", 0, rows) as row:
             result = f.array("result", F32, width)
             with f.loop("query", 0, self.group) as query:
                 partial = f.let("partial", merged + (row * self.group + query) * stride)
-                total = partial[size + 1]
-                inverse = f.let("inverse", where(total > 0.0, 1.0 / total, 0.0))
-                for i, count in pieces(f, size, lanes):
-                    f.store(
-                        result + query * size + i, (partial + i).load(lanes, count) * inverse, count
-                    )
+                self._finish(f, partial, f.let("own", result + query * self.result.dim(2)))
             strip = Strip(f, lanes, first + row, head * width, width, {self.result: result})
             compute(strip, self.region.tensors)
+
+    def _finish(self, f: Task, partial: Expr, result: Expr) -> None:
+        size, lanes = self.size, self.table.lanes
+        has_seen = partial[size + 1] > 0.0
+        if isinstance(self.result.op, PartialAttention):
+            copy(f, result, partial, self.heads.partial, lanes)
+            f.set(result[size], where(has_seen, partial[size], 0.0))
+            return
+        inverse = f.let("inverse", where(has_seen, 1.0 / partial[size + 1], 0.0))
+        for i, count in pieces(f, size, lanes):
+            f.store(result + i, (partial + i).load(lanes, count) * inverse, count)
 
     def _gather(self, f: Task, head: Expr, first: Expr, rows: Expr) -> "_Queries":
         """Copy a KV head's queries side by side, scaled so that the softmax can use 2^x."""

@@ -20,7 +20,7 @@ with needing_extra("onnx", "onnx", "exporting to ONNX"):
     from lmcast.tools.export.onnx.pieces import write_pieces
 
 # They place ops, or shape a bundle's memory.
-_IGNORED = {"offload", "ngl", "on_cpu", "target", "memory", "kv_tokens", "batch"}
+_IGNORED = {"offload", "ngl", "on_cpu", "target", "os", "shards", "memory", "kv_tokens", "batch"}
 
 
 def export_onnx(source: str, output: Path, given: Mapping[str, object], show: bool) -> None:

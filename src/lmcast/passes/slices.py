@@ -1,0 +1,55 @@
+"""Parts of constants, with exactly the values that the whole would have in its format."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lmcast.formats import Array, Coded, Format, Grouped, Stored
+from lmcast.formats.activations import BLOCK
+from lmcast.ir.leaves import Constant
+from lmcast.ir.tensor import Tensor, Type
+
+
+def unit_of(format: Format) -> int:
+    """The columns that are rounded together. A part must start at a multiple."""
+    return math.lcm(BLOCK, *(f.every for f in format.fields)) if isinstance(format, Grouped) else 1
+
+
+def rows_of(tensor: Tensor, rows: Array, label: str) -> Tensor:
+    """Of a matrix, or some values of a vector."""
+    op = _constant(tensor)
+    return _changed(op, f"{op.name}[{label}]", op.stored.picked(rows))
+
+
+def columns_of(tensor: Tensor, columns: range) -> Tensor:
+    op, format = _constant(tensor), tensor.format
+    stored, start, stop = op.stored, columns.start, columns.stop
+    name, shape = f"{op.name}[:,{start}:{stop}]", (tensor.dim(0), len(columns))
+    if not isinstance(format, Grouped):
+        return _changed(op, name, stored.changed(lambda values: values[:, start:stop], *shape))
+    # The last group is rounded whole, and only then cut.
+    end = min(tensor.width, stop + -stop % unit_of(format))
+    groups = stored.changed(lambda values: values[:, start:end], shape[0], end - start)
+
+    def fetch(rows: slice) -> Coded:
+        source, first = (stored, start) if stored.format == format else (groups, 0)
+        coded = source.encoded(rows, format, op.name)
+        assert isinstance(coded, Coded)
+        last = first + len(columns)
+        fields = {
+            f.name: coded.fields[f.name][:, first // f.every : -(-last // f.every)]
+            for f in format.fields
+        }
+        return Coded(format, np.ascontiguousarray(coded.codes[:, first:last]), fields)
+
+    return _changed(op, name, Stored(shape, fetch, format))
+
+
+def _constant(tensor: Tensor) -> Constant:
+    assert isinstance(tensor.op, Constant)
+    return tensor.op
+
+
+def _changed(op: Constant, name: str, stored: Stored) -> Tensor:
+    return replace(op, name=name, type=Type(stored.shape, op.type.format), stored=stored)()

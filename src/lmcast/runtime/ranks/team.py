@@ -1,0 +1,178 @@
+"""Starting the ranks, waiting for them, and noticing when one is gone."""
+
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lmcast.devices.cpu import host
+from lmcast.errors import DeviceError, needing_extra
+
+with needing_extra("mpi", "mpi4py mpich", "a bundle with shards"):
+    import mpi4py
+
+    mpi4py.rc.finalize = False  # it would wait for a rank that is gone
+    try:
+        from mpi4py import MPI
+    except RuntimeError as cause:  # it has found no MPI library
+        raise ImportError(name="mpich") from cause
+
+# A rank offers its core to others while it waits, and after this many seconds it sleeps.
+_AWAKE = 0.02
+
+_yield = getattr(os, "sched_yield", lambda: time.sleep(0))
+_teams: set["Team"] = set()
+
+
+class Team:
+    """A launcher ends the job if a rank dies. Ranks that were spawned watch each other."""
+
+    def __init__(self, comm: MPI.Intracomm, parent: MPI.Intercomm | None = None) -> None:
+        self.comm, self.rank, self.size, self._parent = comm, comm.rank, comm.size, parent
+        self.failure: str | None = None
+        self.farewell: Callable[[], object] = lambda: None
+        self._everyone = comm.allgather((socket.gethostname(), os.getpid(), host.allowed_cpus()))
+        self._neighbours = [each for each in self._everyone if each[0] == socket.gethostname()]
+        self.ordinal = self._neighbours.index(self._everyone[self.rank])
+        _teams.add(self)
+
+    @classmethod
+    def launched(cls) -> "Team":
+        return cls(MPI.COMM_WORLD.Dup())
+
+    @classmethod
+    def spawn(cls, ranks: int, arguments: Sequence[str]) -> "Team":
+        """This process is the first, and the others run `follower`."""
+        command = ["-m", "lmcast.runtime.ranks.follower", *arguments]
+        with _finding_mpiexec(), _shielding_children():
+            try:
+                children = MPI.COMM_SELF.Spawn(sys.executable, command, ranks - 1)
+            except MPI.Exception as cause:
+                raise DeviceError(
+                    f"MPI cannot start the ranks; run this under `mpiexec -n {ranks}`"
+                ) from cause
+        return cls(children.Merge(False), children)
+
+    @classmethod
+    def spawned(cls) -> "Team":
+        parent = MPI.Comm.Get_parent()
+        return cls(parent.Merge(True), parent)
+
+    def default_threads(self) -> int:
+        own = self._everyone[self.rank][2]
+        return max(1, host.default_threads() // sum(bool(own & e[2]) for e in self._neighbours))
+
+    def agree(self, error: str | None, identity: object = None) -> None:
+        """All go on, or else all stop and the first says why."""
+        self.wait(self.comm.Ibarrier())
+        said = self.comm.allgather((error, identity))
+        reasons = [f"on rank {rank}, " * bool(rank) + e for rank, (e, _) in enumerate(said) if e]
+        reasons += [
+            f"rank {rank} has another bundle than rank 0; give all the same one"
+            for rank, (_, other) in enumerate(said)
+            if other != said[0][1]
+        ]
+        if reasons:
+            self.close()
+            raise SystemExit(1) if self.rank else DeviceError(reasons[0])
+
+    def wait(self, request: MPI.Request) -> None:
+        start = None
+        while not request.Test():
+            start = start or time.perf_counter()
+            if (waited := time.perf_counter() - start) < _AWAKE:
+                _yield()
+            elif lost := self.lost():
+                raise DeviceError(lost)
+            else:
+                time.sleep(min(waited / 100, 0.003))
+
+    def lost(self) -> str | None:
+        """Why the team cannot go on, if it cannot."""
+        for rank, (_, process, _) in enumerate(self._everyone if self._parent else ()):
+            if not self.failure and not _is_alive(process):
+                self.failure = f"rank {rank} (process {process}) has ended, so the others stop"
+        return self.failure
+
+    def close(self) -> None:
+        if self not in _teams:
+            return
+        if self.lost():
+            self._abandon()
+        else:
+            self.farewell()
+            self.comm.Free()
+            if self._parent:
+                self._parent.Disconnect()
+        _teams.discard(self)
+        self._parent = None
+
+    def _abandon(self) -> None:
+        atexit.unregister(_finish)
+        if not self._parent:
+            print(f"error: {self.failure}", file=sys.stderr, flush=True)
+            self.comm.Abort(1)
+        for _, process, _ in self._everyone[1:] if self.rank == 0 else ():
+            with contextlib.suppress(OSError):
+                os.kill(process, signal.SIGKILL)
+
+
+@atexit.register
+def _finish() -> None:
+    teams = list(_teams)
+    for team in teams:
+        team.close()
+    if not any(team.failure for team in teams):
+        MPI.Finalize()
+
+
+def _is_alive(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _finding_mpiexec() -> Iterator[None]:
+    """The wheel's lies beside Python, in an environment that need not be activated."""
+    before = os.environ.get("PATH", "")
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), before])
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = before
+
+
+@contextlib.contextmanager
+def _shielding_children() -> Iterator[None]:
+    """They inherit this mask, and so Ctrl-C in the terminal reaches only the first rank."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C takes effect at the end, because a step that one rank leaves would hang the others."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    came: list[Any] = []
+    handler = signal.signal(signal.SIGINT, lambda *signalled: came.append(signalled))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if came:
+        signal.raise_signal(signal.SIGINT)

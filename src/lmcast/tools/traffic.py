@@ -1,0 +1,44 @@
+"""What passes between a bundle's ranks in a step, and an estimate of how long that takes."""
+
+import math
+from dataclasses import dataclass
+
+from lmcast.bundle.manifest import HOST, Manifest
+from lmcast.ir.ranks import AllSum
+
+
+@dataclass(frozen=True)
+class Traffic:
+    collectives: int = 0
+    rounds: int = 0  # of messages that wait for each other
+    bytes: int = 0  # that reach the first rank, which gets most
+
+
+@dataclass(frozen=True)
+class Link:
+    """The defaults are those of 10 Gbit Ethernet."""
+
+    bandwidth: float = 1.25e9  # bytes a second
+    latency: float = 30e-6  # seconds
+
+    def seconds(self, traffic: Traffic) -> float:
+        return traffic.rounds * self.latency + traffic.bytes / self.bandwidth
+
+
+def traffic_of(manifest: Manifest, rows: int) -> Traffic:
+    """For a step of so many rows, of which one wants logits. A collective is taken as a tree."""
+    ranks, program = manifest.settings.shards, manifest.programs[0]
+    passes, received = list[int](), 0
+    for launch in (each for each in manifest.launches[program.launches] if each.device == HOST):
+        (op,), count = launch.ops, 1 if launch.rows == "wanted" else rows
+        if op.op == "all_sum":
+            size = 4 * count * math.prod(program.tensors[op.output].shape[1:])
+            passes.append(1 + AllSum.is_scattered(ranks, size))
+            received += (ranks - 1) * (2 * size // ranks if passes[-1] == 2 else size)
+        elif op.op == "merge":
+            passes.append(1)
+            received += (ranks - 1) * 8 * count * program.tensors[op.output].shape[1]
+        elif op.op == "join":
+            passes.append(1)
+            received += 4 * sum(op.attributes["widths"][1:])
+    return Traffic(len(passes), sum(passes) * math.ceil(math.log2(ranks)), received)
