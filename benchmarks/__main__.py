@@ -200,6 +200,16 @@ def startup(threads: Threads = 2, target: TargetOption = Target.NATIVE) -> None:
 
 
 @app.command()
+def shards(
+    threads: Threads = 2, target: TargetOption = Target.NATIVE, repetitions: Repetitions = 5
+) -> None:
+    """Time as many ranks as threads, beside one rank."""
+    from benchmarks.shards import compare_shards
+
+    compare_shards(Settings((LMCAST,), threads, target.value, repetitions))
+
+
+@app.command()
 def serving(
     threads: Threads = 2, target: TargetOption = Target.NATIVE, repetitions: Repetitions = 5
 ) -> None:

@@ -11,12 +11,13 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lmcast.cli.shared import note, with_optional_values
+from lmcast.cli.shared import note, told_to_ranks, with_optional_values
 from lmcast.errors import LmcastError
 from lmcast.version import __version__
 
 # Each is a module here, with a function of its name or, if it has commands of its own, an `app`.
 COMMANDS = ("compile", "run", "serve", "plan", "verify", "bench", "export", "devices", "npu")
+_ON_RANKS = ("run", "serve", "bench")
 
 
 def application(commands: Iterable[str]) -> typer.Typer:
@@ -74,5 +75,7 @@ def main() -> None:
 
 
 def _fail(message: str) -> NoReturn:
+    if sys.argv[1] in _ON_RANKS:
+        message = told_to_ranks(message)
     note(f"error: {message}")
     sys.exit(1)

@@ -28,9 +28,10 @@ def compile(
         return
     manifest = open_bundle(folder).manifest
     targets = manifest.targets + ([manifest.device.spelling] if manifest.device else [])
+    each = f" on the first of {manifest.settings.shards} ranks" * bool(manifest.shard)
     note(
         f"Wrote {output} in {time.perf_counter() - start:.1f} s: {manifest.weights_label}, "
-        f"{manifest.sizes['weights'] / 1e6:.1f} MB of weights, for {', '.join(targets)}"
+        f"{manifest.sizes['weights'] / 1e6:.1f} MB of weights{each}, for {', '.join(targets)}"
     )
     if RECIPE_FILE in manifest.files:
         note(f"The formats are in {output / RECIPE_FILE}, which --recipe takes")

@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from lmcast.errors import UsageError
+from lmcast.errors import LmcastError, UsageError
 
 if TYPE_CHECKING:
     from lmcast.runtime.runner import Runner
@@ -230,6 +231,18 @@ def mind_ranks(runner: "Runner") -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def told_to_ranks(message: str) -> str:
+    """An error that comes before the ranks have met, which the others would wait for in vain."""
+    from lmcast.devices.cpu.host import launched_ranks
+
+    if launched_ranks() > 1 and "mpi4py.MPI" not in sys.modules:
+        with contextlib.suppress(LmcastError):
+            from lmcast.runtime.ranks.team import Team
+
+            Team.launched().agree(message)
+    return message
 
 
 def note(text: str) -> None:

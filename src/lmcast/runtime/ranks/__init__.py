@@ -48,6 +48,6 @@ def _require_one_for_each(bundle: Bundle, team: Team) -> None:
         raise UsageError(f"{bundle.folder} is one rank's part; name the bundle that holds it")
     if team.size != count:
         raise UsageError(
-            f"{bundle.folder} has {count} shards, and {team.size} ranks were started; "
+            f"{bundle.folder} has {count} shards, and the number of ranks is {team.size}; "
             f"start {count}, or compile it with --shards {team.size}"
         )

@@ -61,28 +61,49 @@ class _Collectives:
         return lambda: np.copyto(target, op.evaluate(operands))
 
     def _sum(self, x: Array, result: Array) -> Callable[[], None]:
-        wait, gather, terms = self._team.wait, self._team.comm.Iallgather, self._for_each(x.size)
-        add = _adder(terms, result)
-
-        def run() -> None:
-            wait(gather(x, terms))
-            add()
-
-        return run
+        return self._summing(x, [range(x.size)] * self._team.size, result)
 
     def _scattered_sum(self, x: Array, result: Array) -> Callable[[], None]:
         """Each rank sums one piece, and sends that to all."""
-        team, pieces = self._team, np.array_split(result, self._team.size)
-        counts, own = list(map(len, pieces)), pieces[team.rank]
-        terms = self._for_each(len(own))
-        add = _adder(terms, total := terms[0])
+        size = self._team.size
+        pieces = [range(x.size * rank // size, x.size * (rank + 1) // size) for rank in range(size)]
+        own = pieces[self._team.rank]
+        total = result[own.start : own.stop]
+        first = self._summing(x, pieces, total)
+        then = self._exchange(total, [range(len(own))] * size, result, pieces)
 
         def run() -> None:
-            team.wait(team.comm.Ialltoallv([x, counts], [terms, [len(own)] * team.size]))
-            add()
-            team.wait(team.comm.Iallgatherv(total, [result, counts]))
+            first()
+            then()
 
         return run
+
+    def _summing(self, x: Array, pieces: list[range], result: Array) -> Callable[[], None]:
+        """Each rank gets its piece from all the others, and adds them up in the ranks' order."""
+        own, room = pieces[self._team.rank], self._for_each(result.size)
+        places = [range(rank * len(own), (rank + 1) * len(own)) for rank in range(len(room))]
+        exchange, terms = self._exchange(x, pieces, room, places), list(room)
+        terms[self._team.rank] = x[own.start : own.stop]
+        first, second, *others = terms
+
+        def run() -> None:
+            exchange()
+            np.add(first, second, result)
+            for term in others:
+                np.add(result, term, result)
+
+        return run
+
+    def _exchange(
+        self, source: Array, sent: list[range], target: Array, received: list[range]
+    ) -> Callable[[], None]:
+        """With every other rank. MPICH's all-gather takes several times as long."""
+        wait, start, rank = self._team.wait, self._team.comm.Ialltoallv, self._team.rank
+        send, receive = (
+            [array, ([len(p) * (i != rank) for i, p in enumerate(parts)], [p.start for p in parts])]
+            for array, parts in ((source, sent), (target, received))
+        )
+        return lambda: wait(start(send, receive))
 
     def _join(self, op: ranks.Join, x: Array, result: Array) -> None:
         for row, values in enumerate(x):
@@ -100,14 +121,3 @@ class _Collectives:
         if (needed := self._team.size * size) > self._room.size:
             self._room = np.empty(2 * needed, np.float32)
         return self._room[:needed].reshape(self._team.size, size)
-
-
-def _adder(terms: Array, result: Array) -> Callable[[], None]:
-    first, second, *others = terms
-
-    def add() -> None:
-        np.add(first, second, result)
-        for term in others:
-            np.add(result, term, result)
-
-    return add

@@ -83,7 +83,7 @@ class Steps:
     def _announce(self, *head: int) -> list[int]:
         if head:
             self._head[:] = head
-        self._team.wait(self._team.comm.Ibcast(self._head))
+        self._team.wait(self._team.comm.Ibcast(self._head), awake=0.02)  # idle ranks sleep
         return list(self._head.tolist())
 
     def _parts(self, program: int, rows: int, _: int, tables: int, embeddings: int) -> list[Array]:

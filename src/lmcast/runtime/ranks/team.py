@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,10 @@ from typing import Any
 
 from lmcast.devices.cpu import host
 from lmcast.errors import DeviceError, needing_extra
+from lmcast.runtime.ranks.launcher import detached_mpiexec, prefer_shared_memory
+
+if not host.launched_ranks():
+    prefer_shared_memory()
 
 with needing_extra("mpi", "mpi4py mpich", "a bundle with shards"):
     import mpi4py
@@ -23,9 +26,6 @@ with needing_extra("mpi", "mpi4py mpich", "a bundle with shards"):
         from mpi4py import MPI
     except RuntimeError as cause:  # it has found no MPI library
         raise ImportError(name="mpich") from cause
-
-# A rank offers its core to others while it waits, and after this many seconds it sleeps.
-_AWAKE = 0.02
 
 _yield = getattr(os, "sched_yield", lambda: time.sleep(0))
 _teams: set["Team"] = set()
@@ -51,7 +51,7 @@ class Team:
     def spawn(cls, ranks: int, arguments: Sequence[str]) -> "Team":
         """This process is the first, and the others run `follower`."""
         command = ["-m", "lmcast.runtime.ranks.follower", *arguments]
-        with _finding_mpiexec(), _shielding_children():
+        with detached_mpiexec():
             try:
                 children = MPI.COMM_SELF.Spawn(sys.executable, command, ranks - 1)
             except MPI.Exception as cause:
@@ -71,7 +71,7 @@ class Team:
 
     def agree(self, error: str | None, identity: object = None) -> None:
         """All go on, or else all stop and the first says why."""
-        self.wait(self.comm.Ibarrier())
+        self.wait(self.comm.Ibarrier(), awake=0)
         said = self.comm.allgather((error, identity))
         reasons = [f"on rank {rank}, " * bool(rank) + e for rank, (e, _) in enumerate(said) if e]
         reasons += [
@@ -83,11 +83,12 @@ class Team:
             self.close()
             raise SystemExit(1) if self.rank else DeviceError(reasons[0])
 
-    def wait(self, request: MPI.Request) -> None:
+    def wait(self, request: MPI.Request, awake: float = 1) -> None:
+        """It offers its core to others meanwhile, and after so many seconds it sleeps."""
         start = None
         while not request.Test():
             start = start or time.perf_counter()
-            if (waited := time.perf_counter() - start) < _AWAKE:
+            if (waited := time.perf_counter() - start) < awake:
                 _yield()
             elif lost := self.lost():
                 raise DeviceError(lost)
@@ -139,27 +140,6 @@ def _is_alive(process: int) -> bool:
     except ProcessLookupError:
         return False
     return True
-
-
-@contextlib.contextmanager
-def _finding_mpiexec() -> Iterator[None]:
-    """The wheel's lies beside Python, in an environment that need not be activated."""
-    before = os.environ.get("PATH", "")
-    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), before])
-    try:
-        yield
-    finally:
-        os.environ["PATH"] = before
-
-
-@contextlib.contextmanager
-def _shielding_children() -> Iterator[None]:
-    """They inherit this mask, and so Ctrl-C in the terminal reaches only the first rank."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ class Totals:
         for launch, seconds in zip(
             self._manifest.launches[program.launches], run.seconds[program.launches], strict=True
         ):
-            if not launch.segment and extent(launch.rows, None)[0]:
+            if launch.device == CPU and extent(launch.rows, None)[0]:
                 add((CPU, launch.label, launch.kernel), launch.work, [float(seconds)])
 
         timed: dict[tuple[int, tuple[int, ...]], list[float]] = defaultdict(list)

@@ -1,0 +1,112 @@
+"""Sharded bundles, on real MPI processes."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lmcast
+from tests.adapters import merged_logits, write_adapter
+from tests.checkpoints import random_ids, reference_logits, relative_error
+from tests.vision import VISION, asking, picture, processed
+
+IDS = random_ids(150)
+GREEDY = {"max_tokens": 20, "ignore_eos": True}
+RUN = sys.executable, "-m", "lmcast", "run"
+
+
+def mpiexec(*parts):
+    program = Path(sysconfig.get_path("scripts"), "mpiexec")
+    return subprocess.run(
+        [program, *map(str, parts)], capture_output=True, encoding="utf-8", timeout=120
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "shards"),
+    [("qwen2", 2), ("gemma4-small", 2), ("gemma4-both-ways", 3), ("lfm2-vl", 2), ("mllama", 3)],
+)
+def test_shards_match_transformers_and_give_the_tokens_of_one(family, built, case, shards):
+    prompt, ids, inputs = IDS, IDS, {}
+    if case in VISION:
+        content = "Before ", picture(40, 101), " between ", picture(30, 21), " and after."
+        prompt, (ids, inputs) = asking(*content), processed(case, *content)
+    whole, prompts = lmcast.load(built(case, "f32", chunk=50)), [prompt, IDS[:70], IDS[:3], prompt]
+    with lmcast.load(built(case, "f32", chunk=50, shards=shards)) as model:
+        expected = reference_logits(family(case), ids, **inputs)
+        assert relative_error(model.logits(prompt), expected) < 1e-4
+        assert relative_error(model.hidden_states(prompt), whole.hidden_states(prompt)) < 1e-4
+        assert model.generate_batch(prompts, **GREEDY) == whole.generate_batch(prompts, **GREEDY)
+
+
+def test_shards_take_an_adapter_and_a_device(tiny, tmp_path):
+    adapter = write_adapter(tiny, tmp_path / "a", target_modules="all-linear")
+    options = {"quant": "f32", "lora": {"a": adapter}, "device": "onnx", "shards": 2}
+    with lmcast.load(lmcast.compile(tiny, tmp_path / "out", **options)) as model:
+        found = model.logits(IDS, adapter="a")
+    assert relative_error(found, merged_logits(tiny, adapter, IDS)) < 1e-4
+
+
+def test_the_users_mpiexec_gives_the_same_answer(cli, built):
+    arguments = built("qwen2", "f32", chunk=50, shards=2), "-p", "abc", "-n", 9, "--temp", 0
+    launched = mpiexec("-n", 2, *RUN, *arguments)
+    assert (launched.returncode, launched.stdout) == (0, cli("run", *arguments).stdout)
+
+
+def test_the_wrong_ranks_or_bundles_are_refused_at_the_start(built, tmp_path):
+    own, other = (built(case, "f32", chunk=50, shards=2) for case in ("qwen2", "lfm2-vl"))
+    for bundles, cause in (
+        ([own] * 3, "the number of ranks is 3"),
+        ([own, other], "rank 1 has another bundle"),
+        ([own, built("qwen2", "f32", chunk=50)], "has no shards"),
+    ):
+        parts = [part for each in bundles for part in (":", "-n", 1, *RUN, each, "-p", "a")]
+        result = mpiexec(*parts[1:])
+        assert (result.returncode, result.stdout, cause in result.stderr) == (1, "", True)
+    mixed = shutil.copytree(own, tmp_path / "mixed")
+    shutil.copytree(other / "rank-1", mixed / "rank-1", dirs_exist_ok=True)
+    with pytest.raises(lmcast.LmcastError, match="rank-1 is from another bundle"):
+        lmcast.load(mixed)
+
+
+def running(word):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            found += [int(path.parent.name)] * (word.encode() in path.read_bytes())
+    return found
+
+
+@pytest.mark.parametrize("victim", ["first", "other"])
+def test_a_killed_rank_ends_the_job_and_leaves_nothing(built, tmp_path, victim):
+    bundle = shutil.copytree(built("qwen2", "f32", chunk=50, shards=2), tmp_path / "bundle")
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen([*RUN, bundle], **pipes) as chat:
+        assert chat.stderr.readline().startswith("load")
+        (other,) = set(running(str(bundle))) - {chat.pid}
+        os.kill(chat.pid if victim == "first" else other, signal.SIGKILL)
+        assert chat.wait(60) != 0
+        assert victim == "first" or "error: rank 1" in chat.stderr.read()
+    for _ in range(600):
+        if not running(str(bundle)):
+            return
+        time.sleep(0.1)
+    pytest.fail("a rank is still running")
+
+
+def test_compiling_again_replaces_the_ranks_folders_but_not_a_users_file(family, built, tmp_path):
+    bundle = shutil.copytree(built("qwen2", "f32", chunk=50, shards=2), tmp_path / "bundle")
+    (notes := bundle / "rank-1" / "notes.txt").write_text("mine")
+    with pytest.raises(lmcast.UsageError, match=r"notes\.txt"):
+        lmcast.compile(family("qwen2"), bundle, quant="f32", chunk=50)
+    notes.unlink()
+    lmcast.compile(family("qwen2"), bundle, quant="f32", chunk=50)
+    assert np.isfinite(lmcast.load(bundle).logits(IDS)).all() and not notes.parent.exists()
