@@ -35,7 +35,8 @@ def private_cache(tmp_path_factory):
         patch.setenv("ZIG_GLOBAL_CACHE_DIR", os.getenv("ZIG_GLOBAL_CACHE_DIR", str(folder / "zig")))
         patch.setenv("POCL_CACHE_DIR", str(folder / "pocl"))
         patch.setenv("PYOPENCL_NO_CACHE", "1")
-        patch.delenv("CC", raising=False)
+        if "LMCAST_TESTS_KEEP_CC" not in os.environ:
+            patch.delenv("CC", raising=False)
         yield folder
 
 

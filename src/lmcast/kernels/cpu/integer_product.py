@@ -166,7 +166,7 @@ class _Tiles:
                 lambda *at: places.limb(*at).load(lanes), lambda *at: places.scale(*at).load(lanes)
             )
 
-        self._multiply(f, rows, x, out, count, weights)
+        self._multiply(f, rows, x, out, count, weights, unpacks=False)
         return f
 
     def _function(self, kind: str, rows: int) -> tuple[Function, Expr, Expr]:
@@ -218,6 +218,7 @@ class _Tiles:
         out: Expr,
         blocks: Expr | int,
         read: Callable[[Expr], _Weights],
+        unpacks: bool = True,
     ) -> None:
         lanes, vectors = self.table.lanes, len(self.columns)
         shared = self.terms - self.dot.is_seeded
@@ -228,7 +229,9 @@ class _Tiles:
             for vector, column in enumerate(self.columns)
         }
         # Beside the integer sums, the weights and three spare, the float sums may not fit.
-        fit = 2 * len(places) + vectors * shared + 3 <= self.table.registers
+        # A seeded dot product holds its rows' activations too, and so has none left to unpack in.
+        spare = 3 + rows * (self.dot.is_seeded and unpacks)
+        fit = 2 * len(places) + vectors * shared + spare <= self.table.registers
         held = {at: f.let("acc", place.load(lanes)) for at, place in places.items() if fit}
         with f.loop("block", 0, blocks) as block:
             weights, record = (

@@ -17,6 +17,18 @@ Open = Callable[[Bundle, int, int], Session]
 
 def open_ranks(team: Team, folder: Path, threads: int | None, open: Open) -> Session:
     """On the first rank, a session that runs on all. The others serve it, and then exit."""
+    with team.all_or_none():
+        session = _agreed(team, folder, threads, open)
+        session.interpose(host_calls(session, team))
+        steps = Steps(session, team)
+    if team.rank:
+        steps.follow()
+        sys.exit(0)
+    steps.lead()
+    return session
+
+
+def _agreed(team: Team, folder: Path, threads: int | None, open: Open) -> Session:
     own, found, error = None, None, None
     try:
         found = open_bundle(folder)
@@ -33,12 +45,6 @@ def open_ranks(team: Team, folder: Path, threads: int | None, open: Open) -> Ses
         error = str(cause)
     team.agree(error)
     assert own
-    own.interpose(host_calls(own, team))
-    steps = Steps(own, team)
-    if team.rank:
-        steps.follow()
-        sys.exit(0)
-    steps.lead()
     return own
 
 

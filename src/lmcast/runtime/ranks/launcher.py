@@ -7,6 +7,8 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,3 +44,24 @@ def detached_mpiexec() -> Iterator[None]:
             yield
         finally:
             os.environ["PATH"] = before
+
+
+def is_alive(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return False
+    with contextlib.suppress(OSError):  # its parent may be slow to collect it
+        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
+    return True
+
+
+def end_with(process: int) -> None:
+    """End this process when another does, whatever call it is then waiting in."""
+
+    def watch() -> None:
+        while is_alive(process):
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

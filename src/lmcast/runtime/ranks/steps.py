@@ -62,15 +62,10 @@ class Steps:
             raise DeviceError(self._team.failure)
         if program not in self._programs:
             return self._run(program, rows, wanted, first, end)
-        with uninterrupted():
-            try:
-                if first == 0:
-                    self._send(self._programs.index(program), rows, wanted)
-                return self._run(program, rows, wanted, first, end)
-            except Exception as cause:
-                self._team.failure = self._team.lost() or f"a step failed: {cause}"
-                self._team.close()
-                raise DeviceError(self._team.failure) from cause
+        with uninterrupted(), self._team.all_or_none():
+            if first == 0:
+                self._send(self._programs.index(program), rows, wanted)
+            return self._run(program, rows, wanted, first, end)
 
     def _send(self, program: int, rows: int, wanted: int) -> None:
         tables, before = [table.tobytes() for table in self._tables], self._sent

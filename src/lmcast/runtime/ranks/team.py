@@ -13,7 +13,7 @@ from typing import Any
 
 from lmcast.devices.cpu import host
 from lmcast.errors import DeviceError, needing_extra
-from lmcast.runtime.ranks.launcher import detached_mpiexec, prefer_shared_memory
+from lmcast.runtime.ranks.launcher import detached_mpiexec, is_alive, prefer_shared_memory
 
 if not host.launched_ranks():
     prefer_shared_memory()
@@ -50,7 +50,7 @@ class Team:
     @classmethod
     def spawn(cls, ranks: int, arguments: Sequence[str]) -> "Team":
         """This process is the first, and the others run `follower`."""
-        command = ["-m", "lmcast.runtime.ranks.follower", *arguments]
+        command = ["-m", "lmcast.runtime.ranks.follower", str(os.getpid()), *arguments]
         with detached_mpiexec():
             try:
                 children = MPI.COMM_SELF.Spawn(sys.executable, command, ranks - 1)
@@ -83,6 +83,16 @@ class Team:
             self.close()
             raise SystemExit(1) if self.rank else DeviceError(reasons[0])
 
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Around work that the others wait for. If this rank leaves it, the team is ended."""
+        try:
+            yield
+        except BaseException as cause:
+            self.failure = self.lost() or f"rank {self.rank} has failed: {cause!r}"
+            self.close()
+            raise
+
     def wait(self, request: MPI.Request, awake: float = 1) -> None:
         """It offers its core to others meanwhile, and after so many seconds it sleeps."""
         start = None
@@ -98,7 +108,7 @@ class Team:
     def lost(self) -> str | None:
         """Why the team cannot go on, if it cannot."""
         for rank, (_, process, _) in enumerate(self._everyone if self._parent else ()):
-            if not self.failure and not _is_alive(process):
+            if not self.failure and not is_alive(process):
                 self.failure = f"rank {rank} (process {process}) has ended, so the others stop"
         return self.failure
 
@@ -132,14 +142,6 @@ def _finish() -> None:
         team.close()
     if not any(team.failure for team in teams):
         MPI.Finalize()
-
-
-def _is_alive(process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except ProcessLookupError:
-        return False
-    return True
 
 
 @contextlib.contextmanager
