@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from benchmarks.checkpoints import SMOL_135M, SMOL_360M
 from benchmarks.contenders import CONTENDERS, LMCAST, Settings
@@ -207,6 +207,30 @@ def shards(
     from benchmarks.shards import compare_shards
 
     compare_shards(Settings((LMCAST,), threads, target.value, repetitions))
+
+
+@app.command()
+def families(
+    configs: Annotated[list[Path], Argument(exists=True, dir_okay=False)],
+    formats: Annotated[list[str] | None, Option("--format", help="Default: int4.")] = None,
+    size: Annotated[int, Option(help="The weights' bytes, to which layers are cut.")] = 10**9,
+    ops: Annotated[bool, Option("--ops", help="List the slowest ops too.")] = False,
+    threads: Threads = 2,
+    repetitions: Repetitions = 3,
+) -> None:
+    """Time each config's shape with random weights, beside this CPU's limits."""
+    from benchmarks.families import compare_families
+
+    settings = Settings((LMCAST,), threads, Target.NATIVE.value, repetitions)
+    compare_families(configs, formats or ["int4"], size, settings, ops)
+
+
+@app.command()
+def scaling(threads: Threads = 2) -> None:
+    """Time ten times the usual prompt, requests and layers."""
+    from benchmarks.scaling import compare_scales
+
+    compare_scales(Settings((LMCAST,), threads, Target.NATIVE.value, 3))
 
 
 @app.command()

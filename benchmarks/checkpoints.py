@@ -52,7 +52,7 @@ _RANDOM_CONFIG: dict[str, Any] = {
 def checkpoint(model: Model) -> Path:
     """The model's folder, downloaded or generated on first use."""
     if model.repository is None:
-        return cached(f"models/{model.name}/checkpoint", _write_random)
+        return cached(f"models/{model.name}/checkpoint", write_random)
     patterns = ["*config.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
     return Path(huggingface_hub.snapshot_download(model.repository, allow_patterns=patterns))
 
@@ -77,8 +77,8 @@ def layer_matrices(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
     }
 
 
-def _write_random(folder: Path) -> None:
-    config = _RANDOM_CONFIG
+def write_random(folder: Path, **changes: int) -> None:
+    config = _RANDOM_CONFIG | changes
     width, vocabulary = config["hidden_size"], config["vocab_size"]
     matrices = dict.fromkeys(["model.embed_tokens", "lm_head"], (vocabulary, width))
     norms = ["model.norm"]

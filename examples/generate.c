@@ -3,8 +3,9 @@
  *     cc -I BUNDLE generate.c -o generate -ldl
  *     ./generate BUNDLE MOST_NEW_TOKENS TOKEN...
  */
+#include <dirent.h>
 #include <dlfcn.h>
-#include <glob.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -33,13 +34,15 @@ static int32_t number(const char *text) {
 
 /* A bundle has a library for each kind of machine, and only this machine's loads. */
 static void load_library(const char *bundle) {
-    char pattern[4096];
-    glob_t found = {0};
-    snprintf(pattern, sizeof pattern, "%s/*-*-*.*", bundle);
-    glob(pattern, 0, NULL, &found);
-    for (size_t i = 0; i < found.gl_pathc && !library; i++) library = dlopen(found.gl_pathv[i], RTLD_NOW);
-    globfree(&found);
-    if (!library) fail("that folder has no library for this machine");
+    const char *reason = "that folder has no library";
+    DIR *folder = opendir(bundle);
+    for (struct dirent *file; folder && !library && (file = readdir(folder));) {
+        char path[8192];
+        snprintf(path, sizeof path, "%s/%s", bundle, file->d_name);
+        if (!fnmatch("*-*-*.*", file->d_name, 0) && !(library = dlopen(path, RTLD_NOW))) reason = dlerror();
+    }
+    if (!library) fail(reason);
+    closedir(folder);
     if (CALL(lmcast_abi)() != LMCAST_ABI) fail("the bundle has another version of the ABI");
 }
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lmcast.bundle.manifest import CPU, NATIVE, Manifest
+from lmcast.bundle.manifest import CPU, NATIVE, Manifest, spelt_device
 from lmcast.bundle.read import DamagedBundle, looks_like_bundle, open_bundle
 from lmcast.errors import UsageError
 from lmcast.runtime.model import Model
@@ -154,8 +154,7 @@ def _check_options(folder: Path, options: Mapping[str, object]) -> None:
         if "memory" in given:
             _check_budget(folder, sum(manifest.largest_sizes.values()), given.pop("memory"))
         if "device" in given:  # its argument may change, as from one GPU to another
-            named = str(given["device"]).partition(":")[0]
-            given["device"] = CPU if named == "none" else named
+            given["device"] = spelt_device(str(given["device"]).partition(":")[0])
             fixed["device"] = manifest.device.name if manifest.device else CPU
         for name, value in given.items():
             if name in _SOURCE_OPTIONS:

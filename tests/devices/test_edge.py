@@ -103,9 +103,13 @@ def test_c_picks_an_adapter(tiny, tmp_path):
         assert np.array_equal(native.step(), lmcast.load(bundle).logits(IDS, adapter=name)[-1])
 
 
+def test_the_library_keeps_its_own_names_to_itself(compiled):
+    assert not any(hasattr(Native(compiled()).library, name) for name in ("sample", "compiled"))
+
+
 def test_c_refuses_damaged_weights_and_a_device(bundle, compiled):
-    with (bundle / "weights.bin").open("r+b") as file:
-        file.write(b"damage")
+    content = (bundle / "weights.bin").read_bytes()
+    (bundle / "weights.bin").write_bytes(content[4096:] + content[:4096])
     assert (Native(bundle).status, Native(compiled(device="toy")).status) == (-4, -6)
 
 

@@ -110,3 +110,12 @@ def test_compiling_again_replaces_the_ranks_folders_but_not_a_users_file(family,
     notes.unlink()
     lmcast.compile(family("qwen2"), bundle, quant="f32", chunk=50)
     assert np.isfinite(lmcast.load(bundle).logits(IDS)).all() and not notes.parent.exists()
+
+
+def test_a_rank_that_cannot_start_is_an_error(cli, built, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'follower' in str(sys.orig_argv): os._exit(3)"
+    )
+    env = {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    result = cli("run", built("qwen2", "f32", chunk=50, shards=2), "-p", "a", env=env)
+    assert (result.returncode, "a rank ended" in result.stderr) == (1, True)

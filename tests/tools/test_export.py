@@ -133,7 +133,7 @@ def test_calibration_lowers_the_divergence_of_a_file(tmp_path, case, type):
 
 def test_what_llama_cpp_would_run_otherwise_is_refused(family, tmp_path):
     for case, cause in {
-        "mllama": "does not run",
+        "mllama": "no GGUF layout",
         "qwen3": "no place for .*bias",
         "gemma4-small": "shares",
     }.items():

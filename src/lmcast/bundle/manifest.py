@@ -247,6 +247,11 @@ class Shard(Entry, frozen=True, kw_only=True):
     ranks: list[RankEntry]
 
 
+def spelt_device(given: str) -> str:
+    """llama.cpp calls the CPU alone `none`."""
+    return CPU if given == "none" else given
+
+
 def rank_folder(rank: int) -> str:
     return f"rank-{rank}"
 

@@ -11,7 +11,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lmcast.cli.shared import note, told_to_ranks, with_optional_values
+from lmcast.cli.ranks import told_to_ranks
+from lmcast.cli.shared import note, with_optional_values
 from lmcast.errors import LmcastError
 from lmcast.version import __version__
 

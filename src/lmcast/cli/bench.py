@@ -8,6 +8,7 @@ from typer import Option
 
 from lmcast import api
 from lmcast.cli import shared
+from lmcast.cli.ranks import mind_ranks
 from lmcast.runtime.runner import Loading
 from lmcast.tools import bench as tool
 
@@ -34,7 +35,7 @@ def bench(
     name = shared.one_model(model, model_option)
     loading = Loading(shared.unless_automatic(threads), image_max_tokens)
     runner = api.open_runner(name, loading, True, options)
-    shared.mind_ranks(runner)
+    mind_ranks(runner)
     report = tool.bench(runner, prompt, new, depth, repetitions, pictures or ())
     if as_json:
         print(json.dumps(asdict(report)))

@@ -9,6 +9,7 @@ from typer import Option
 
 from lmcast import api
 from lmcast.cli import shared, terminal
+from lmcast.cli.ranks import mind_ranks
 from lmcast.cli.shared import note, unless_automatic
 from lmcast.errors import UsageError
 from lmcast.files import parse_json, read_json, read_text, writing
@@ -109,7 +110,7 @@ def run(
         map_weights=prompt is not None and not (profile or trace),
     )
     runner = api.open_runner(shared.one_model(model, model_option), loading, True, options, draft)
-    shared.mind_ranks(runner)
+    mind_ranks(runner)
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:
         terminal.describe(runner)

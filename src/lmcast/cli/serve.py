@@ -8,6 +8,7 @@ from typer import Option
 
 from lmcast import api
 from lmcast.cli import shared
+from lmcast.cli.ranks import mind_ranks
 from lmcast.errors import UsageError
 from lmcast.runtime.runner import Loading
 from lmcast.units import read_size
@@ -50,7 +51,7 @@ def serve(
     loading = Loading(shared.unless_automatic(threads), image_max_tokens, kept, lookup)
     with listen.bind(host, port) as listener:
         runner = api.open_runner(name, loading, True, options, draft)
-        shared.mind_ranks(runner)
+        mind_ranks(runner)
         source = Path(runner.manifest.source.name)
         own = alias or (source.name if source.is_absolute() else source.as_posix())
         if own in runner.manifest.settings.lora:

@@ -1,22 +1,15 @@
 """The arguments that several commands take."""
 
-import contextlib
 import functools
 import inspect
-import os
 import sys
-import threading
-import time
 from collections.abc import Callable
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from lmcast.errors import LmcastError, UsageError
-
-if TYPE_CHECKING:
-    from lmcast.runtime.runner import Runner
+from lmcast.errors import UsageError
 
 SourceArgument = Annotated[
     str, Argument(metavar="SOURCE", help="A Hugging Face id, a folder or a GGUF file.")
@@ -208,41 +201,6 @@ def one_model(argument: str | None, option: str | None) -> str:
 def unless_automatic(value: int | None) -> int | None:
     """llama.cpp spells "no limit" and "choose for me" as −1."""
     return None if value == -1 else value
-
-
-def mind_ranks(runner: "Runner") -> None:
-    """Refuse ranks that have no shard, and end the command if one dies, even while it is idle."""
-    from lmcast.devices.cpu.host import launched_ranks
-
-    if not (team := runner.engine.session.team):
-        if (count := launched_ranks()) > 1:
-            raise UsageError(
-                f"{runner.folder} has no shards, and {count} ranks were started; "
-                f"start one, or compile it with --shards {count}"
-            )
-        return
-
-    def watch() -> None:
-        while not (reason := team.lost()):
-            time.sleep(0.5)
-        time.sleep(2)  # a step that has failed may say so first
-        note(f"error: {reason}")
-        team.close()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def told_to_ranks(message: str) -> str:
-    """An error that comes before the ranks have met, which the others would wait for in vain."""
-    from lmcast.devices.cpu.host import launched_ranks
-
-    if launched_ranks() > 1 and "mpi4py.MPI" not in sys.modules:
-        with contextlib.suppress(LmcastError):
-            from lmcast.runtime.ranks.team import Team
-
-            Team.launched().agree(message)
-    return message
 
 
 def note(text: str) -> None:

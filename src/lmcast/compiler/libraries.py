@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from lmcast.bundle.manifest import WEIGHTS_FILE, Library
-from lmcast.cache import key_of
 from lmcast.compiler.options import Options
 from lmcast.devices.cpu import host
 from lmcast.devices.cpu.check import InProcess, KernelCheck
 from lmcast.devices.cpu.library import Numbers, kernel_units, runtime_units
 from lmcast.devices.cpu.plan import Code, Plan, retargeted
-from lmcast.devices.cpu.toolchain import SUFFIXES, Unit, find_toolchain
+from lmcast.devices.cpu.toolchain import Unit, find_toolchain
 from lmcast.ir.leaves import Constant
 from lmcast.progress import Workers
 
@@ -40,12 +39,9 @@ class Libraries:
         entries = []
         for (machine, system), plans in self.plans.items():
             units = _kernels(plans) + runtime_units(plans, standalone)
-            content = find_toolchain(machine, system).build(
-                units, replace(self.workers, show=False)
-            )
-            # A process never loads one path twice, so other code must have another name.
-            file = f"{machine}-{system}-{key_of(content.hex())[:12]}{SUFFIXES[system]}"
-            (folder / file).write_bytes(content)
+            toolchain = find_toolchain(machine, system)
+            content = toolchain.build(units, replace(self.workers, show=False))
+            (folder / (file := toolchain.name(units))).write_bytes(content)
             for plan in plans:
                 features = list(plan.table.features)
                 if plan.kernels and system == host.system() and not host.lacking(machine, features):

@@ -20,7 +20,7 @@ from pydantic import (
     field_validator,
 )
 
-from lmcast.bundle.manifest import CPU, KEPT, NATIVE, Settings
+from lmcast.bundle.manifest import CPU, KEPT, NATIVE, Settings, spelt_device
 from lmcast.compiler.recipe import read_recipe
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError, explain
@@ -103,7 +103,7 @@ class Options(BaseModel):
     memory: Bytes | None = None
     target: Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(_listed)] = []
     os: Annotated[list[Literal["linux", "macos", "windows"]], BeforeValidator(_listed)] = []
-    device: str = CPU
+    device: Annotated[str, AfterValidator(spelt_device)] = CPU
     offload: Literal["all", "cost"] = "all"
     ngl: int = Field(default=-1, ge=-1)
     on_cpu: Annotated[list[Annotated[str, AfterValidator(_op_kind)]], BeforeValidator(_listed)] = []
@@ -112,11 +112,6 @@ class Options(BaseModel):
     only: Annotated[list[str], BeforeValidator(_listed)] = []
     stop_after: str | None = None
     jobs: int | None = Field(default=None, ge=1, le=1024)
-
-    @field_validator("device")
-    @classmethod
-    def _none_is_the_cpu(cls, device: str) -> str:
-        return CPU if device == "none" else device
 
     @field_validator("lora", mode="before")
     @classmethod

@@ -118,8 +118,9 @@ def _fills(
 
 
 def _sum(path: Path) -> int:
-    total = 0
+    total, factors = 0, np.arange(1, 1 << 16, 2, dtype=np.uint64)
     with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            total += int(np.frombuffer(piece, np.uint64).sum())
+        while len(words := np.frombuffer(file.read(factors.nbytes), np.uint64)):
+            total += int((words * factors[: len(words)]).sum())
+            factors += np.uint64(2 * len(factors))
     return total % 2**64

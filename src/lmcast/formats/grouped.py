@@ -15,7 +15,7 @@ from lmcast.formats.plain import F16, F32, I8, U8, Array, Plain, join_rows, spli
 # In a factored format, the weights that share a float scale.
 SPAN = 256
 
-_NAME = re.compile(r"(int|nl|iq)([2-8])(?:g(16|32|64|128))?(k?)([mz]?)(-f32)?")
+_NAME = re.compile(r"([a-z]+)([2-8])(?:g(16|32|64|128))?(k?)([mz]?)(-f32)?")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Grouped:
         if not (found := _NAME.fullmatch(name)):
             return None
         kind, bits, size, factored, offset, wide = found.groups()
-        if kind in CODEBOOKS and (bits != "4" or offset):
+        if kind != "int" and (kind not in CODEBOOKS or bits != "4" or offset):
             return None
         how = cast(Literal["", "m", "z"], offset), bool(factored), CODEBOOKS.get(kind)
         return cls(int(bits), int(size or group), *how, F32 if wide else F16)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import PositiveFloat
@@ -9,7 +10,6 @@ from pydantic import PositiveFloat
 from lmcast.ir.ops import Add
 from lmcast.ir.tensor import Tensor
 from lmcast.models.config import (
-    ACTIVATIONS,
     Activation,
     AttentionType,
     Config,
@@ -18,7 +18,7 @@ from lmcast.models.config import (
     Width,
     sliding,
 )
-from lmcast.models.decoder import embeddings, self_attention
+from lmcast.models.decoder import Block, attention_block, mlp_block, stack
 from lmcast.models.network import Network
 from lmcast.models.rope import RopeConfig, gather_rope_fields
 
@@ -82,40 +82,24 @@ class Gemma3Config(GemmaConfig):
     use_bidirectional_attention: Literal[False] = False
 
 
-def sandwich(
-    layer: str,
-    x: Tensor,
-    norm: Callable[[str, Tensor], Tensor],
-    attention: Callable[[str, Tensor], Tensor],
-    mlp: Callable[[str, Tensor], Tensor],
-) -> Tensor:
-    """A layer's two blocks, each between two norms."""
-    h = attention(f"{layer}.self_attn", norm(f"{layer}.input_layernorm", x))
-    x = Add()(x, norm(f"{layer}.post_attention_layernorm", h))
-    h = mlp(f"{layer}.mlp", norm(f"{layer}.pre_feedforward_layernorm", x))
-    return Add()(x, norm(f"{layer}.post_feedforward_layernorm", h))
+def sandwich(norm: Callable[[str, Tensor], Tensor], attention: Block, mlp: Block) -> Block:
+    """A layer of two blocks, each between two norms."""
+
+    def layer(index: int, name: str, x: Tensor) -> Tensor:
+        h = attention(index, name, norm(f"{name}.input_layernorm", x))
+        x = Add()(x, norm(f"{name}.post_attention_layernorm", h))
+        h = mlp(index, name, norm(f"{name}.pre_feedforward_layernorm", x))
+        return Add()(x, norm(f"{name}.post_feedforward_layernorm", h))
+
+    return layer
 
 
 def gemma3(net: Network, config: Gemma3Config) -> Tensor:
     if config.attn_logit_softcapping:
         warnings.warn("attn_logit_softcapping is ignored, as in transformers", stacklevel=1)
 
-    def norm(name: str, x: Tensor) -> Tensor:
-        return net.rms_norm(name, x, config.rms_norm_eps, offset=1)
-
-    def attention(name: str, x: Tensor) -> Tensor:
-        q, k, v = net.qkv(name, x, config.heads(index), config.attention_bias)
-        q, k = norm(f"{name}.q_norm", q), norm(f"{name}.k_norm", k)
-        h = self_attention(net, config, index, q, k, v, config.query_pre_attn_scalar**-0.5)
-        return net.linear(f"{name}.o_proj", h, x.width, config.attention_bias)
-
-    def mlp(name: str, x: Tensor) -> Tensor:
-        return net.gated_mlp(
-            name, x, config.intermediate_size, ACTIVATIONS[config.hidden_activation]
-        )
-
-    table, head = embeddings(net, config)
-    x = net.first_rows(table, config.hidden_size**0.5)
-    for index in range(config.num_hidden_layers):
-        x = net.mark(f"layer.{index}", sandwich(f"model.layers.{index}", x, norm, attention, mlp))
-    return net.logits(norm("model.norm", x), head, config.final_logit_softcapping)
+    bias, norm = config.attention_bias, partial(net.rms_norm, eps=config.rms_norm_eps, offset=1)
+    attention = attention_block(net, config, bias, bias, norm, config.query_pre_attn_scalar**-0.5)
+    layer = sandwich(norm, attention, mlp_block(net, config, config.hidden_activation))
+    scale, cap = config.hidden_size**0.5, config.final_logit_softcapping
+    return stack(net, config, layer, partial(norm, "model.norm"), scale, cap)

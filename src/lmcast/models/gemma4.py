@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, model_validator
 from lmcast.ir.ops import Add, Mul, Scale
 from lmcast.ir.tensor import Columns, Tensor
 from lmcast.models.config import ACTIVATIONS, WIDEST_ROW, AttentionType, Count, Fields, Size
-from lmcast.models.decoder import embeddings
+from lmcast.models.decoder import stack
 from lmcast.models.gemma3 import GemmaConfig, sandwich
 from lmcast.models.network import Cache, Network
 
@@ -96,7 +96,8 @@ def gemma4(net: Network, config: Gemma4Config) -> Tensor:
     def norm(name: str, x: Tensor) -> Tensor:
         return net.rms_norm(name, x, eps)
 
-    def attention(name: str, x: Tensor) -> Tensor:
+    def attention(index: int, layer: str, x: Tensor) -> Tensor:
+        name = f"{layer}.self_attn"
         (count, kv_heads, size), kind = config.heads(index), config.layer_type(index)
         rope, window = config.rope(index), config.window(index)
         q = net.rotate(
@@ -113,24 +114,25 @@ def gemma4(net: Network, config: Gemma4Config) -> Tensor:
             caches[kind] = net.cache(f"layer.{index}", k, v, window, both_ways=bool(window))
         return net.linear(f"{name}.o_proj", net.attend(q, caches[kind], scale=1.0), x.width, bias)
 
-    def mlp(name: str, x: Tensor) -> Tensor:
+    def mlp(index: int, layer: str, x: Tensor) -> Tensor:
         is_wide = config.use_double_wide_mlp and config.borrows(index)
-        return net.gated_mlp(name, x, config.intermediate_size * (2 if is_wide else 1), activation)
-
-    table, head = embeddings(net, config)
-    x = net.first_rows(table, config.hidden_size**0.5)
-    own = _per_layer_embeddings(net, config, x)
-    for index in range(config.num_hidden_layers):
-        layer = f"model.layers.{index}"
-        x = sandwich(layer, x, norm, attention, mlp)
-        if own:
-            gate = activation(net.linear(f"{layer}.per_layer_input_gate", x, own[index].width))
-            h = net.linear(f"{layer}.per_layer_projection", Mul()(gate, own[index]), x.width)
-            x = Add()(x, norm(f"{layer}.post_per_layer_input_norm", h))
-        x = net.mark(
-            f"layer.{index}", Mul()(x, net.weights.spread(f"{layer}.layer_scalar", x.width))
+        return net.gated_mlp(
+            f"{layer}.mlp", x, config.intermediate_size * (2 if is_wide else 1), activation
         )
-    return net.logits(norm("model.norm", x), head, config.final_logit_softcapping)
+
+    blocks, own = sandwich(norm, attention, mlp), list[Tensor]()
+
+    def layer(index: int, name: str, x: Tensor) -> Tensor:
+        own.extend(_per_layer_embeddings(net, config, x) if index == 0 else ())
+        x = blocks(index, name, x)
+        if own:
+            gate = activation(net.linear(f"{name}.per_layer_input_gate", x, own[index].width))
+            h = net.linear(f"{name}.per_layer_projection", Mul()(gate, own[index]), x.width)
+            x = Add()(x, norm(f"{name}.post_per_layer_input_norm", h))
+        return Mul()(x, net.weights.spread(f"{name}.layer_scalar", x.width))
+
+    scale, cap = config.hidden_size**0.5, config.final_logit_softcapping
+    return stack(net, config, layer, lambda x: norm("model.norm", x), scale, cap)
 
 
 def _per_layer_embeddings(net: Network, config: Gemma4Config, x: Tensor) -> list[Tensor]:

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from lmcast.ir.tensor import Tensor
-from lmcast.models.config import ACTIVATIONS, Activation, Config, Size
-from lmcast.models.decoder import decoder, self_attention
+from lmcast.models.config import Activation, Config, Size
+from lmcast.models.decoder import attention_block, decoder, mlp_block
 from lmcast.models.network import Network
 
 
@@ -22,15 +22,7 @@ class LlamaConfig(Config):
 
 
 def llama(net: Network, config: LlamaConfig) -> Tensor:
-    def attention(index: int, layer: str, x: Tensor) -> Tensor:
-        name, bias = f"{layer}.self_attn", config.attention_bias
-        q, k, v = net.qkv(name, x, config.heads(index), bias)
-        return net.linear(
-            f"{name}.o_proj", self_attention(net, config, index, q, k, v), x.width, bias
-        )
-
-    def mlp(index: int, layer: str, x: Tensor) -> Tensor:
-        width, activation = config.intermediate_size, ACTIVATIONS[config.hidden_act]
-        return net.gated_mlp(f"{layer}.mlp", x, width, activation, config.mlp_bias)
-
-    return decoder(net, config, attention, mlp)
+    attention = attention_block(net, config, config.attention_bias, config.attention_bias)
+    return decoder(
+        net, config, attention, mlp_block(net, config, config.hidden_act, config.mlp_bias)
+    )

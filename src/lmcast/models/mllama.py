@@ -5,8 +5,8 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from lmcast.ir.tensor import Tensor
-from lmcast.models.config import ACTIVATIONS, Activation, Config, Count, Size
-from lmcast.models.decoder import decoder, self_attention
+from lmcast.models.config import Activation, Config, Count, Size
+from lmcast.models.decoder import attention_block, decoder, mlp_block
 from lmcast.models.network import Network
 from lmcast.models.state import Limits
 
@@ -33,6 +33,9 @@ class MllamaTextConfig(Config):
 
 
 def mllama(net: Network, config: MllamaTextConfig) -> Tensor:
+    own_attention = attention_block(net, config)
+    gated_mlp = mlp_block(net, config, config.hidden_act)
+
     def cross_attention(index: int, name: str, x: Tensor) -> Tensor:
         count, kv_heads, size = config.heads(index)
 
@@ -49,15 +52,10 @@ def mllama(net: Network, config: MllamaTextConfig) -> Tensor:
     def attention(index: int, layer: str, x: Tensor) -> Tensor:
         if index in config.cross_attention_layers:
             return cross_attention(index, f"{layer}.cross_attn", x)
-        q, k, v = net.qkv(f"{layer}.self_attn", x, config.heads(index))
-        return net.linear(
-            f"{layer}.self_attn.o_proj", self_attention(net, config, index, q, k, v), x.width
-        )
+        return own_attention(index, layer, x)
 
     def mlp(index: int, layer: str, x: Tensor) -> Tensor:
-        h = net.gated_mlp(
-            f"{layer}.mlp", x, config.intermediate_size, ACTIVATIONS[config.hidden_act]
-        )
+        h = gated_mlp(index, layer, x)
         if index in config.cross_attention_layers:
             return net.after_an_image(net.tanh_gate(f"{layer}.cross_attn_mlp_gate", h))
         return h

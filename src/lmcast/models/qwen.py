@@ -1,8 +1,9 @@
 """Qwen2 and 2.5, with biases on Q, K and V; and Qwen3, with a norm on each head of Q and K."""
 
+from functools import partial
+
 from lmcast.ir.tensor import Tensor
 from lmcast.models.config import (
-    ACTIVATIONS,
     Activation,
     AttentionType,
     Config,
@@ -10,7 +11,7 @@ from lmcast.models.config import (
     Size,
     sliding,
 )
-from lmcast.models.decoder import Block, decoder, self_attention
+from lmcast.models.decoder import attention_block, decoder, mlp_block
 from lmcast.models.network import Network
 
 
@@ -36,27 +37,11 @@ class Qwen3Config(Qwen2Config):
 
 
 def qwen2(net: Network, config: Qwen2Config) -> Tensor:
-    def attention(index: int, layer: str, x: Tensor) -> Tensor:
-        name = f"{layer}.self_attn"
-        q, k, v = net.qkv(name, x, config.heads(index), bias=True)
-        return net.linear(f"{name}.o_proj", self_attention(net, config, index, q, k, v), x.width)
-
-    return decoder(net, config, attention, _mlp(net, config))
+    attention = attention_block(net, config, bias=True)
+    return decoder(net, config, attention, mlp_block(net, config, config.hidden_act))
 
 
 def qwen3(net: Network, config: Qwen3Config) -> Tensor:
-    def attention(index: int, layer: str, x: Tensor) -> Tensor:
-        name, bias = f"{layer}.self_attn", config.attention_bias
-        q, k, v = net.qkv(name, x, config.heads(index), bias)
-        q = net.rms_norm(f"{name}.q_norm", q, config.rms_norm_eps)
-        k = net.rms_norm(f"{name}.k_norm", k, config.rms_norm_eps)
-        return net.linear(
-            f"{name}.o_proj", self_attention(net, config, index, q, k, v), x.width, bias
-        )
-
-    return decoder(net, config, attention, _mlp(net, config))
-
-
-def _mlp(net: Network, config: Qwen2Config) -> Block:
-    width, activation = config.intermediate_size, ACTIVATIONS[config.hidden_act]
-    return lambda index, layer, x: net.gated_mlp(f"{layer}.mlp", x, width, activation)
+    bias, norm = config.attention_bias, partial(net.rms_norm, eps=config.rms_norm_eps)
+    attention = attention_block(net, config, bias, bias, norm)
+    return decoder(net, config, attention, mlp_block(net, config, config.hidden_act))

@@ -50,16 +50,6 @@ def region_of(graph: Graph, tensors: Sequence[Tensor]) -> Region:
     return Region(tuple(tensors), tuple(filter(leaves, tensors)))
 
 
-def clusters(region: Region) -> list[Region]:
-    """Its parts that no op joins. Q, K and V are three; the gate and the up projection are one."""
-    sets: list[set[Tensor]] = []
-    for tensor in region.tensors:
-        joined = [each for each in sets if any(x.base in each for x in tensor.inputs)]
-        sets = [each for each in sets if each not in joined] + [{tensor}.union(*joined)]
-    members = [tuple(t for t in region.tensors if t in each) for each in sets]
-    return [Region(own, tuple(t for t in own if t in region.outputs)) for own in members]
-
-
 def _host(
     tensor: Tensor,
     graph: Graph,

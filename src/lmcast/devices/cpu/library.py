@@ -44,7 +44,10 @@ def runtime_units(plans: Sequence[Plan], standalone: Mapping[str, Numbers]) -> l
     fields = {name: _numbers(value) for name, value in standalone.items()}
     lines = ['#include "model.h"', "", *_program(plans), *_struct("Standalone", fields)]
     sources["program"] = "\n".join(lines)
-    return [Unit(name, source, _FLAGS, headers) for name, source in sources.items()]
+    return [
+        Unit(name, source, (*_FLAGS, "-fvisibility=hidden"), headers)
+        for name, source in sources.items()
+    ]
 
 
 def _program(plans: Sequence[Plan]) -> Iterator[str]:

@@ -21,9 +21,13 @@ from lmcast.progress import Workers
 _SYSTEMS = {"linux": "linux-gnu.2.17", "macos": "macos.13.0", "windows": "windows-gnu"}
 
 # With -Bsymbolic, the libraries of two bundles in one process keep their own symbols.
-_LINKING = {"linux": ("-Wl,-Bsymbolic", "-lm", "-lpthread"), "macos": (), "windows": ()}
+_LINKING = {
+    "linux": ("-Wl,-Bsymbolic", "-Wl,-soname,{}", "-lm", "-lpthread"),
+    "macos": ("-Wl,-install_name,@rpath/{}",),
+    "windows": (),
+}
 
-SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
+_SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
 
 
 @dataclass(frozen=True)
@@ -41,21 +45,24 @@ class Toolchain:
     command: tuple[str, ...]
     identity: str
     cache: BuildCache
+    machine: str
     system: str
 
+    def name(self, units: Sequence[Unit]) -> str:
+        """The library's. A process never loads one path twice, so other code has another name."""
+        key = key_of([self._key(unit) for unit in units], _LINKING[self.system])
+        return f"{self.machine}-{self.system}-{key[:12]}{_SUFFIXES[self.system]}"
+
     def build(self, units: Sequence[Unit], workers: Workers) -> bytes:
-        """The library."""
-        objects = self.objects(units, workers)
+        objects, name = self.objects(units, workers), self.name(units)
         files = {f"{unit.name}.o": content for unit, content in zip(units, objects, strict=True)}
-        arguments = ["-shared", "-O2", *files, *_LINKING[self.system]]
-        key = key_of([self._key(unit) for unit in units], arguments)
-        output = f"library{SUFFIXES[self.system]}"
-        return self.cache.fetch(key, lambda: self._run(files, arguments, output))
+        arguments = ["-shared", "-O2", *files, *(f.format(name) for f in _LINKING[self.system])]
+        return self.cache.fetch(key_of(name, arguments), lambda: self._run(files, arguments, name))
 
     def load(self, units: Sequence[Unit], workers: Workers) -> ctypes.CDLL:
         """The library, in this process."""
         with tempfile.TemporaryDirectory(prefix="lmcast-") as folder:
-            (path := Path(folder, "library.so")).write_bytes(self.build(units, workers))
+            (path := Path(folder, self.name(units))).write_bytes(self.build(units, workers))
             return ctypes.CDLL(str(path))
 
     def objects(self, units: Sequence[Unit], workers: Workers) -> list[bytes]:
@@ -113,9 +120,9 @@ def find_toolchain(machine: str | None = None, system: str | None = None) -> Too
                 f"cannot run the C compiler that $CC names ({chosen}); "
                 "unset CC to use the built-in one"
             ) from cause
-        return Toolchain(command, f"{chosen} {machine} {version!r}", cache, system)
+        return Toolchain(command, f"{chosen} {machine} {version!r}", cache, machine, system)
 
     wheel = importlib.metadata.distribution("ziglang")
     flags = "cc", "-target", f"{machine}-{_SYSTEMS[system]}", "-mcpu=baseline", "-s"
     command = (str(wheel.locate_file("ziglang/zig")), *flags)
-    return Toolchain(command, f"ziglang {wheel.version} {flags}", cache, system)
+    return Toolchain(command, f"ziglang {wheel.version} {flags}", cache, machine, system)

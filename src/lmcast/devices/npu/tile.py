@@ -20,12 +20,12 @@ from lmcast.devices.npu.lower.tiling import Tiling, rows_tensor
 from lmcast.devices.npu.memory import ALIGNMENT, DoesNotFit
 from lmcast.devices.npu.stream import Stream
 from lmcast.errors import DeviceError
-from lmcast.ir.graph import Graph, Region
+from lmcast.ir.graph import Graph, Region, clusters
 from lmcast.ir.leaves import Leaf
 from lmcast.ir.ops import Matmul, RowOp, Select
 from lmcast.ir.paged import Attention, Convolve
 from lmcast.ir.tensor import Capacity, Tensor
-from lmcast.passes.fuse import clusters, fuse, region_of
+from lmcast.passes.fuse import fuse, region_of
 
 # Of the candidates that fit, so many are priced.
 _PRICED = 8

@@ -8,7 +8,7 @@ from typing import Any
 
 from lmcast.devices.protocol import Files
 from lmcast.devices.work import rows_of
-from lmcast.ir.graph import Region
+from lmcast.ir.graph import Region, clusters
 from lmcast.ir.leaves import State
 from lmcast.ir.memory import arguments, offset_of, size_of
 from lmcast.ir.ops import Matmul, Quantise, RowOp
@@ -20,7 +20,7 @@ from lmcast.kernels.opencl.group import GROUP, Group
 from lmcast.kernels.opencl.matmul import FEW_ROWS, TILE, matvec_kernel, tile_kernel
 from lmcast.kernels.opencl.render import render
 from lmcast.kernels.opencl.rows import rows_kernel
-from lmcast.passes.fuse import clusters, fuse
+from lmcast.passes.fuse import fuse
 from lmcast.passes.plan_memory import Lifetime, live_ranges, plan_memory
 
 # A kernel's arguments must fit in 1024 bytes, and those of this many ops do.

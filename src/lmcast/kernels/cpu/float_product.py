@@ -4,8 +4,15 @@ from functools import cache
 
 from lmcast.formats.panels import LINE, PANEL, Panels
 from lmcast.kernels.arithmetic import stored_type, widen
-from lmcast.kernels.cpu.loops import add_outer_product, pieces, tile_sizes, tiles, zeros
-from lmcast.kernels.expression import F32, I64, U8
+from lmcast.kernels.cpu.loops import (
+    add_outer_product,
+    pieces,
+    product_parameters,
+    tile_sizes,
+    tiles,
+    zeros,
+)
+from lmcast.kernels.expression import F32, U8
 from lmcast.kernels.function import Function
 from lmcast.kernels.layout import PREFETCH
 from lmcast.kernels.tables import Table
@@ -15,9 +22,7 @@ from lmcast.kernels.tables import Table
 def float_product(table: Table, layout: Panels, stride: int) -> Function:
     """out[rows][stride] = x × the `columns` outputs whose panels start at `weights`."""
     f, tile = Function(f"product_{layout.format.name}"), table.float_tile
-    x, rows = f.parameter("x", F32.pointer), f.parameter("rows", I64)
-    weights, columns = f.parameter("weights", U8.pointer), f.parameter("columns", I64)
-    out = f.parameter("out", F32.pointer)
+    x, rows, weights, columns, out = product_parameters(f, F32)
     with f.loop("column", 0, columns, tile.panels * PANEL) as column:
         panel = f.let("panel", weights + column // PANEL * layout.panel_bytes)
         for row, size in tiles(f, rows, tile_sizes(tile.rows)):

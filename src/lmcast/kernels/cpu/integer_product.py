@@ -14,7 +14,7 @@ from lmcast.formats import F16, BlockedInt8, Grouped, panels
 from lmcast.formats.activations import WEIGHT_ZERO
 from lmcast.formats.panels import LINE, PANEL, STEPS, Panels
 from lmcast.kernels.arithmetic import ROUNDER, fma, minimum
-from lmcast.kernels.cpu.loops import tile_sizes, tiles
+from lmcast.kernels.cpu.loops import product_parameters, tile_sizes, tiles
 from lmcast.kernels.expression import F32, I32, I64, U8, U32, Expr, where
 from lmcast.kernels.function import Function
 from lmcast.kernels.layout import PackedBlock, block_lines, record_fields
@@ -33,9 +33,7 @@ def integer_product(table: Table, layout: Panels, stride: int, x_format: Blocked
     """out[rows][stride] = x × the `columns` outputs whose panels start at `weights`."""
     assert isinstance(layout.format, Grouped)
     f, tile = Function(f"product_{_label(layout.format)}"), table.integer_tile
-    x, rows = f.parameter("x", U8.pointer), f.parameter("rows", I64)
-    weights, columns = f.parameter("weights", U8.pointer), f.parameter("columns", I64)
-    out = f.parameter("out", F32.pointer)
+    x, rows, weights, columns, out = product_parameters(f, U8)
     row_bytes, sizes = x_format.row_bytes(layout.depth), tile_sizes(tile.rows)
     with f.loop("i", 0, rows * stride, table.lanes) as i:
         f.store(out + i, F32.x(table.lanes)(0))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from lmcast.kernels.arithmetic import across, fma, magnitude, maximum
-from lmcast.kernels.expression import F32, I64, Expr
+from lmcast.kernels.expression import F32, I64, U8, Expr, Type
 from lmcast.kernels.function import Function
 
 Grid: TypeAlias = list[list[Expr]]
@@ -71,3 +71,9 @@ def fold(values: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
 
 def largest_magnitude(f: Function, vectors: Sequence[Expr]) -> Expr:
     return across(f, "largest", fold([magnitude(v) for v in vectors], maximum), maximum)
+
+
+def product_parameters(f: Function, x: Type) -> tuple[Expr, ...]:
+    """Of a matmul's inner loops, whatever the formats."""
+    types = {"x": x.pointer, "rows": I64, "weights": U8.pointer, "columns": I64, "out": F32.pointer}
+    return tuple(f.parameter(name, type) for name, type in types.items())

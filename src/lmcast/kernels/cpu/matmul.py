@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from lmcast.formats import BlockedInt8, Format, Grouped, Plain
 from lmcast.formats.panels import PANEL, Panels
-from lmcast.ir.graph import Region
+from lmcast.ir.graph import Region, clusters
 from lmcast.ir.ops import Matmul, RowOp
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import minimum
@@ -83,15 +83,8 @@ def matmul_kernel(region: Region, table: Table) -> Kernel:
 
 
 def _branches(region: Region, tile: int) -> list[Branch]:
-    parts: list[set[Tensor]] = []
-    for tensor in region.tensors:
-        operands = {x.origin for x in tensor.inputs}
-        joined = [part for part in parts if part & operands]
-        parts = [part for part in parts if part not in joined] + [{tensor}.union(*joined)]
-    ordered = [tuple(tensor for tensor in region.tensors if tensor in part) for part in parts]
-    return [
-        Branch(part, tile) for part in sorted(ordered, key=lambda p: region.tensors.index(p[0]))
-    ]
+    ordered = sorted(clusters(region), key=lambda part: region.tensors.index(part.tensors[0]))
+    return [Branch(part.tensors, tile) for part in ordered]
 
 
 def _compute_strip(

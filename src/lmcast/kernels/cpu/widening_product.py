@@ -12,7 +12,15 @@ from lmcast.formats import Grouped
 from lmcast.formats.activations import BLOCK
 from lmcast.formats.panels import PANEL, STEP, Panels
 from lmcast.kernels.arithmetic import fma, minimum
-from lmcast.kernels.cpu.loops import Grid, add_outer_product, pieces, tile_sizes, tiles, zeros
+from lmcast.kernels.cpu.loops import (
+    Grid,
+    add_outer_product,
+    pieces,
+    product_parameters,
+    tile_sizes,
+    tiles,
+    zeros,
+)
 from lmcast.kernels.expression import F32, I64, U8, Expr
 from lmcast.kernels.function import Function
 from lmcast.kernels.layout import PackedBlock
@@ -28,9 +36,7 @@ def widening_product(table: Table, layout: Panels, stride: int) -> Function:
     """out[rows][stride] = x × the `columns` outputs whose panels start at `weights`."""
     assert isinstance(layout.format, Grouped)
     f, tile = Function("product"), _Tiles(table, layout, layout.format, stride)
-    x, rows = f.parameter("x", F32.pointer), f.parameter("rows", I64)
-    weights, columns = f.parameter("weights", U8.pointer), f.parameter("columns", I64)
-    out = f.parameter("out", F32.pointer)
+    x, rows, weights, columns, out = product_parameters(f, F32)
     width, depth = tile.columns.stop, layout.depth
     length = table.l1_bytes // 2 // (width * F32.size)
     with f.loop("i", 0, rows * stride, table.lanes) as i:

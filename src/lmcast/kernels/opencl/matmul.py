@@ -12,7 +12,7 @@ from functools import reduce
 from lmcast.formats import Plain
 from lmcast.formats.activations import BLOCK
 from lmcast.formats.panels import PANEL, STEP, STEPS, parts
-from lmcast.ir.graph import Region
+from lmcast.ir.graph import Region, clusters
 from lmcast.ir.ops import Matmul
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import minimum
@@ -21,7 +21,6 @@ from lmcast.kernels.opencl.group import GROUP, LANES, Group
 from lmcast.kernels.opencl.weights import Outputs
 from lmcast.kernels.pointwise import pointwise
 from lmcast.kernels.unpack import byte_of
-from lmcast.passes.fuse import clusters
 
 # Up to this many rows, each gets a matvec of its own.
 FEW_ROWS = 8

@@ -90,8 +90,8 @@ def _encoder(net: Tower, config: Gemma4Encoder, name: str) -> Tensor:
     def rotate(x: Tensor) -> Tensor:
         return ops.Rope(start=size // 2)(ops.Rope()(x, angles[0]), angles[1])
 
-    def attention(name: str, x: Tensor) -> Tensor:
-        counts = {"q": count, "k": kv_heads, "v": kv_heads}
+    def attention(index: int, layer: str, x: Tensor) -> Tensor:
+        name, counts = f"{layer}.self_attn", {"q": count, "k": kv_heads, "v": kv_heads}
         q, k, v = (
             linear(f"{name}.{p}_proj", x, n * size).reshape(n, size) for p, n in counts.items()
         )
@@ -99,7 +99,8 @@ def _encoder(net: Tower, config: Gemma4Encoder, name: str) -> Tensor:
         v = net.unweighted_rms_norm(f"{name}.v_norm", v, eps)
         return linear(f"{name}.o_proj", net.attend(name, q, k, v, scale=1.0), x.width)
 
-    def mlp(name: str, x: Tensor) -> Tensor:
+    def mlp(index: int, layer: str, x: Tensor) -> Tensor:
+        name = f"{layer}.mlp"
         gate, up = (linear(f"{name}.{p}_proj", x, config.intermediate_size) for p in ("gate", "up"))
         h = ops.Mul()(ACTIVATIONS[config.hidden_activation](gate), up)
         return linear(f"{name}.down_proj", h, x.width)
@@ -112,7 +113,7 @@ def _encoder(net: Tower, config: Gemma4Encoder, name: str) -> Tensor:
     y_table = net.weights.derive(f"{key}[1]", shape, lambda: stored()[1])
     x = ops.Add()(x, ops.Add()(*map(ops.Embed(), (x_table, y_table), axes)))
     for index in range(config.num_hidden_layers):
-        x = sandwich(f"{name}.encoder.layers.{index}", x, norm, attention, mlp)
+        x = sandwich(norm, attention, mlp)(index, f"{name}.encoder.layers.{index}", x)
     return x
 
 

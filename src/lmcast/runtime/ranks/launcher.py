@@ -4,15 +4,24 @@ import contextlib
 import os
 import shlex
 import shutil
+import signal
 import sys
 import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import TypeVar
 
+from lmcast.errors import DeviceError
 from lmcast.files import cache_folder
+
+Started = TypeVar("Started")
+
+# Seconds, for the ranks to start Python and meet. They load their weights later.
+_PATIENCE = 120
 
 _DETACH = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -25,8 +34,35 @@ def prefer_shared_memory() -> None:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
 
+def supervised(start: Callable[[list[str]], Started], command: Sequence[str]) -> Started:
+    """`start` spawns a command with MPI, which would wait for ever for a rank that died early."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        (listed := Path(folder, "processes")).touch()
+        note = f"echo $$ >>{shlex.quote(str(listed))}"
+        started, deadline = Future[Started](), time.monotonic() + _PATIENCE
+
+        def run() -> None:
+            try:
+                started.set_result(start(["/bin/sh", "-c", f'{note}; exec "$@"', "sh", *command]))
+            except Exception as cause:
+                started.set_exception(cause)
+
+        with _detached_mpiexec(Path(folder), note):
+            threading.Thread(target=run, daemon=True).start()
+            try:
+                while not wait([started], 0.1).done:
+                    processes = map(int, listed.read_text().split())
+                    if not all(map(is_alive, processes)) or time.monotonic() > deadline:
+                        raise DeviceError("a rank ended or hung while it was starting")
+                return started.result()
+            except BaseException:
+                end(map(int, listed.read_text().split()))
+                raise
+
+
 @contextlib.contextmanager
-def detached_mpiexec() -> Iterator[None]:
+def _detached_mpiexec(folder: Path, first: str) -> Iterator[None]:
     """MPICH runs the first `mpiexec` on the path, and that kills its process group if a rank dies.
 
     So it gets a session of its own, which also keeps it away from the terminal and from Ctrl-C.
@@ -34,16 +70,20 @@ def detached_mpiexec() -> Iterator[None]:
     before = os.environ.get("PATH", "")
     found = shutil.which("mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), before]))
     command = shlex.join([sys.executable, "-I", "-S", "-c", _DETACH, found or "mpiexec"])
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        script = Path(folder, "mpiexec")
-        script.write_text(f'#!/bin/sh\nexec {command} "$@" </dev/null >/dev/null\n')
-        script.chmod(0o700)
-        os.environ["PATH"] = os.pathsep.join([folder, before]) if found else before
-        try:
-            yield
-        finally:
-            os.environ["PATH"] = before
+    script = folder / "mpiexec"
+    script.write_text(f'#!/bin/sh\n{first}; exec {command} "$@" </dev/null >/dev/null\n')
+    script.chmod(0o700)
+    os.environ["PATH"] = os.pathsep.join([str(folder), before]) if found else before
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = before
+
+
+def end(processes: Iterable[int]) -> None:
+    for process in filter(is_alive, processes):
+        with contextlib.suppress(OSError):
+            os.kill(process, signal.SIGKILL)
 
 
 def is_alive(process: int) -> bool:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import weakref
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -36,7 +37,9 @@ class Steps:
 
     def lead(self) -> None:
         self._session.run, self._session.team = self._run_on_all, self._team
-        self._team.farewell = lambda: self._announce(_STOP, 0, 0, 0, 0)
+        team, stop = self._team, np.full_like(self._head, _STOP)
+        team.farewell = lambda: team.wait(team.comm.Ibcast(stop))
+        weakref.finalize(self._session, team.close).atexit = False
 
     def follow(self) -> None:
         """Until the first rank closes. It decides what a signal means."""

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lmcast.devices.cpu import host
-from lmcast.errors import DeviceError, needing_extra
-from lmcast.runtime.ranks.launcher import detached_mpiexec, is_alive, prefer_shared_memory
+from lmcast.errors import DeviceError, UsageError, needing_extra
+from lmcast.runtime.ranks.launcher import end, is_alive, prefer_shared_memory, supervised
 
 if not host.launched_ranks():
     prefer_shared_memory()
@@ -31,6 +31,13 @@ _yield = getattr(os, "sched_yield", lambda: time.sleep(0))
 _teams: set["Team"] = set()
 
 
+class _Job:
+    """MPI's own state, of which a process has one."""
+
+    is_taken = False  # whether the launcher's ranks have been given a model
+    is_broken = False
+
+
 class Team:
     """A launcher ends the job if a rank dies. Ranks that were spawned watch each other."""
 
@@ -45,20 +52,34 @@ class Team:
 
     @classmethod
     def launched(cls) -> "Team":
+        if _Job.is_taken:
+            raise UsageError(
+                "the ranks of one job run one model with shards, and no draft with any"
+            )
+        _Job.is_taken = True
         return cls(MPI.COMM_WORLD.Dup())
 
     @classmethod
     def spawn(cls, ranks: int, arguments: Sequence[str]) -> "Team":
         """This process is the first, and the others run `follower`."""
-        command = ["-m", "lmcast.runtime.ranks.follower", str(os.getpid()), *arguments]
-        with detached_mpiexec():
-            try:
-                children = MPI.COMM_SELF.Spawn(sys.executable, command, ranks - 1)
-            except MPI.Exception as cause:
-                raise DeviceError(
-                    f"MPI cannot start the ranks; run this under `mpiexec -n {ranks}`"
-                ) from cause
-        return cls(children.Merge(False), children)
+
+        def start(command: list[str]) -> Team:
+            children = MPI.COMM_SELF.Spawn(command[0], command[1:], ranks - 1)
+            return cls(children.Merge(False), children)
+
+        if _Job.is_broken:
+            raise DeviceError(
+                "MPI cannot start ranks again after one has died; start a new process"
+            )
+        follower = [sys.executable, "-P", "-m", "lmcast.runtime.ranks.follower", str(os.getpid())]
+        _Job.is_broken = True
+        try:
+            team = supervised(start, [*follower, *arguments])
+        except MPI.Exception as cause:
+            message = f"MPI cannot start the ranks; run this under `mpiexec -n {ranks}`"
+            raise DeviceError(message) from cause
+        _Job.is_broken = False
+        return team
 
     @classmethod
     def spawned(cls) -> "Team":
@@ -126,21 +147,18 @@ class Team:
         self._parent = None
 
     def _abandon(self) -> None:
-        atexit.unregister(_finish)
+        _Job.is_broken = True
         if not self._parent:
             print(f"error: {self.failure}", file=sys.stderr, flush=True)
             self.comm.Abort(1)
-        for _, process, _ in self._everyone[1:] if self.rank == 0 else ():
-            with contextlib.suppress(OSError):
-                os.kill(process, signal.SIGKILL)
+        end(process for _, process, _ in self._everyone[1:] if self.rank == 0)
 
 
 @atexit.register
 def _finish() -> None:
-    teams = list(_teams)
-    for team in teams:
+    for team in list(_teams):
         team.close()
-    if not any(team.failure for team in teams):
+    if not _Job.is_broken:
         MPI.Finalize()
 
 

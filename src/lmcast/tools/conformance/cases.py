@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lmcast.formats import F16, F32, I8, I32, Paged, Plain, Stored, weight_format
+from lmcast.formats.levels import CODEBOOKS
 from lmcast.ir import ops
 from lmcast.ir.leaves import BlockTable, Constant, Input, State, Transient
 from lmcast.ir.paged import Attention, CacheWrite, Convolve
@@ -28,7 +29,10 @@ _SEQUENCES: Steps = [
 _PICTURES: Steps = [([(0, range(70))], 1), ([(0, range(9))], 1)]
 
 # Between them they have every kind of field, of code and of group.
-_FORMATS = "f32", "f16", "bf16", "int8", "int4", "int6g16k", "int5km", "int3g64z", "nl4g128"
+_FORMATS = (
+    *("f32", "f16", "bf16", "int8", "int4", "int6g16k", "int5km", "int3g64z-f32"),
+    *(f"{name}4g128" for name in CODEBOOKS),
+)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,10 @@
 extern "C" {
 #endif
 
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
+#endif
+
 #define LMCAST_ABI 1
 
 enum {
@@ -82,6 +86,10 @@ int32_t lmcast_is_end(const lmcast_model *model, int32_t token);
 /* Point to a token's UTF-8, which may be a part of a character and has no terminator, and return its
  * length. That is 0 for a token that the tokenizer lacks. */
 int32_t lmcast_token_bytes(const lmcast_model *model, int32_t token, const char **bytes);
+
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
 
 #ifdef __cplusplus
 }

@@ -40,7 +40,7 @@ static int32_t read_file(const char *folder, const char *name, void *target, siz
     for (size_t got = 1; done < size && got; done += got) {
         const uint64_t *words = (uint64_t *)target + done / 8;
         got = fread((char *)target + done, 1, size - done < PIECE ? size - done : PIECE, file);
-        for (size_t i = 0; i < got / 8; i++) sum -= words[i];
+        for (size_t i = 0; i < got / 8; i++) sum -= words[i] * (2 * (done / 8 + i) + 1);
     }
     int32_t status = done == size && !sum && fgetc(file) == EOF ? 0 : ferror(file) ? LMCAST_UNREADABLE : LMCAST_DAMAGED;
     fclose(file);

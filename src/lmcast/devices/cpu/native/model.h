@@ -24,7 +24,7 @@ typedef struct {
     uint64_t layout;  /* see lmcast_session_layout */
     int64_t is_alone; /* whether every launch is this library's */
     int64_t sizes[LMCAST_BUFFERS], data_size;
-    uint64_t weights_sum, data_sum; /* of each file's 64-bit words */
+    uint64_t weights_sum, data_sum; /* of each file's 64-bit words, times 1, 3, 5, ... */
     int64_t context, adapter_count, regime_length, window;
     Range fills, end_tokens, token_starts, token_bytes;
 

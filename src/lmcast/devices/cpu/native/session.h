@@ -5,6 +5,8 @@
 
 #include <stdint.h>
 
+#pragma GCC visibility push(default)
+
 enum { LMCAST_WEIGHTS, LMCAST_INPUTS, LMCAST_OUTPUTS, LMCAST_SCRATCH, LMCAST_STATE, LMCAST_BUFFERS };
 
 typedef struct lmcast_session lmcast_session;
@@ -36,5 +38,7 @@ void lmcast_session_time(lmcast_session *session, double *seconds);
 /* As lmcast_sample, from one row. Returns -1 if there is none, or its largest logit is not finite. */
 int32_t lmcast_session_sample(lmcast_session *session, int32_t row, double temperature, int32_t top_k,
                               double top_p, double min_p, double uniform);
+
+#pragma GCC visibility pop
 
 #endif

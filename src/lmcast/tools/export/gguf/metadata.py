@@ -41,7 +41,9 @@ class TextModel:
 
 def text_metadata(config: Config) -> TextModel:
     if config.model_type not in _ARCHITECTURES:
-        raise UsageError(f"llama.cpp does not run {config.model_type}, so it cannot be exported")
+        raise UsageError(
+            f"lmcast knows no GGUF layout for {config.model_type}, and cannot export it"
+        )
     count, kv_heads, size = config.heads(last := config.num_hidden_layers - 1)
     model = TextModel(
         _ARCHITECTURES[config.model_type],

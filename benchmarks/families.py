@@ -1,0 +1,102 @@
+"""Each family, tower and format at full width, as a share of what this CPU can do."""
+
+import json
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.contenders import Settings
+from benchmarks.limits import probe
+from benchmarks.report import describe, figure, print_table
+from benchmarks.shapes import compile_for_timing, with_layers
+from lmcast.api import manifest_of
+from lmcast.runtime.runner import Loading, Runner
+from lmcast.runtime.sampling import Sampling
+from lmcast.tools.profile.totals import Totals
+
+# Every kind of layer comes within so many, and no fewer are run.
+_FEWEST_LAYERS = 6
+_PROMPT, _STEPS = 128, 24
+
+
+def compare_families(
+    configs: Sequence[Path], formats: Sequence[str], size: int, settings: Settings, ops: bool
+) -> None:
+    """Layers are cut until the weights fit `size`, if they can."""
+    warnings.simplefilter("ignore")
+    rows = []
+    for config in configs:
+        for format in formats:
+            with tempfile.TemporaryDirectory() as folder:
+                (recipe := Path(folder, "recipe.toml")).write_text(f'[formats]\n"*" = "{format}"')
+                options = {"quant": "int4"} if format == "int4" else {"recipe": recipe}
+                options |= {"context": 1024, "batch": 1, "images": 1, "target": settings.target}
+                with with_layers(config, count := _fitting(config, size, options)) as cut:
+                    bundle = compile_for_timing(cut, Path(folder, "bundle"), **options)
+                rows.append([config.stem, format, str(count), *_shares(bundle, settings, ops)])
+                print(*rows[-1], flush=True)
+    print(f"\n{describe(settings)}. Shares of the limits, which are probed after each shape.")
+    print_table(["Shape", "Format", "Layers", "GB/s", "Decode", "Prefill", "Tower"], rows)
+
+
+def _fitting(config: Path, size: int, options: dict[str, object]) -> int:
+    content = json.loads(config.read_text())
+    whole = content.get("text_config", content)["num_hidden_layers"]
+    weights = manifest_of(config, options | {"images": 0}).sizes["weights"]
+    return max(min(whole, whole * size // weights), _FEWEST_LAYERS)
+
+
+def _shares(bundle: Path, settings: Settings, ops: bool) -> list[str]:
+    runner = Runner(bundle, Loading(settings.threads, cache_tokens=0))
+    manifest, random = runner.manifest, np.random.default_rng(0)
+    work = {
+        graph: [w for each in manifest.launches[p.launches] for w in each.work]
+        for p in manifest.programs
+        if (graph := p.graph)
+    }
+    read = sum(each.weight_bytes for each in work["step"])
+    macs = sum(w.row_macs * (_PROMPT if w.rows == "rows" else 1) for w in work["step"])
+
+    def stream(runner: Runner) -> tuple[float, float]:
+        ids, start = random.integers(1000, size=_PROMPT).tolist(), perf_counter()
+        generation = runner.generation(ids, Sampling(max_tokens=_STEPS, ignore_eos=True))
+        times = [perf_counter() for _ in runner.pieces(generation)]
+        return times[0] - start, float(np.median(np.diff(times)))
+
+    _, *times = (stream(runner) for _ in range(1 + settings.repetitions))
+    (prompt, step), limits = (
+        map(median, zip(*times, strict=True)),
+        probe(settings.threads, "native"),
+    )
+    assert limits
+    speed, decode, prefill = (
+        read / step,
+        read / step / limits.huge_pages,
+        macs / prompt / limits.int8,
+    )
+    del runner
+
+    profiled, tower = Runner(bundle, Loading(settings.threads, 256, profile=True)), None
+    stream(profiled)
+    if profiled.pictures:
+        profiled.pictures.encode(profiled.pictures.open(Image.new("RGB", (512, 512), "teal")))
+    assert profiled.profile
+    phases = Totals(profiled.profile, manifest).phases
+    if "tower" in phases:
+        # Attention multiplies floats, and all else integers.
+        least = sum(
+            total.macs / (limits.f32 if "attention" in label else limits.int8)
+            for (_, label, _), total in phases["tower"].items()
+        )
+        tower = least / sum(total.seconds for total in phases["tower"].values())
+    for phase, totals in phases.items() if ops else ():
+        for (_, label, _), t in sorted(totals.items(), key=lambda item: -item[1].seconds)[:7]:
+            rates = f"{t.bytes / t.seconds / 1e9:6.1f} GB/s {t.macs / t.seconds / 1e9:6.1f} GMAC/s"
+            print(f"  {phase:<8}{t.seconds * 1e3:9.1f} ms {rates}  {label}")
+    return [f"{speed / 1e9:.1f}", *(figure(each, "{:.0%}") for each in (decode, prefill, tower))]

@@ -1,0 +1,112 @@
+"""What a release has promised. The files beside this one may grow, and never change otherwise."""
+
+import dataclasses
+import inspect
+import json
+import re
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import typer
+
+import lmcast
+from lmcast import plugin
+from lmcast.api import manifest_of
+from lmcast.bundle.read import open_bundle
+from lmcast.cli import COMMANDS, application
+from lmcast.compiler.options import Options
+from lmcast.devices.cpu import host
+from lmcast.runtime import model
+from lmcast.server.app import make_app
+from tests.checkpoints import relative_error
+from tests.native import EXAMPLE, HEADERS, executable
+
+HERE = Path(__file__).parent
+BUNDLES = sorted(HERE.glob("bundle-*"))
+
+
+def parameters(name, function):
+    """A line for each, so that a later release can add keywords."""
+    yield name
+    for index, each in enumerate(inspect.signature(function).parameters.values()):
+        is_plain = isinstance(each.default, int | float | str | tuple | None)
+        default = "" if each.default is each.empty else f"={each.default!r}" if is_plain else "=…"
+        place = {each.POSITIONAL_OR_KEYWORD: f"{index}: ", each.VAR_KEYWORD: "**"}.get(
+            each.kind, ""
+        )
+        yield f"{name}({place}{each.name}{default})"
+
+
+def python_names():
+    for module in (lmcast, plugin):
+        for name in module.__all__:
+            value, name = getattr(module, name), f"{module.__name__}.{name}"
+            yield from parameters(name, value) if inspect.isfunction(value) else [name]
+            if not inspect.isclass(value):
+                continue
+            if issubclass(value, Exception):
+                yield from (f"{name} is {base.__name__}" for base in value.__mro__[1:-2])
+            if dataclasses.is_dataclass(value):
+                yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+            for member, each in vars(value).items():
+                if not member.startswith("_"):
+                    own = f"{name}.{member}"
+                    yield from parameters(own, each) if inspect.isfunction(each) else [own]
+    yield from (f"compile option {name}" for name in Options.model_fields)
+    yield from (f"generate option {name}" for name in model.Options.__annotations__)
+
+
+def flags(name, command):
+    yield name
+    yield from (f"{name} {flag}" for each in command.params for flag in each.opts if flag[0] == "-")
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from flags(f"{name} {word}", inner)
+
+
+def interface():
+    yield from python_names()
+    yield from flags("lmcast", typer.main.get_command(application(COMMANDS)))
+    routes = make_app(MagicMock(policy=SimpleNamespace(api_key=None))).routes
+    yield from (f"{method} {route.path}" for route in routes for method in route.methods)
+    for header in ("lmcast.h", "session.h"):
+        code = re.sub(r"/\*.*?\*/|^#.*?$", "", (HEADERS / header).read_text(), flags=re.S | re.M)
+        yield from (" ".join(each.split()) for each in re.findall(r"^\w[^;{]*\);", code, re.M))
+        yield from re.findall(r"LMCAST_\w+ = -?\d+", code)
+
+
+def test_the_public_interface_is_the_pinned_one():
+    """A new name is added to the list. One that is on it may not go."""
+    pinned, found = set((HERE / "interface.txt").read_text().splitlines()), set(interface())
+    assert sorted(pinned - found) == []
+    assert sorted(found - pinned) == []
+
+
+@pytest.mark.parametrize("folder", BUNDLES, ids=lambda folder: folder.name)
+def test_a_released_bundle_opens_whole_and_answers_as_it_did(folder, cli):
+    expected = json.loads((HERE / f"answers-{folder.name[-1]}.json").read_text())
+    open_bundle(folder).check_all()
+    with lmcast.load(folder) as loaded:
+        assert loaded.tokenize(expected["messages"]) == expected["ids"]
+        found = loaded.logits(expected["ids"])[-1]
+        assert relative_error(found, np.array(expected["logits"])) < 2e-2
+        assert loaded.generate(expected["ids"], max_tokens=1).tokens == [found.argmax()]
+    assert cli("plan", folder).returncode == 0
+
+
+@pytest.mark.parametrize("folder", BUNDLES, ids=lambda folder: folder.name)
+def test_a_program_built_with_todays_header_runs_a_released_bundle(folder):
+    result = subprocess.run([executable(EXAMPLE), folder, "3", "1", "2"], capture_output=True)
+    assert (result.returncode, host.machine().replace("_", "-") in str(result.stderr)) == (0, True)
+
+
+def test_a_released_recipe_gives_the_same_plan(tiny):
+    manifest = manifest_of(tiny, {"recipe": HERE / "recipe-1.toml"})
+    formats = {name: tensor.format for name, tensor in manifest.tensors.items()}
+    assert (manifest.settings.context, manifest.settings.kv) == (64, "int8")
+    assert formats["lm_head.weight"] == "f16"
+    assert formats["model.layers.0.mlp.down_proj.weight"] == "nl4g32k"
+    assert formats["model.layers.1.self_attn.q_proj.weight"] == "int5g64"

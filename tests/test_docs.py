@@ -1,0 +1,98 @@
+"""Runs the manual's examples, with tiny checkpoints in place of the models that they name."""
+
+import io
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+import lmcast
+from lmcast.cli import COMMANDS, application
+from lmcast.cli.shared import with_optional_values
+from lmcast.devices.npu import chip
+from lmcast.tools.export.gguf import export_gguf
+from lmcast.tools.export.onnx import export_onnx
+from tests.adapters import write_adapter
+from tests.serving import serving
+from tests.vision import picture
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+CLI = typer.main.get_command(application(COMMANDS))
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def provide(name, tiny, family):
+    """A file that an example expects its reader to have."""
+    if name.startswith("HuggingFaceTB/") or name in ("SOURCE", "MODEL"):
+        shutil.copytree(family("idefics3") if "VLM" in name else tiny, name)
+    elif name.endswith(".gguf"):
+        export_gguf(str(tiny), Path(name), "F16", {}, False)
+    elif name.endswith("-onnx/"):
+        export_onnx(str(tiny), Path(name), {"quant": "f32"}, False)
+    elif name.startswith("adapters/"):
+        write_adapter(tiny, name, target_modules=["q_proj"])
+    elif name == "photo.jpg":
+        picture(40, 30).save(name)
+    elif name == "start.txt":
+        Path(name).write_text("Once")
+    elif name in ("config.json", "mine.toml"):
+        shipped = Path(chip.__file__).with_name("chips") / "small.toml"
+        shutil.copy(tiny / name if name == "config.json" else shipped, name)
+
+
+def run_command(words):
+    quick = {"run": ["-n", "4"], "serve": ["--port", "0"]}.get(words[0], [])
+    assert not CLI.main(with_optional_values(words + quick), standalone_mode=False)
+
+
+def check_synopsis(line):
+    known = {flag for each in CLI.commands[line.split()[1]].params for flag in each.opts}
+    assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", line)) <= known
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
+def test_the_examples_run(page, tiny, family, built, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    monkeypatch.setattr("lmcast.server.listen.serve", lambda *_: None)
+    for language, text in blocks(page):
+        if "opencl" in text:
+            request.getfixturevalue("opencl")
+        for name in re.findall(r"(?<!-o )(?<![\w./-])[\w./-]+", text):
+            if not Path(name).exists():
+                provide(name, tiny, family)
+        if language == "sh":
+            for line in (line for line in text.splitlines() if line.startswith("lmcast ")):
+                is_synopsis = "[" in line
+                check_synopsis(line) if is_synopsis else run_command(shlex.split(line, True)[1:])
+        elif "openai" in text:
+            with serving(built("qwen2", "f32", chunk=50), key="none") as server:
+                exec(text.replace("8000", str(server.port)), {})
+        else:
+            model = lmcast.load(built("idefics3", "f32", chunk=50))
+            exec(text, {"lmcast": lmcast, "model": model, "prompt": "Hello"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        assert not anchor or anchor in slugs, f"{path}#{anchor}"
+
+
+def test_every_option_is_in_the_manual():
+    manual = " ".join(page.read_text() for page in PAGES)
+    words = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", manual))
+    for name, command in CLI.commands.items():
+        for option in (each for each in command.params if each.opts[0].startswith("-")):
+            assert words & set(option.opts), f"lmcast {name} {option.opts[0]}"
