@@ -28,7 +28,8 @@ def random_checkpoint(path: Path) -> Checkpoint:
 
     from tests.checkpoints import model_class
 
-    config = transformers.AutoConfig.from_pretrained(path)
+    fields = json.loads(path.read_text())
+    config = transformers.AutoConfig.for_model(fields.pop("model_type").replace("-", "_"), **fields)
     with torch.device("meta"):
         model = model_class(config).from_config(config)
     pool = np.random.default_rng(0).standard_normal(1 << 24, np.float32) * np.float32(0.02)

@@ -162,6 +162,10 @@ class Expr:
         same = self.type.pointee == element
         return self if same else Expr("convert", element.pointer, (self,))
 
+    def address(self) -> Expr:
+        """A pointer's, as a number."""
+        return Expr("convert", I64, (self,))
+
     def __getitem__(self, index: Operand) -> Expr:
         """The scalar that lies `index` elements on from this pointer."""
         return Expr("index", self.type.pointee, (self, I64(index)))

@@ -18,6 +18,26 @@ from lmcast.kernels.unpack import Unpacked
 # prefetcher stops.
 PREFETCH = 6144
 
+# With several streams, a loop asks for the next window of so many bytes.
+WINDOW = 32 << 10
+
+
+def prefetch_onward(f: Function, start: Expr, size: int, streams: int) -> None:
+    """For a loop that is reading `size` bytes at `start`, and goes straight on.
+
+    A CPU keeps only so many lines in flight for each stream that it follows. So the loop still
+    reads in order, but the lines that it asks for come from the next window's parts in turn.
+    """
+    for at in range(0, size, LINE):
+        if streams == 1:
+            f.prefetch(start + (at + PREFETCH))
+            continue
+        within = f.let("within", (start + at).address() & WINDOW - 1)
+        part = (within >> LINE.bit_length() - 1 & streams - 1) * (WINDOW // streams)
+        f.prefetch(
+            start + (at + WINDOW - within + part + (within >> streams.bit_length() - 1 & -LINE))
+        )
+
 
 def record_fields(record: Expr) -> tuple[Expr, Expr, Expr, Expr]:
     """An activation record's codes, as a pointer to bytes, its scale, and its two offsets."""
@@ -49,7 +69,7 @@ class PackedBlock:
                 at += panels.field_bytes(field)
         return cls(format, fields, f.let("lines", at))
 
-    def prefetch_onward(self, f: Function, distance: int = PREFETCH) -> None:
+    def prefetch_at(self, f: Function, distance: int) -> None:
         for line in range(block_lines(self.format)):
             f.prefetch(self.lines + (distance + line * LINE))
 

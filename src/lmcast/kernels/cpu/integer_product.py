@@ -8,7 +8,7 @@ change only when a link is computed, so they never change a bit of the result.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from lmcast.formats import F16, BlockedInt8, Grouped, panels
 from lmcast.formats.activations import WEIGHT_ZERO
@@ -17,7 +17,7 @@ from lmcast.kernels.arithmetic import ROUNDER, fma, minimum
 from lmcast.kernels.cpu.loops import product_parameters, tile_sizes, tiles
 from lmcast.kernels.expression import F32, I32, I64, U8, U32, Expr, where
 from lmcast.kernels.function import Function
-from lmcast.kernels.layout import PackedBlock, block_lines, record_fields
+from lmcast.kernels.layout import PackedBlock, block_lines, prefetch_onward, record_fields
 from lmcast.kernels.tables import Table
 from lmcast.kernels.tables.dot import Block, BlockDot
 
@@ -126,7 +126,10 @@ class _Tiles:
     def packed(self, rows: int) -> Function:
         f, x, out = self._function("packed", rows)
         panel = f.parameter("panel", U8.pointer)
-        self._multiply(f, rows, x, out, self.layout.blocks, lambda b: self._unpacked(f, panel, b))
+        streams = self.table.streams_for(rows)
+        self._multiply(
+            f, rows, x, out, self.layout.blocks, partial(self._unpacked, f, panel, streams=streams)
+        )
         return f
 
     def staging(self, rows: int) -> Function:
@@ -171,12 +174,12 @@ class _Tiles:
         f = Function(f"{kind}_tile_{rows}_{_label(self.format)}")
         return f, f.parameter("x", U8.pointer), f.parameter("out", F32.pointer)
 
-    def _unpacked(self, f: Function, panel: Expr, block: Expr) -> _Weights:
+    def _unpacked(self, f: Function, panel: Expr, block: Expr, streams: int = 1) -> _Weights:
         blocks, lanes = [], self.table.lanes
         for index in range(self.panels):
             start = panel + index * self.layout.panel_bytes
             blocks.append(PackedBlock.find(f, self.format, start, block))
-            blocks[-1].prefetch_onward(f)
+            prefetch_onward(f, blocks[-1].lines, panels.block_bytes(self.format), streams)
         vectors = [blocks[column // PANEL].vector(column % PANEL, lanes) for column in self.columns]
 
         def limb(step: int, limb: int, vector: int) -> Expr:

@@ -115,7 +115,7 @@ class _Tiles:
         for index in range(panels := self.table.float_tile.panels):
             at = panel + index * self.layout.panel_bytes
             blocks.append(PackedBlock.find(f, self.format, at, start // BLOCK))
-            blocks[-1].prefetch_onward(f, panels * self.layout.panel_bytes)  # in the next tile
+            blocks[-1].prefetch_at(f, panels * self.layout.panel_bytes)  # in the next tile
         vectors = [blocks[column // PANEL].vector(column % PANEL, lanes) for column in self.columns]
         for k in range(count):
             part, within = divmod(k, self.format.group)

@@ -28,6 +28,8 @@ AVX2 = Table(
     integer_tile=Tile(rows=4, panels=1),
     # 12 sums, 2 weights and an activation.
     float_tile=Tile(rows=6, panels=1),
+    # On Zen 3, two read a seventh faster than one, and four no faster than two.
+    streams=2,
     machine="x86_64",
     features=("avx2", "fma", "f16c"),
     prelude=intrinsics(),

@@ -22,6 +22,7 @@ class Table:
     dot: BlockDot
     integer_tile: Tile
     float_tile: Tile
+    streams: int = 1  # in which decode asks for its weights
     staged_dot: BlockDot | None = None  # if more rows than a tile have a better one
     l1_bytes: int = 32 << 10  # the smallest data cache among the CPUs that have these instructions
     machine: str | None = None  # None: whichever machine compiles
@@ -30,6 +31,10 @@ class Table:
     vector_constraint: str | None = None  # a vector register, in inline assembly
     instructions: Mapping[str, str] = field(default_factory=dict)  # C for a primitive, by name
     brings: tuple["Table", ...] = ()  # better tables that its name as a target includes
+
+    def streams_for(self, rows: int) -> int:
+        """More than two rows wait for arithmetic, and not for memory."""
+        return self.streams if rows <= 2 else 1
 
     @property
     def flags(self) -> tuple[str, ...]:
