@@ -40,16 +40,17 @@ DECODE = Run(SHORT_PROMPT, NEW_TOKENS)
 DEEP = Run(4096, NEW_TOKENS)
 BATCH = Run(SHORT_PROMPT, NEW_TOKENS, sequences=8)
 
+# The int4 targets of 2.4 and 1.5 are for a CPU with VNNI. Without it, they are 2.1 and 1.35.
 ROWS = (
-    Row("360m-int4-prefill-512", SMOL_360M, "int4", PREFILL, "prefill", 2.0),
-    Row("360m-int4-decode", SMOL_360M, "int4", DECODE, "decode", 1.3),
+    Row("360m-int4-prefill-512", SMOL_360M, "int4", PREFILL, "prefill", 2.4),
+    Row("360m-int4-decode", SMOL_360M, "int4", DECODE, "decode", 1.5),
     Row("360m-int4-prefill-4096", SMOL_360M, "int4", DEEP, "prefill", 1.7),
     Row("360m-int4-decode-at-4096", SMOL_360M, "int4", DEEP, "decode", 2.2),
     Row("360m-int4-batch-8", SMOL_360M, "int4", BATCH, "decode", 2.5),
     Row("360m-int8-prefill-512", SMOL_360M, "int8", PREFILL, "prefill", 1.5),
     Row("360m-int8-decode", SMOL_360M, "int8", DECODE, "decode", 1.2),
-    Row("1.1b-int4-prefill-512", RANDOM_1B, "int4", PREFILL, "prefill", 2.0),
-    Row("1.1b-int4-decode", RANDOM_1B, "int4", DECODE, "decode", 1.3),
+    Row("1.1b-int4-prefill-512", RANDOM_1B, "int4", PREFILL, "prefill", 2.4),
+    Row("1.1b-int4-decode", RANDOM_1B, "int4", DECODE, "decode", 1.5),
     *(
         Row(f"{model.name}-{type}-{name}".lower(), model, type, run, name.split("-")[0], 1.0)
         for model, type in [(SMOL_360M, "Q4_0"), (SMOL_360M, "Q4_K_M"), (RANDOM_1B, "Q4_K_M")]

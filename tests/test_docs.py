@@ -14,8 +14,8 @@ from lmcast.cli import COMMANDS, application
 from lmcast.cli.shared import with_optional_values
 from lmcast.devices.npu import chip
 from lmcast.tools.export.gguf import export_gguf
-from lmcast.tools.export.onnx import export_onnx
 from tests.adapters import write_adapter
+from tests.genai import write_genai
 from tests.serving import serving
 from tests.vision import picture
 
@@ -35,7 +35,7 @@ def provide(name, tiny, family):
     elif name.endswith(".gguf"):
         export_gguf(str(tiny), Path(name), "F16", {}, False)
     elif name.endswith("-onnx/"):
-        export_onnx(str(tiny), Path(name), {"quant": "f32"}, False)
+        write_genai(Path("its-source"), Path(name))
     elif name.startswith("adapters/"):
         write_adapter(tiny, name, target_modules=["q_proj"])
     elif name == "photo.jpg":

@@ -101,7 +101,7 @@ def test_a_client_that_hangs_up_frees_its_slots(server, stream):
     drawn, hung_up = server.metric("generated_tokens_total"), 'requests_total{status="499"}'
     before = server.metric(hung_up)
     connection = server.send("/v1/completions", LONG | {"stream": stream})
-    while server.metric("generated_tokens_total") == drawn:
+    while not server.metric("running_sequences"):
         pass
     connection.close()
     server.wait_for(hung_up, before + 1)

@@ -84,9 +84,12 @@ def read_graph(folder: Path, name: str) -> Graph:
     path = beside(folder, name)
     try:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
-        return Graph(path, model.graph)
+        graph = Graph(path, model.graph)
     except (DecodeError, ValueError) as cause:
         raise SourceError(f"{path} is cut off, or is not an ONNX file; copy it again") from cause
+    if model.producer_name == "lmcast":
+        graph.refuse("lmcast exported it; compile the checkpoint that it came from")
+    return graph
 
 
 def beside(folder: Path, name: str) -> Path:

@@ -1,0 +1,98 @@
+/* Generates from a bundle, with no Python: one sequence at a time, on the CPU.
+ *
+ * Within one version of the ABI, nothing here changes or goes away. A function that returns an
+ * int32_t gives a negative status if it fails, and has then changed nothing. One thread at a time
+ * may use a model. Any number of models may be open. */
+#ifndef LMCAST_H
+#define LMCAST_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
+#endif
+
+#define LMCAST_ABI 1
+
+enum {
+    LMCAST_BAD_ARGUMENT = -1,
+    LMCAST_NO_MEMORY = -2,
+    LMCAST_UNREADABLE = -3,
+    LMCAST_DAMAGED = -4,
+    LMCAST_WRONG_CPU = -5,
+    LMCAST_NEEDS_PYTHON = -6,
+    LMCAST_FULL = -7,
+    LMCAST_NO_LOGITS = -8
+};
+
+typedef struct lmcast_model lmcast_model;
+
+/* Later releases may add fields at the end. */
+typedef struct {
+    const char *target;                /* the code that was chosen for this CPU */
+    int32_t vocabulary;                /* tokens, and logits */
+    int32_t context;                   /* the longest sequence */
+    int32_t length;                    /* of the sequence now */
+    int32_t adapters;                  /* that were compiled in */
+    int32_t image_width, image_height; /* that lmcast_feed_pixels takes; 0 for a text model */
+    int32_t image_length;              /* what one picture adds to the sequence */
+} lmcast_info;
+
+/* The library's LMCAST_ABI. Compare it with this header's before any other call. */
+int32_t lmcast_abi(void);
+
+/* A status in words. */
+const char *lmcast_error(int32_t status);
+
+/* Read and check the bundle that this library came with, and start an empty sequence.
+ * `threads` is at most 1024, or 0 for one on each CPU. */
+int32_t lmcast_open(const char *folder, int32_t threads, lmcast_model **model);
+
+void lmcast_close(lmcast_model *model);
+
+/* It stays valid, and up to date, until the model is closed. */
+const lmcast_info *lmcast_describe(const lmcast_model *model);
+
+/* Start an empty sequence. `adapter` counts the --lora options from 1, and 0 is none. */
+int32_t lmcast_restart(lmcast_model *model, int32_t adapter);
+
+/* Add tokens to the sequence. Nothing is computed until the next step. */
+int32_t lmcast_feed_tokens(lmcast_model *model, const int32_t *tokens, int32_t count);
+
+/* Run the image tower, and add its results where a prompt has one tile's placeholders.
+ * `rgb` is height x width x 3 bytes, resized to the size that lmcast_describe gives. */
+int32_t lmcast_feed_pixels(lmcast_model *model, const uint8_t *rgb, int32_t width, int32_t height);
+
+/* Compute all that has been fed since the last step. */
+int32_t lmcast_step(lmcast_model *model);
+
+/* The next token's logits, which the caller may change before sampling.
+ * NULL unless a step has come after the last feed. */
+float *lmcast_logits(lmcast_model *model);
+
+/* Draw a token from those logits. Temperature applies first, then top-k, top-p and min-p; 0, 1 and 0
+ * turn those three off, and a temperature of 0 takes the largest logit. `uniform` is a random number
+ * in [0, 1). */
+int32_t lmcast_sample(lmcast_model *model, double temperature, int32_t top_k, double top_p, double min_p,
+                      double uniform);
+
+/* 1 if a token ends an answer, and else 0. */
+int32_t lmcast_is_end(const lmcast_model *model, int32_t token);
+
+/* Point to a token's UTF-8, which may be a part of a character and has no terminator, and return its
+ * length. That is 0 for a token that the tokenizer lacks. */
+int32_t lmcast_token_bytes(const lmcast_model *model, int32_t token, const char **bytes);
+
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
