@@ -34,7 +34,8 @@ def require(is_there, what):
 def qemu(target):
     if target == "x86-64":
         require(shutil.which("qemu-x86_64"), "qemu-user")
-        return ["qemu-x86_64", "-cpu", _CPUS[target]]
+        # NumPy's BLAS would take that variable's word for the CPU.
+        return ["qemu-x86_64", "-U", "OPENBLAS_CORETYPE", "-cpu", _CPUS[target]]
     require(shutil.which("qemu-aarch64") and _ARM_ROOT.exists(), "qemu-user or libc6-arm64-cross")
     return ["qemu-aarch64", "-L", _ARM_ROOT, "-cpu", _CPUS[target]]
 

@@ -15,6 +15,7 @@ from lmcast.cli.shared import with_optional_values
 from lmcast.devices.npu import chip
 from lmcast.tools.export.gguf import export_gguf
 from tests.adapters import write_adapter
+from tests.checkpoints import write_llama
 from tests.genai import write_genai
 from tests.serving import serving
 from tests.vision import picture
@@ -28,9 +29,11 @@ def blocks(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-def provide(name, tiny, family):
+def provide(name, example, tiny, family):
     """A file that an example expects its reader to have."""
-    if name.startswith("HuggingFaceTB/") or name in ("SOURCE", "MODEL"):
+    if "--type" in example and name.startswith("HuggingFaceTB/"):
+        write_llama(Path(name), hidden_size=64, intermediate_size=96)  # whole GGUF blocks
+    elif name.startswith("HuggingFaceTB/") or name in ("SOURCE", "MODEL"):
         shutil.copytree(family("idefics3") if "VLM" in name else tiny, name)
     elif name.endswith(".gguf"):
         export_gguf(str(tiny), Path(name), "F16", {}, False)
@@ -67,7 +70,7 @@ def test_the_examples_run(page, tiny, family, built, request, tmp_path, monkeypa
             request.getfixturevalue("opencl")
         for name in re.findall(r"(?<!-o )(?<![\w./-])[\w./-]+", text):
             if not Path(name).exists():
-                provide(name, tiny, family)
+                provide(name, text, tiny, family)
         if language == "sh":
             for line in (line for line in text.splitlines() if line.startswith("lmcast ")):
                 is_synopsis = "[" in line
