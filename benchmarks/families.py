@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.contenders import Settings
-from benchmarks.limits import probe
+from benchmarks.limits import Limits, bandwidth_gauge, probe
 from benchmarks.report import describe, figure, print_table
 from benchmarks.shapes import compile_for_timing, with_layers
 from lmcast.api import manifest_of
@@ -22,7 +22,7 @@ from lmcast.tools.profile.totals import Totals
 
 # Every kind of layer comes within so many, and no fewer are run.
 _FEWEST_LAYERS = 6
-_PROMPT, _STEPS = 128, 24
+_PROMPT, _STEPS, _PAIRS = 128, 8, 15
 
 
 def compare_families(
@@ -30,7 +30,8 @@ def compare_families(
 ) -> None:
     """Layers are cut until the weights fit `size`, if they can."""
     warnings.simplefilter("ignore")
-    rows = []
+    rows, limits = [], probe(settings.threads, "native")
+    assert limits
     for config in configs:
         for format in formats:
             with tempfile.TemporaryDirectory() as folder:
@@ -39,9 +40,10 @@ def compare_families(
                 options |= {"context": 1024, "batch": 1, "images": 1, "target": settings.target}
                 with with_layers(config, count := _fitting(config, size, options)) as cut:
                     bundle = compile_for_timing(cut, Path(folder, "bundle"), **options)
-                rows.append([config.stem, format, str(count), *_shares(bundle, settings, ops)])
+                shares = _shares(bundle, settings, limits, ops)
+                rows.append([config.stem, format, str(count), *shares])
                 print(*rows[-1], flush=True)
-    print(f"\n{describe(settings)}. Shares of the limits, which are probed after each shape.")
+    print(f"\n{describe(settings)}. Shares of the limits. At best, this CPU {limits}.")
     print_table(["Shape", "Format", "Layers", "GB/s", "Decode", "Prefill", "Tower"], rows)
 
 
@@ -52,7 +54,7 @@ def _fitting(config: Path, size: int, options: dict[str, object]) -> int:
     return max(min(whole, whole * size // weights), _FEWEST_LAYERS)
 
 
-def _shares(bundle: Path, settings: Settings, ops: bool) -> list[str]:
+def _shares(bundle: Path, settings: Settings, limits: Limits, ops: bool) -> list[str]:
     runner = Runner(bundle, Loading(settings.threads, cache_tokens=0))
     manifest, random = runner.manifest, np.random.default_rng(0)
     work = {
@@ -63,27 +65,22 @@ def _shares(bundle: Path, settings: Settings, ops: bool) -> list[str]:
     read = sum(each.weight_bytes for each in work["step"])
     macs = sum(w.row_macs * (_PROMPT if w.rows == "rows" else 1) for w in work["step"])
 
-    def stream(runner: Runner) -> tuple[float, float]:
-        ids, start = random.integers(1000, size=_PROMPT).tolist(), perf_counter()
-        generation = runner.generation(ids, Sampling(max_tokens=_STEPS, ignore_eos=True))
+    def stream(runner: Runner, length: int, steps: int) -> tuple[float, float]:
+        ids, start = random.integers(1000, size=length).tolist(), perf_counter()
+        generation = runner.generation(ids, Sampling(max_tokens=steps, ignore_eos=True))
         times = [perf_counter() for _ in runner.pieces(generation)]
         return times[0] - start, float(np.median(np.diff(times)))
 
-    _, *times = (stream(runner) for _ in range(1 + settings.repetitions))
-    (prompt, step), limits = (
-        map(median, zip(*times, strict=True)),
-        probe(settings.threads, "native"),
-    )
-    assert limits
-    speed, decode, prefill = (
-        read / step,
-        read / step / limits.huge_pages,
-        macs / prompt / limits.int8,
-    )
+    _, *times = (stream(runner, _PROMPT, _STEPS)[0] for _ in range(1 + settings.repetitions))
+    is_integer = any(format.startswith(("int", "nl", "iq")) for format in manifest.matrix_formats)
+    prefill = macs / median(times) / (limits.int8 if is_integer else limits.f32)
+    with bandwidth_gauge(settings.threads) as gauge:
+        pairs = [(gauge(), read / stream(runner, 1, _STEPS)[1]) for _ in range(_PAIRS)]
+    speed, decode = median(b for _, b in pairs), median(b / a for a, b in pairs)
     del runner
 
     profiled, tower = Runner(bundle, Loading(settings.threads, 256, profile=True)), None
-    stream(profiled)
+    stream(profiled, _PROMPT, _STEPS)
     if profiled.pictures:
         profiled.pictures.encode(profiled.pictures.open(Image.new("RGB", (512, 512), "teal")))
     assert profiled.profile

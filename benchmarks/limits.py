@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -36,13 +38,39 @@ def probe(threads: int, target: str, earlier: Limits | None = None) -> Limits | 
     """
     if "avx2" not in cpu_flags():
         return None
+    with _program(target) as program:
+        limits = Limits(**json.loads(subprocess.check_output([program, str(threads)])))
+    return Limits(*map(max, astuple(limits), astuple(earlier or limits)))
+
+
+@contextmanager
+def bandwidth_gauge(threads: int) -> Iterator[Callable[[], float]]:
+    """Gives the bytes a second of the moment.
+
+    A virtual machine's bandwidth can change by half within seconds, as the host moves its cores
+    on and off one link to memory. So a share of it holds only beside a reading from that time.
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with (
+        _program("native") as program,
+        subprocess.Popen([program, str(threads), "stay"], **pipes) as process,
+    ):
+
+        def read() -> float:
+            process.stdin.write(b"\n")
+            return float(process.stdout.readline())
+
+        yield read
+
+
+@contextmanager
+def _program(target: str) -> Iterator[Path]:
     march = "-march=native" if target == "native" else "-march=x86_64_v3"
     with tempfile.TemporaryDirectory() as scratch:
         source, program = Path(__file__).with_name("probe.c"), Path(scratch, "probe")
         compiler = [sys.executable, "-m", "ziglang", "cc", "-O2", march, "-pthread"]
         subprocess.run([*compiler, source, "-o", program], check=True)
-        limits = Limits(**json.loads(subprocess.check_output([program, str(threads)])))
-    return Limits(*map(max, astuple(limits), astuple(earlier or limits)))
+        yield program
 
 
 def ceiling(limits: Limits, model: Model, size: int, run: Run, phase: str) -> float:

@@ -1,5 +1,6 @@
 // This CPU's limits on THREADS threads, printed as JSON: bytes read from memory, and
 // multiply-accumulates, a second. Each is the best of several tries. Needs Linux and AVX2.
+// With a second argument it stays, and prints the bandwidth of the moment for each line of input.
 
 #include <pthread.h>
 #include <stdint.h>
@@ -74,33 +75,52 @@ static void *read_memory(void *argument) {
   return NULL;
 }
 
-// Sums 1 GiB of random data, far past any L3. Checking the sum proves that every load happened.
-static double bandwidth(int advice) {
-  size_t share = (((size_t)1 << 30) / threads) & -(size_t)HUGE_PAGE, size = share * threads;
-  int flags = MAP_PRIVATE | MAP_ANONYMOUS;
-  char *mapping = mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, flags, -1, 0);
-  if (mapping == MAP_FAILED) fail("cannot allocate 1 GiB");
-  uint64_t *words = (uint64_t *)(mapping + -(uintptr_t)mapping % HUGE_PAGE);
-  madvise(words, size, advice);
-  uint64_t state = 1, expected = 0;
-  for (size_t i = 0; i < size / 8; i++) {
-    state ^= state << 13, state ^= state >> 7, state ^= state << 17;
-    expected += words[i] = state;
-  }
+typedef struct {
+  char *mapping;
+  uint64_t *words, sum;
+  size_t share, size;
+} Memory;
 
+// 1 GiB of random data, far past any L3.
+static Memory filled(int advice) {
+  Memory memory = {.share = (((size_t)1 << 30) / threads) & -(size_t)HUGE_PAGE};
+  memory.size = memory.share * threads;
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+  memory.mapping = mmap(NULL, memory.size + HUGE_PAGE, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (memory.mapping == MAP_FAILED) fail("cannot allocate 1 GiB");
+  memory.words = (uint64_t *)(memory.mapping + -(uintptr_t)memory.mapping % HUGE_PAGE);
+  madvise(memory.words, memory.size, advice);
+  uint64_t state = 1;
+  for (size_t i = 0; i < memory.size / 8; i++) {
+    state ^= state << 13, state ^= state >> 7, state ^= state << 17;
+    memory.sum += memory.words[i] = state;
+  }
+  return memory;
+}
+
+// The best of several ways to read it. Checking the sum proves that every load happened.
+static double read_rate(Memory memory, int tries) {
   double best = 0;
   for (size_t streams = 1; streams <= 8; streams *= 2)
-    for (size_t ahead = 0; ahead <= 2048; ahead += 1024) {
-      for (int t = 0; t < threads; t++)
-        jobs[t] = (Job){(Vector *)(words + t * share / 8), share / WIDTH, streams, ahead, 0};
-      double rate = size / fastest(read_memory, 5);
+    for (size_t ahead = 0; ahead <= 4096; ahead = ahead ? 4 * ahead : 1024) {
+      for (int t = 0; t < threads; t++) {
+        Vector *data = (Vector *)(memory.words + t * memory.share / 8);
+        jobs[t] = (Job){data, memory.share / WIDTH, streams, ahead, 0};
+      }
+      double rate = memory.size / fastest(read_memory, tries);
       uint64_t sum = 0;
       for (int t = 0; t < threads; t++) sum += jobs[t].sum;
-      if (sum != expected) fail("the sum is wrong");
+      if (sum != memory.sum) fail("the sum is wrong");
       if (rate > best) best = rate;
     }
-  munmap(mapping, size + HUGE_PAGE);
   return best;
+}
+
+static double bandwidth(int advice) {
+  Memory memory = filled(advice);
+  double rate = read_rate(memory, 5);
+  munmap(memory.mapping, memory.size + HUGE_PAGE);
+  return rate;
 }
 
 // Defines a loop of nothing but `instructions`, on enough independent sums to hide their latency.
@@ -127,8 +147,13 @@ PEAK_LOOP(multiply_int8, "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0")
 #endif
 
 int main(int argc, char **argv) {
-  threads = argc == 2 ? atoi(argv[1]) : 0;
-  if (threads < 1 || threads > MAX_THREADS) fail("usage: probe THREADS");
+  threads = argc > 1 ? atoi(argv[1]) : 0;
+  if (threads < 1 || threads > MAX_THREADS) fail("usage: probe THREADS [stay]");
+  if (argc > 2) {
+    for (Memory memory = filled(MADV_HUGEPAGE); getchar() == '\n'; fflush(stdout))
+      printf("%.0f\n", read_rate(memory, 1));
+    return 0;
+  }
   double bytes = (double)threads * STEPS * CHAINS * WIDTH;
   printf("{\"huge_pages\": %.0f, ", bandwidth(MADV_HUGEPAGE));
   printf("\"small_pages\": %.0f, ", bandwidth(MADV_NOHUGEPAGE));
