@@ -4,7 +4,7 @@ import multiprocessing
 import tempfile
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from time import perf_counter
 
@@ -48,19 +48,22 @@ def compare_scales(settings: Settings) -> None:
         times = [_alone(_answer, bundle, 32, n * _REQUESTS, 32, settings.threads) for n in (1, 10)]
         row(f"{_REQUESTS} requests", times, 10, 0)
 
-        compiles, answers, sizes, reads = [], [], [], []
+        compiles, prompts, answers, sizes, reads = [], [], [], [], []
         for count in (_LAYERS, _LAYERS, 10 * _LAYERS):  # the first fills the kernels' cache
             if not (deep := Path(folder, f"source-{count}")).exists():
                 write_random(deep, num_hidden_layers=count, **_NARROW)
             compiles.append(_alone(_compile, deep, bundle := Path(folder, "deep")))
-            answers.append(_alone(_answer, bundle, 32, 1, 32, settings.threads))
+            prompts.append(_alone(_answer, bundle, _PROMPT, 1, 1, settings.threads))
+            answers.append(_alone(_answer, bundle, 1, 1, 64, settings.threads))
             report = Report(manifest_of(bundle, {}), 1)
             sizes.append(
                 report.memory["weights"] + report.ceilings[1].bytes - report.ceilings[0].bytes
             )
             reads.append(report.ceilings[0].bytes)
         row(f"{_LAYERS} layers: compiling", compiles[1:], sizes[2] / sizes[1], None)
-        row(f"{_LAYERS} layers: answering", answers[1:], reads[2] / reads[1], sizes[2] - sizes[1])
+        # Prefill skips most of the last layer.
+        row(f"{_LAYERS} layers: prefill", prompts[1:], (10 * _LAYERS - 1) / (_LAYERS - 1), None)
+        row(f"{_LAYERS} layers: decode", answers[1:], reads[2] / reads[1], sizes[2] - sizes[1])
     print(f"{describe(settings)}. SmolLM2-135M, or for the layers a Llama 512 wide, in int4.")
     print_table(["Usual", "Takes", "Ten times that", "Arithmetic", "Memory", "Arithmetic"], rows)
 
@@ -71,16 +74,20 @@ def _alone(work: Callable[..., float], *arguments: object) -> tuple[float, int]:
 
 
 def _measured(work: Callable[..., float], *arguments: object) -> tuple[float, int]:
+    """Mapped files do not count: the system takes their pages back as it needs them."""
     warnings.simplefilter("ignore")
-    seconds = work(*arguments)
-    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return seconds, int(peak) * 1024
+    with ThreadPoolExecutor(1) as pool:
+        seconds, peak = pool.submit(work, *arguments), 0
+        while wait([seconds], 0.02).not_done:
+            kilobytes = Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]
+            peak = max(peak, int(kilobytes) * 1024)
+    return seconds.result(), peak
 
 
 def _answer(bundle: Path, length: int, count: int, tokens: int, threads: int) -> float:
     with lmcast.load(bundle, threads=threads, cache_tokens=0) as model:
         prompts, times = np.random.default_rng(0).integers(1000, size=(count, length)).tolist(), []
-        for _ in range(3):
+        for _ in range(5):
             start = perf_counter()
             model.generate_batch(prompts, max_tokens=tokens, ignore_eos=True)
             times.append(perf_counter() - start)
@@ -89,5 +96,5 @@ def _answer(bundle: Path, length: int, count: int, tokens: int, threads: int) ->
 
 def _compile(source: Path, bundle: Path) -> float:
     start = perf_counter()
-    lmcast.compile(source, bundle, quant="int4", context=64, batch=1)
+    lmcast.compile(source, bundle, quant="int4", context=_PROMPT + 32, batch=1)
     return perf_counter() - start

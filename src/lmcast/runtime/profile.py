@@ -87,7 +87,8 @@ class ProfiledEngine(Engine):
         if graph == "step":
             positions, slots, picked = self._columns.written()
         else:
-            positions, slots, picked = [rows - 1] * rows, [0] * rows, list(range(wanted))
+            lasts = self.session.view("tower.lasts")[:rows] if graph == "tower" else np.zeros(rows)
+            positions, slots, picked = lasts.astype(int).tolist(), [0] * rows, list(range(wanted))
         calls, seconds = self.session.take_traces(), self._seconds.copy()
         self._profile.runs.append(
             Run(program, start, stop, positions, slots, picked, seconds, calls)

@@ -70,7 +70,7 @@ class Totals:
             """The rows on an axis, and the positions read: once a sequence, and once a row."""
             rows = run.wanted if axis == "wanted" else range(len(run.slots))
             seen = [min(run.positions[row] + 1, window or run.positions[row] + 1) for row in rows]
-            by_slot = {run.slots[row]: count for row, count in zip(rows, seen, strict=True)}
+            by_slot = {run.slots[row]: n for n, row in sorted(zip(seen, rows, strict=True))}
             return len(rows), sum(by_slot.values()), sum(seen)
 
         def add(key: tuple[str, str, str], works: Iterable[Work], times: Sequence[float]) -> None:
