@@ -31,7 +31,6 @@ def compare_families(
     """Layers are cut until the weights fit `size`, if they can."""
     warnings.simplefilter("ignore")
     rows, limits = [], probe(settings.threads, "native")
-    assert limits
     for config in configs:
         for format in formats:
             with tempfile.TemporaryDirectory() as folder:
@@ -40,6 +39,8 @@ def compare_families(
                 options |= {"context": 1024, "batch": 1, "images": 1, "target": settings.target}
                 with with_layers(config, count := _fitting(config, size, options)) as cut:
                     bundle = compile_for_timing(cut, Path(folder, "bundle"), **options)
+                limits = probe(settings.threads, "native", earlier=limits)
+                assert limits
                 shares = _shares(bundle, settings, limits, ops)
                 rows.append([config.stem, format, str(count), *shares])
                 print(*rows[-1], flush=True)

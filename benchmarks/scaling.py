@@ -62,8 +62,9 @@ def compare_scales(settings: Settings) -> None:
             reads.append(report.ceilings[0].bytes)
         row(f"{_LAYERS} layers: compiling", compiles[1:], sizes[2] / sizes[1], None)
         # Prefill skips most of the last layer.
-        row(f"{_LAYERS} layers: prefill", prompts[1:], (10 * _LAYERS - 1) / (_LAYERS - 1), None)
-        row(f"{_LAYERS} layers: decode", answers[1:], reads[2] / reads[1], sizes[2] - sizes[1])
+        deeper, more = (10 * _LAYERS - 1) / (_LAYERS - 1), sizes[2] - sizes[1]
+        row(f"{_LAYERS} layers: prefill", prompts[1:], deeper, more)
+        row(f"{_LAYERS} layers: decode", answers[1:], reads[2] / reads[1], more)
     print(f"{describe(settings)}. SmolLM2-135M, or for the layers a Llama 512 wide, in int4.")
     print_table(["Usual", "Takes", "Ten times that", "Arithmetic", "Memory", "Arithmetic"], rows)
 

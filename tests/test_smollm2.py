@@ -58,9 +58,11 @@ def test_the_c_example_generates_on_arm(tmp_path):
     assert subprocess.check_output([*command, *map(str, ids)]) == b" Paris\n"
 
 
-def test_int4_says_paris_on_opencl(opencl, tmp_path):
-    model = lmcast.load(lmcast.compile(SMOLLM2, tmp_path, quant="int4", device=opencl, batch=1))
-    assert "Paris" in model.generate([{"role": "user", "content": QUESTION}], max_tokens=9).text
+def test_int4_says_paris_on_opencl(opencl, cli, monkeypatch):
+    monkeypatch.delenv("POCL_WORK_GROUP_METHOD")
+    monkeypatch.delenv("POCL_EXTRA_BUILD_FLAGS")
+    options = "--quant", "int4", "--device", opencl, "--batch", 1, "--temp", 0, "-n", 9
+    assert "Paris" in cli("run", SMOLLM2, "-p", QUESTION, *options).stdout
 
 
 def test_genai_says_paris_from_an_export(tmp_path):

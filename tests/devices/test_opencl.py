@@ -1,4 +1,4 @@
-"""PoCL takes about a second to build a kernel, so two models stand for all the families."""
+"""PoCL is slow to build a kernel, so two models stand for all the families."""
 
 import numpy as np
 import pytest

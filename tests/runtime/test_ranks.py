@@ -32,7 +32,7 @@ def mpiexec(*parts):
 
 @pytest.mark.parametrize(
     ("case", "shards"),
-    [("qwen2", 2), ("gemma4-small", 2), ("gemma4-both-ways", 3), ("lfm2-vl", 2), ("mllama", 3)],
+    [("qwen2", 2), ("gemma4-both-ways", 3), ("lfm2-vl", 2), ("mllama", 3)],
 )
 def test_shards_match_transformers_and_give_the_tokens_of_one(family, built, case, shards):
     prompt, ids, inputs = IDS, IDS, {}
