@@ -213,7 +213,7 @@ def shards(
 def families(
     configs: Annotated[list[Path], Argument(exists=True, dir_okay=False)],
     formats: Annotated[list[str] | None, Option("--format", help="Default: int4.")] = None,
-    size: Annotated[int, Option(help="The weights' bytes, to which layers are cut.")] = 10**9,
+    size: Annotated[int, Option(help="The weights' bytes, to which layers are cut.")] = 4 * 10**9,
     ops: Annotated[bool, Option("--ops", help="List the slowest ops too.")] = False,
     threads: Threads = 2,
     repetitions: Repetitions = 3,

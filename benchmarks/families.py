@@ -56,32 +56,34 @@ def _fitting(config: Path, size: int, options: dict[str, object]) -> int:
 
 
 def _shares(bundle: Path, settings: Settings, limits: Limits, ops: bool) -> list[str]:
-    runner = Runner(bundle, Loading(settings.threads, cache_tokens=0))
-    manifest, random = runner.manifest, np.random.default_rng(0)
+    runner = Runner(bundle, Loading(settings.threads))
+    manifest = runner.manifest
     work = {
         graph: [w for each in manifest.launches[p.launches] for w in each.work]
         for p in manifest.programs
         if (graph := p.graph)
     }
-    read = sum(each.weight_bytes for each in work["step"])
+    read = sum(
+        w.weight_bytes + w.position_bytes * min(_PROMPT, w.window or _PROMPT) for w in work["step"]
+    )
     macs = sum(w.row_macs * (_PROMPT if w.rows == "rows" else 1) for w in work["step"])
 
-    def stream(runner: Runner, length: int, steps: int) -> tuple[float, float]:
-        ids, start = random.integers(1000, size=length).tolist(), perf_counter()
-        generation = runner.generation(ids, Sampling(max_tokens=steps, ignore_eos=True))
+    def stream(runner: Runner, seed: int, length: int = _PROMPT) -> tuple[float, float]:
+        ids, start = np.random.default_rng(seed).integers(1000, size=length), perf_counter()
+        generation = runner.generation(ids.tolist(), Sampling(max_tokens=_STEPS, ignore_eos=True))
         times = [perf_counter() for _ in runner.pieces(generation)]
         return times[0] - start, float(np.median(np.diff(times)))
 
-    _, *times = (stream(runner, _PROMPT, _STEPS)[0] for _ in range(1 + settings.repetitions))
+    _, *times = (stream(runner, seed)[0] for seed in range(1 + settings.repetitions))
     is_integer = any(format.startswith(("int", "nl", "iq")) for format in manifest.matrix_formats)
     prefill = macs / median(times) / (limits.int8 if is_integer else limits.f32)
-    with bandwidth_gauge(settings.threads) as gauge:
-        pairs = [(gauge(), read / stream(runner, 1, _STEPS)[1]) for _ in range(_PAIRS)]
+    with bandwidth_gauge(settings.threads) as gauge:  # the prefix cache has this prompt
+        pairs = [(gauge(), read / stream(runner, 0, _PROMPT + 1)[1]) for _ in range(_PAIRS)]
     speed, decode = median(b for _, b in pairs), median(b / a for a, b in pairs)
     del runner
 
     profiled, tower = Runner(bundle, Loading(settings.threads, 256, profile=True)), None
-    stream(profiled, _PROMPT, _STEPS)
+    stream(profiled, 0)
     if profiled.pictures:
         profiled.pictures.encode(profiled.pictures.open(Image.new("RGB", (512, 512), "teal")))
     assert profiled.profile

@@ -3,10 +3,12 @@
 import multiprocessing
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
+from statistics import median
 from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,19 +20,40 @@ from benchmarks.report import describe, print_table
 from lmcast.api import manifest_of
 from lmcast.tools.plan import Report
 
-_PROMPT, _REQUESTS, _LAYERS = 512, 16, 22
-_NARROW = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
+_PROMPT, _REQUESTS, _LAYERS, _TURNS = 512, 16, 22, 7
+
+# So wide that even the usual number of layers is far past an L3 cache.
+_NARROW = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16}
+
+
+class _Case(NamedTuple):
+    bundle: Path
+    length: int  # of each prompt
+    count: int
+    tokens: int
 
 
 def compare_scales(settings: Settings) -> None:
-    """Each measurement has a process of its own, whose peak memory counts."""
     source, limits, rows = checkpoint(SMOL_135M), probe(settings.threads, "native"), []
     assert limits
 
-    def row(name: str, pairs: list[tuple[float, int]], time: float, memory: int | None) -> None:
-        (short, less), (long, more) = pairs
-        grown = [f"{n / 1e6:+.0f} MB" if n is not None else "" for n in (more - less, memory)]
-        rows.append([name, f"{short:.2f} s", f"{long / short:.1f}×", f"{time:.1f}×", *grown])
+    def row(
+        name: str,
+        seconds: float,
+        times: float,
+        needs: float,
+        peaks: Sequence[int],
+        more: int | None,
+    ) -> None:
+        memory = f"{peaks[0] / 1e6:.0f} to {peaks[1] / 1e6:.0f} MB"
+        extra = "" if more is None else f"{more / 1e6:+.0f} MB"
+        rows.append([name, f"{seconds:.2f} s", f"{times:.1f}×", f"{needs:.1f}×", memory, extra])
+
+    def race(name: str, cases: Sequence[_Case], needs: float, more: int) -> None:
+        """The two take turns. For its memory, each also has a process of its own."""
+        turns = _seconds(cases, settings.threads, _TURNS)
+        peaks = [_alone(_seconds, [case], settings.threads, 1)[1] for case in cases]
+        row(name, median(a for a, _ in turns), median(b / a for a, b in turns), needs, peaks, more)
 
     with tempfile.TemporaryDirectory() as folder:
         bundle = lmcast.compile(source, Path(folder, "usual"), quant="int4", context=8192)
@@ -42,39 +65,50 @@ def compare_scales(settings: Settings) -> None:
             rows = sum(w.row_macs for w in work if w.rows == "rows") * n / limits.int8
             return rows + sum(w.position_macs for w in work) * n * n / 2 / limits.f32
 
-        times = [_alone(_answer, bundle, n * _PROMPT, 1, 1, settings.threads) for n in (1, 10)]
+        cases = [_Case(bundle, n * _PROMPT, 1, 1) for n in (1, 10)]
         cache = 9 * _PROMPT * sum(w.position_bytes for w in work)
-        row(f"A prompt of {_PROMPT}", times, prefill(10 * _PROMPT) / prefill(_PROMPT), cache)
-        times = [_alone(_answer, bundle, 32, n * _REQUESTS, 32, settings.threads) for n in (1, 10)]
-        row(f"{_REQUESTS} requests", times, 10, 0)
+        race(f"A prompt of {_PROMPT}", cases, prefill(10 * _PROMPT) / prefill(_PROMPT), cache)
+        race(
+            f"{_REQUESTS} requests", [_Case(bundle, 32, n * _REQUESTS, 32) for n in (1, 10)], 10, 0
+        )
 
-        compiles, prompts, answers, sizes, reads = [], [], [], [], []
-        for count in (_LAYERS, _LAYERS, 10 * _LAYERS):  # the first fills the kernels' cache
-            if not (deep := Path(folder, f"source-{count}")).exists():
-                write_random(deep, num_hidden_layers=count, **_NARROW)
-            compiles.append(_alone(_compile, deep, bundle := Path(folder, "deep")))
-            prompts.append(_alone(_answer, bundle, _PROMPT, 1, 1, settings.threads))
-            answers.append(_alone(_answer, bundle, 1, 1, 64, settings.threads))
-            report = Report(manifest_of(bundle, {}), 1)
-            sizes.append(
-                report.memory["weights"] + report.ceilings[1].bytes - report.ceilings[0].bytes
+        compiles, bundles = [], [Path(folder, "few"), Path(folder, "many")]
+        for count, bundle in zip((_LAYERS, 10 * _LAYERS), bundles, strict=True):
+            write_random(
+                deep := Path(folder, f"source-{count}"), num_hidden_layers=count, **_NARROW
             )
-            reads.append(report.ceilings[0].bytes)
-        row(f"{_LAYERS} layers: compiling", compiles[1:], sizes[2] / sizes[1], None)
-        # Prefill skips most of the last layer.
-        deeper, more = (10 * _LAYERS - 1) / (_LAYERS - 1), sizes[2] - sizes[1]
-        row(f"{_LAYERS} layers: prefill", prompts[1:], deeper, more)
-        row(f"{_LAYERS} layers: decode", answers[1:], reads[2] / reads[1], more)
-    print(f"{describe(settings)}. SmolLM2-135M, or for the layers a Llama 512 wide, in int4.")
+            if not compiles:
+                _compile(deep, bundle)  # fills the kernels' cache
+            compiles.append(_alone(_compile, deep, bundle))
+        few, many = (Report(manifest_of(bundle, {}), 1) for bundle in bundles)
+        less, more = (each.memory["weights"] + each.memory["state"] for each in (few, many))
+        (short, long), peaks = zip(*compiles, strict=True)
+        larger = many.memory["weights"] / few.memory["weights"]
+        row(f"{_LAYERS} layers: compiling", short, long / short, larger, peaks, None)
+        deeper = (10 * _LAYERS - 1) / (_LAYERS - 1)  # prefill skips most of the last layer
+        race(
+            f"{_LAYERS} layers: prefill",
+            [_Case(b, _PROMPT, 1, 1) for b in bundles],
+            deeper,
+            more - less,
+        )
+        reads = many.ceilings[0].bytes / few.ceilings[0].bytes
+        race(
+            f"{_LAYERS} layers: decode",
+            [_Case(b, 1, 1, 32) for b in bundles],
+            reads,
+            many.memory["weights"] - few.memory["weights"],
+        )
+    print(f"{describe(settings)}. SmolLM2-135M, or for the layers a Llama 1024 wide, in int4.")
     print_table(["Usual", "Takes", "Ten times that", "Arithmetic", "Memory", "Arithmetic"], rows)
 
 
-def _alone(work: Callable[..., float], *arguments: object) -> tuple[float, int]:
+def _alone(work: Callable[..., Any], *arguments: object) -> tuple[Any, int]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, work, *arguments).result()
 
 
-def _measured(work: Callable[..., float], *arguments: object) -> tuple[float, int]:
+def _measured(work: Callable[..., Any], *arguments: object) -> tuple[Any, int]:
     """Mapped files do not count: the system takes their pages back as it needs them."""
     warnings.simplefilter("ignore")
     with ThreadPoolExecutor(1) as pool:
@@ -85,14 +119,15 @@ def _measured(work: Callable[..., float], *arguments: object) -> tuple[float, in
     return seconds.result(), peak
 
 
-def _answer(bundle: Path, length: int, count: int, tokens: int, threads: int) -> float:
-    with lmcast.load(bundle, threads=threads, cache_tokens=0) as model:
-        prompts, times = np.random.default_rng(0).integers(1000, size=(count, length)).tolist(), []
-        for _ in range(5):
-            start = perf_counter()
-            model.generate_batch(prompts, max_tokens=tokens, ignore_eos=True)
-            times.append(perf_counter() - start)
-    return min(times)
+def _seconds(cases: Sequence[_Case], threads: int, turns: int) -> list[list[float]]:
+    def answer(model: lmcast.Model, case: _Case) -> float:
+        prompts = np.random.default_rng(0).integers(1000, size=(case.count, case.length)).tolist()
+        start = perf_counter()
+        model.generate_batch(prompts, max_tokens=case.tokens, ignore_eos=True)
+        return perf_counter() - start
+
+    models = [lmcast.load(case.bundle, threads=threads, cache_tokens=0) for case in cases]
+    return [list(map(answer, models, cases)) for _ in range(turns)]
 
 
 def _compile(source: Path, bundle: Path) -> float:

@@ -32,7 +32,7 @@ def blocks(page):
 def provide(name, example, tiny, family):
     """A file that an example expects its reader to have."""
     if "--type" in example and name.startswith("HuggingFaceTB/"):
-        write_llama(Path(name), hidden_size=64, intermediate_size=96)  # whole GGUF blocks
+        write_llama(Path(name), hidden_size=96, intermediate_size=96)  # whole GGUF blocks
     elif name.startswith("HuggingFaceTB/") or name in ("SOURCE", "MODEL"):
         shutil.copytree(family("idefics3") if "VLM" in name else tiny, name)
     elif name.endswith(".gguf"):
@@ -63,7 +63,7 @@ def check_synopsis(line):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
 def test_the_examples_run(page, tiny, family, built, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"Hello\n"))))
     monkeypatch.setattr("lmcast.server.listen.serve", lambda *_: None)
     for language, text in blocks(page):
         if "opencl" in text:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import errno
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from lmcast.errors import LmcastError, UsageError
+
+BACKSLASH_HINT = "; put a path with backslashes in single quotes"
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
 _MARKED_ENCODINGS = {
@@ -29,15 +32,40 @@ def read_text(path: Path, error: type[LmcastError]) -> str:
         data = path.read_bytes()
     except OSError as cause:
         raise error(f"cannot read {path}: {cause.strerror}") from cause
-    marked = (name for name, marks in _MARKED_ENCODINGS.items() if data.startswith(marks))
-    try:
-        text = data.decode(next(marked, "utf-8-sig"))
-    except UnicodeDecodeError as cause:
-        raise error(f"{path} is not UTF-8 text (byte {cause.start}); save it as UTF-8") from cause
-    if "\0" in text:
-        raise error(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
+    with _decoding(path, error):
+        text = _without_nul(data.decode(_encoding(data)))
     refuse_lfs_pointer(path, data, error)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
+    """As `read_text` would read them, but each as soon as it has come."""
+    text = io.TextIOWrapper(stream, _encoding(stream.peek(4)))
+    try:
+        with _decoding(name, UsageError):
+            yield from map(_without_nul, iter(text.readline, ""))
+    finally:
+        text.detach()  # or it would close the stream
+
+
+def _encoding(head: bytes) -> str:
+    marked = (name for name, marks in _MARKED_ENCODINGS.items() if head.startswith(marks))
+    return next(marked, "utf-8-sig")
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise UnicodeError("it holds NUL bytes")
+    return text
+
+
+@contextlib.contextmanager
+def _decoding(name: object, error: type[LmcastError]) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as cause:
+        where = f"byte {cause.start}" if isinstance(cause, UnicodeDecodeError) else cause
+        raise error(f"{name} is not UTF-8 text ({where}); save it as UTF-8") from cause
 
 
 def read_json(path: Path, error: type[LmcastError]) -> dict[str, Any]:
@@ -63,7 +91,7 @@ def read_toml(path: Path, kind: str, version: int) -> dict[str, Any]:
     try:
         content = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as cause:
-        hint = "; put a path with backslashes in single quotes" * ("\\" in text)
+        hint = BACKSLASH_HINT * ("\\" in text)
         raise UsageError(f"the {kind} {path} is not valid TOML: {cause}{hint}") from cause
     if str(found := content.pop("version", version)) != str(version):
         raise UsageError(
@@ -112,6 +140,4 @@ def cache_folder() -> Path:
     import platformdirs
 
     chosen = os.environ.get("LMCAST_CACHE")
-    return (
-        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("lmcast")
-    )
+    return expanded(chosen).absolute() if chosen else platformdirs.user_cache_path("lmcast")

@@ -1,9 +1,14 @@
+import io
 import json
 import resource
 from pathlib import Path
 
 import pytest
 
+import lmcast
+from lmcast import UsageError
+from lmcast.devices.cpu import host
+from lmcast.files import read_lines
 from tests.checkpoints import editing_json, editing_tensors
 
 FIXED = ("-n", 12, "--temp", 0, "--ignore-eos")
@@ -53,6 +58,27 @@ def test_a_chat_keeps_its_cache_survives_a_bad_turn_and_says_what_it_drops(cli, 
     assert all(text in result.stderr for text in ("cached", "too long", "dropped the oldest turn"))
 
 
+def test_piped_turns_read_the_same_however_they_were_saved():
+    def lines(encoding):
+        stream = io.BufferedReader(io.BytesIO("café\r\nau lait".encode(encoding)))
+        return list(read_lines(stream, "the input"))
+
+    assert lines("utf-8-sig") == lines("utf-16") == ["café\n", "au lait"]
+    for encoding in ("cp1252", "utf-16-be"):
+        with pytest.raises(UsageError, match="the input is not UTF-8"):
+            lines(encoding)
+
+
+def test_a_source_is_not_compiled_to_run_where_it_cannot(tiny, compiled):
+    for options in (
+        {"os": "windows"},
+        {"target": "neon" if host.machine() == "x86_64" else "avx2"},
+    ):
+        with pytest.raises(UsageError, match="goes with `lmcast compile`"):
+            lmcast.load(tiny, **options)
+    assert lmcast.load(compiled(), ngl=99).context == 640
+
+
 def test_the_profile_lists_each_kernel_for_both_phases(cli, compiled, tmp_path):
     report = cli("run", compiled(), "-p", "hi", *FIXED, "--trace", tmp_path / "t.json").stderr
     assert report.count("GB/s  GMAC/s") == 2 and "cpu busy" in report
@@ -82,6 +108,8 @@ def test_verify_passes_a_true_bundle_and_fails_it_against_other_weights(cli, com
 
     with editing_tensors(checkpoint) as tensors:
         tensors["model.layers.0.mlp.down_proj.weight"] *= 1.2
+    for name in ("config.json", "generation_config.json"):
+        (checkpoint / name).write_text((checkpoint / name).read_text(), "utf-8-sig")
     result = cli("verify", compiled("f32"), "--source", checkpoint)
     assert result.returncode == 1
     assert "past the tolerance" in result.stderr and "top-1 agreement" in result.stdout

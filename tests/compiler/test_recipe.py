@@ -42,6 +42,7 @@ def test_later_lines_and_given_options_win(tiny, tmp_path, encoding):
         ('"*.mlp.*" = "int5"', 'kv = "f16"', "kv is an option, and belongs above"),
         ('"texts/é.txt"', "3", r"calibrate is 3 \(expected a file's path"),
         ("texts/", "C:\\Users\\", "single quotes"),
+        ("texts/", "texts\\n", "is no path; .* single quotes"),
         ("version = 1", "version = 2", "version 2"),
     ],
 )
@@ -49,3 +50,11 @@ def test_a_typo_is_named(tiny, tmp_path, before, after, cause):
     (path := tmp_path / "recipe.toml").write_text(RECIPE.replace(before, after))
     with pytest.raises(UsageError, match=cause):
         lowered(tiny, recipe=path)
+
+
+@pytest.mark.parametrize("lora", ['{ a = "mine" }', '["a=mine"]', '"a=mine"'])
+def test_paths_are_relative_to_the_recipe(tmp_path, lora):
+    (path := tmp_path / "r.toml").write_text(f'lora = {lora}\ndevice = "npu:a.toml"\nctx-size = 9')
+    options = read_options({"recipe": path})
+    assert (options.lora, options.context) == ({"a": tmp_path / "mine"}, 9)
+    assert options.device == f"npu:{tmp_path / 'a.toml'}"

@@ -12,14 +12,20 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import typer
+from lmcast_toy import Toy
 
 import lmcast
 from lmcast import plugin
 from lmcast.api import manifest_of
+from lmcast.bundle.manifest import TensorEntry
 from lmcast.bundle.read import open_bundle
 from lmcast.cli import COMMANDS, application
 from lmcast.compiler.options import Options
 from lmcast.devices.cpu import host
+from lmcast.formats import Stored
+from lmcast.ir import ops, paged
+from lmcast.ir.paged import op_kinds
+from lmcast.ir.tensor import label_of
 from lmcast.runtime import model
 from lmcast.server.app import make_app
 from tests.checkpoints import relative_error
@@ -27,6 +33,15 @@ from tests.native import EXAMPLE, HEADERS, executable
 
 HERE = Path(__file__).parent
 BUNDLES = sorted(HERE.glob("bundle-*"))
+PLAIN_DEVICE = Toy()
+
+# Of a plug-in's classes, the public members are those in the manual's table.
+PLUGIN_MEMBERS = {
+    name: re.findall(r"`(\w+)`", row)
+    for name, row in re.findall(
+        r"^\| `(\w+)` \|(.*)", (HERE.parents[1] / "docs/devices.md").read_text(), re.M
+    )
+}
 
 
 def parameters(name, function):
@@ -41,6 +56,13 @@ def parameters(name, function):
         yield f"{name}({place}{each.name}{default})"
 
 
+def members(kind):
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    found = dict.fromkeys(field.name for field in fields) | dict(vars(kind))
+    found |= vars(PLAIN_DEVICE) if kind is plugin.Device else {}
+    return {name: each for name, each in found.items() if not name.startswith("_")}
+
+
 def python_names():
     for module in (lmcast, plugin):
         for name in module.__all__:
@@ -50,13 +72,18 @@ def python_names():
                 continue
             if issubclass(value, Exception):
                 yield from (f"{name} is {base.__name__}" for base in value.__mro__[1:-2])
-            if dataclasses.is_dataclass(value):
-                yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
-            for member, each in vars(value).items():
-                if not member.startswith("_"):
+            for member, each in members(value).items():
+                if module is lmcast or member in PLUGIN_MEMBERS.get(value.__name__, ()):
                     own = f"{name}.{member}"
                     yield from parameters(own, each) if inspect.isfunction(each) else [own]
-    yield from (f"compile option {name}" for name in Options.model_fields)
+    yield from (f"lmcast.plugin.Context.weights[].{name}" for name in TensorEntry.__struct_fields__)
+    yield from (f"op {name}" for name in op_kinds())
+    for kind in (each for module in (ops, paged) for each in vars(module).values()):
+        if inspect.isclass(kind) and label_of(kind) in op_kinds():
+            yield from (f"op {label_of(kind)}.{each.name}" for each in dataclasses.fields(kind))
+    yield from parameters("constant.op.stored.encoded", Stored.encoded)
+    yield from (f"recipe key {name}" for name in Options.model_fields.keys() - {"recipe"})
+    yield from (f"compile option {name}" for name in Options.model_fields.keys() - {"formats"})
     yield from (f"generate option {name}" for name in model.Options.__annotations__)
 
 
@@ -76,6 +103,9 @@ def interface():
         code = re.sub(r"/\*.*?\*/|^#.*?$", "", (HEADERS / header).read_text(), flags=re.S | re.M)
         yield from (" ".join(each.split()) for each in re.findall(r"^\w[^;{]*\);", code, re.M))
         yield from re.findall(r"LMCAST_\w+ = -?\d+", code)
+        for body in re.findall(r"(?:struct|enum) {([^=}]*)}", code):
+            names = re.findall(r"(\w+)\s*(?:[,;]|$)", body)
+            yield from (f"{header} member {index}: {name}" for index, name in enumerate(names))
 
 
 def test_the_public_interface_is_the_pinned_one():

@@ -83,6 +83,10 @@ class Settings(Entry, frozen=True, kw_only=True):
     split: str | None = None
     shards: int = 1
 
+    @property
+    def in_words(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in self.plain().items())
+
 
 class Images(Entry, frozen=True, kw_only=True):
     """How a prompt takes pictures."""

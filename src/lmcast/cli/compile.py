@@ -9,7 +9,8 @@ from typer import Option
 from lmcast import api
 from lmcast.bundle.manifest import RECIPE_FILE
 from lmcast.bundle.read import looks_like_bundle, open_bundle
-from lmcast.cli.shared import SourceArgument, note, with_compile_options
+from lmcast.cli.shared import Only, SourceArgument, note, with_compile_options
+from lmcast.files import expanded
 
 
 @with_compile_options
@@ -19,10 +20,14 @@ def compile(
     output: Annotated[
         Path, Option("-o", "--output", metavar="BUNDLE", help="The folder to write.")
     ],
+    only: Only = None,
+    stop_after: Annotated[
+        str | None, Option(metavar="STAGE", help="Write that stage's files, and no bundle.")
+    ] = None,
 ) -> None:
     """Compile a checkpoint into a bundle."""
-    start, folder = time.perf_counter(), output.expanduser().resolve()
-    api.compile(source, folder, progress=True, **options)
+    start, folder = time.perf_counter(), expanded(output).resolve()
+    api.compile(source, folder, progress=True, only=only, stop_after=stop_after, **options)
     if not looks_like_bundle(folder):
         note(f"Wrote the programs' files to {output} in {time.perf_counter() - start:.1f} s")
         return

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from lmcast.cli.shared import SourceArgument, note, with_compile_options
+from lmcast.cli.shared import Only, SourceArgument, note, with_compile_options
 from lmcast.errors import UsageError
+from lmcast.files import expanded
 from lmcast.units import in_units
 
 
@@ -23,6 +24,7 @@ def export(
             "else Q4_K_M."
         ),
     ] = None,
+    only: Only = None,
 ) -> None:
     """Write a source for llama.cpp or ONNX Runtime."""
     if format.lower() not in ("gguf", "onnx"):
@@ -32,10 +34,12 @@ def export(
             raise UsageError("--type is GGUF's; for ONNX, choose the formats with --quant")
         from lmcast.tools.export.onnx import export_onnx  # each imports the whole compiler
 
-        export_onnx(source, output.expanduser(), options, show=True)
+        export_onnx(source, expanded(output), options | {"only": only}, show=True)
         note(f"Wrote {output}")
         return
+    if only:
+        raise UsageError("--only picks some of an ONNX export's programs; a GGUF file is whole")
     from lmcast.tools.export.gguf import export_gguf
 
-    for path in export_gguf(source, output.expanduser(), type, options, show=True):
+    for path in export_gguf(source, expanded(output), type, options, show=True):
         note(f"Wrote {path}: {in_units(path.stat().st_size)}")

@@ -9,6 +9,7 @@ from typer import Argument, Typer
 
 from lmcast.cli import shared
 from lmcast.errors import DeviceError
+from lmcast.files import expanded
 from lmcast.units import in_units
 
 app = Typer(rich_markup_mode=None, no_args_is_help=True, help="Look into a bundle for the NPU.")
@@ -22,7 +23,7 @@ def disasm(bundle: Bundle, program: Pattern = "*") -> None:
     """List the instructions."""
     from lmcast.tools import npu
 
-    for line in npu.listing(bundle.expanduser(), program):
+    for line in npu.listing(expanded(bundle), program):
         print(line)
 
 
@@ -32,7 +33,7 @@ def check(bundle: Bundle, program: Pattern = "*", as_json: shared.Json = False) 
     from lmcast.tools import npu
 
     results = []
-    for each in npu.check(bundle.expanduser(), program):
+    for each in npu.check(expanded(bundle), program):
         results.append(each)
         n, verdict = (
             each.statistics,

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from lmcast import api
 from lmcast.cli import shared
 from lmcast.errors import UsageError
-from lmcast.files import naming
+from lmcast.files import expanded, naming
 
 
 @shared.with_compile_options
@@ -48,5 +48,5 @@ def plan(
     report = Report(manifest, bandwidth * 1e9, layouts, link)
     if html:
         with naming(html):
-            html.expanduser().write_text(plan_page(report), encoding="utf-8")
+            expanded(html).write_text(plan_page(report), encoding="utf-8")
     print(json.dumps(report.as_json(full), indent=1) if as_json else "\n".join(report.lines()))

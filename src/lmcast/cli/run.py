@@ -12,7 +12,7 @@ from lmcast.cli import shared, terminal
 from lmcast.cli.ranks import mind_ranks
 from lmcast.cli.shared import note, unless_automatic
 from lmcast.errors import UsageError
-from lmcast.files import parse_json, read_json, read_text, writing
+from lmcast.files import expanded, parse_json, read_json, read_text, writing
 from lmcast.runtime.chat import Chat
 from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import read_sampling
@@ -93,7 +93,8 @@ def run(
     if file is not None:
         if prompt is not None:
             raise UsageError("give the prompt with -p or with -f, not both")
-        prompt = read_text(file, UsageError).removesuffix("\n")
+        prompt = read_text(file, UsageError)
+        prompt = prompt.removesuffix("\n") if raw else prompt.rstrip()
     if prompt is not None and not (prompt if raw else prompt.strip()):
         raise UsageError("the prompt is empty; give some text, or leave out -p and -f to chat")
     if raw and (prompt is None or system is not None):
@@ -121,7 +122,7 @@ def run(
         session.chat()
     else:
         session.answer(prompt, raw)
-    _report(runner, (trace or _TRACE).expanduser())
+    _report(runner, expanded(trace or _TRACE))
 
 
 def _report(runner: Runner, trace: Path) -> None:

@@ -38,6 +38,10 @@ Draft = Annotated[
     str | None,
     Option("-md", "--model-draft", metavar="MODEL", help="Speculate with this smaller model."),
 ]
+Only = Annotated[
+    list[str] | None,
+    Option(metavar="GLOB", help="Write only these programs' files. May be repeated."),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 _COMPILE_OPTIONS = {
@@ -145,13 +149,6 @@ _COMPILE_OPTIONS = {
     ],
     "shards": Annotated[
         int | None, Option(help="Ranks that share the model, over MPI. Default: 1.")
-    ],
-    "only": Annotated[
-        list[str] | None,
-        Option(metavar="GLOB", help="Write these programs' files, and no bundle. May be repeated."),
-    ],
-    "stop_after": Annotated[
-        str | None, Option(metavar="STAGE", help="Write that stage's files, and no bundle.")
     ],
     "jobs": Annotated[
         int | None, Option("-j", "--jobs", help="Parallel jobs. Default: the cores.")

@@ -9,10 +9,12 @@ import sys
 import time
 from collections.abc import Generator, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from io import BufferedReader
+from typing import TYPE_CHECKING, cast
 
 from lmcast.cli.shared import note
 from lmcast.errors import UsageError
+from lmcast.files import read_lines
 from lmcast.runtime.chat import Chat
 from lmcast.runtime.prompts import PromptTooLong, TooManyImages
 from lmcast.runtime.requests import Generation, Piece
@@ -27,10 +29,7 @@ if TYPE_CHECKING:
 def describe(runner: Runner) -> None:
     manifest = runner.manifest
     note(f"bundle: {runner.folder}, from {manifest.source.name}")
-    note(
-        "settings: "
-        + ", ".join(f"{name} {value}" for name, value in manifest.settings.plain().items())
-    )
+    note(f"settings: {manifest.settings.in_words}")
     note(f"target: {runner.engine.session.target}, on {runner.threads} threads")
     if manifest.device:
         note(f"device: {runner.engine.session.hardware}")
@@ -128,7 +127,7 @@ def _path_in(text: str) -> str:
 
 def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from (line.lstrip("\ufeff").strip() for line in sys.stdin)
+        yield from map(str.strip, read_lines(cast(BufferedReader, sys.stdin.buffer), "the input"))
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` editing and history)

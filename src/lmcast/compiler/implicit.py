@@ -21,8 +21,12 @@ def cached_bundle(
     source: str | Path, options: Options, show: bool, sample: Sampler, rebuild: bool = False
 ) -> Path:
     """A bundle of this source's present files, from this compiler, for this CPU's instructions."""
-    if not options.makes_bundle:
-        raise UsageError("--only and --stop-after make no bundle; they go with `lmcast compile`")
+    options.require_whole()
+    if host.system() not in options.systems:
+        raise UsageError(f"this is {host.system()}; another --os goes with `lmcast compile`")
+    if all(host.lacking(table.machine, table.features) for table in options.tables):
+        named = " or ".join(options.target)
+        raise UsageError(f"this CPU cannot run {named}; that --target goes with `lmcast compile`")
     device = options.device != CPU and identity_of(find_device(options.device))
     checkpoint = open_source(source, options.mmproj)
     chosen = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})

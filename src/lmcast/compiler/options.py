@@ -20,6 +20,7 @@ from pydantic import (
     field_validator,
 )
 
+from lmcast.bundle.fixed import listed
 from lmcast.bundle.manifest import CPU, KEPT, NATIVE, Settings, spelt_device
 from lmcast.compiler.recipe import read_recipe
 from lmcast.devices.cpu import host
@@ -36,6 +37,11 @@ from lmcast.units import read_size
 
 # Float32 holds every position up to here exactly, which RoPE's angles rely on.
 LONGEST_CONTEXT = 1 << 24
+
+# With fewer parameters, a model loses too much at four bits for that to be its default.
+SMALL_MODEL = 1e9
+
+_LLAMA_CPP_NAMES = {"n_gpu_layers": "ngl", "gpu_layers": "ngl", "ctx_size": "context"}
 
 
 def _known_format(name: str) -> str:
@@ -68,10 +74,6 @@ def _target(name: str) -> str:
     return name
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _flag_or_file(value: object) -> bool | Path:
     return value if isinstance(value, bool) else _file(value)
 
@@ -101,15 +103,15 @@ class Options(BaseModel):
     images: int = Field(default=4, ge=0, le=64)
     kv_tokens: int | None = Field(default=None, ge=1, lt=2**35)
     memory: Bytes | None = None
-    target: Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(_listed)] = []
-    os: Annotated[list[Literal["linux", "macos", "windows"]], BeforeValidator(_listed)] = []
+    target: Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(listed)] = []
+    os: Annotated[list[Literal["linux", "macos", "windows"]], BeforeValidator(listed)] = []
     device: Annotated[str, AfterValidator(spelt_device)] = CPU
     offload: Literal["all", "cost"] = "all"
     ngl: int = Field(default=-1, ge=-1)
-    on_cpu: Annotated[list[Annotated[str, AfterValidator(_op_kind)]], BeforeValidator(_listed)] = []
+    on_cpu: Annotated[list[Annotated[str, AfterValidator(_op_kind)]], BeforeValidator(listed)] = []
     split: Literal["layers"] | None = None
     shards: int = Field(default=1, ge=1, le=256)
-    only: Annotated[list[str], BeforeValidator(_listed)] = []
+    only: Annotated[list[str], BeforeValidator(listed)] = []
     stop_after: str | None = None
     jobs: int | None = Field(default=None, ge=1, le=1024)
 
@@ -146,6 +148,12 @@ class Options(BaseModel):
     @property
     def makes_bundle(self) -> bool:
         return not self.only and self.stop_after is None
+
+    def require_whole(self) -> None:
+        if not self.makes_bundle:
+            raise UsageError(
+                "--only and --stop-after make no bundle; they go with `lmcast compile`"
+            )
 
     def workers(self, show: bool) -> Workers:
         return Workers(self.jobs or host.default_threads(), show)
@@ -189,7 +197,7 @@ class Options(BaseModel):
         """Fill in the defaults that depend on the model."""
         keeps = is_converted and not (self.calibrate or self.size)
         return Settings(
-            quant=self.quant or (KEPT if keeps else "int8" if parameters < 1e9 else "int4"),
+            quant=self.quant or (KEPT if keeps else "int8" if parameters < SMALL_MODEL else "int4"),
             activations=self.activations,
             calibrated=bool(self.calibrate),
             size=self.size,
@@ -222,9 +230,7 @@ def read_options(given: Mapping[str, object]) -> Options:
 
 
 def _respelt(options: Mapping[str, object]) -> dict[str, object]:
-    return {
-        "ngl" if name in ("n_gpu_layers", "gpu_layers") else name: v for name, v in options.items()
-    }
+    return {_LLAMA_CPP_NAMES.get(name, name): value for name, value in options.items()}
 
 
 def _checked(options: Mapping[str, object], opening: str) -> Options:

@@ -1,10 +1,13 @@
 """Recipes: compile options, and formats by matrix, as TOML."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from lmcast.files import expanded, read_toml
+from lmcast.bundle.fixed import listed
+from lmcast.errors import UsageError
+from lmcast.files import BACKSLASH_HINT, expanded, read_toml
 
 VERSION = 1
 
@@ -13,14 +16,26 @@ _FILES = ("calibrate", "mmproj")
 
 
 def read_recipe(path: Path) -> dict[str, object]:
-    """Its options, unchecked. A key may be spelt as on the command line."""
+    """Its options, unchecked. Keys may be spelt as flags are, and paths are relative to it."""
     content = read_toml(path, "recipe", VERSION)
     options: dict[str, object] = {key.replace("-", "_"): value for key, value in content.items()}
-    for key in _FILES:
-        if isinstance(name := options.get(key), str):
-            options[key] = path.parent / expanded(name)
+
+    def beside(name: object) -> Path:
+        if re.search(r"[\b\f\n\r\t]", str(name)):
+            raise UsageError(f"in the recipe {path}, {name!r} is no path{BACKSLASH_HINT}")
+        return path.parent / expanded(str(name))
+
+    def after(mark: str, text: object) -> str:
+        head, _, name = str(text).partition(mark)
+        return f"{head}{mark}{beside(name)}" if name else str(text)
+
+    options |= {key: beside(options[key]) for key in _FILES if isinstance(options.get(key), str)}
     if isinstance(lora := options.get("lora"), dict):
-        options["lora"] = {k: path.parent / expanded(str(v)) for k, v in lora.items()}
+        options["lora"] = {name: beside(folder) for name, folder in lora.items()}
+    elif isinstance(lora, list | str):
+        options["lora"] = [after("=", each) for each in listed(lora)]
+    if str(options.get("device")).endswith(".toml"):
+        options["device"] = after(":", options["device"])
     return options
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lmcast.errors import SourceError, UsageError
-from lmcast.files import read_json
+from lmcast.files import expanded, read_json
 from lmcast.sources.checkpoint import Checkpoint
 from lmcast.sources.gguf import find_gguf, open_gguf
 from lmcast.sources.huggingface import open_huggingface
@@ -15,7 +15,7 @@ __all__ = ["Checkpoint", "open_outline", "open_source"]
 
 def open_source(source: str | Path, mmproj: Path | None = None, whole: bool = True) -> Checkpoint:
     """If it need not be `whole`, the hub is not asked for its tokenizer."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if str(source) and (file := find_gguf(path)):
         return open_gguf(file, mmproj)
     if mmproj:
@@ -27,7 +27,7 @@ def open_source(source: str | Path, mmproj: Path | None = None, whole: bool = Tr
 
 def open_outline(source: str | Path, mmproj: Path | None = None) -> Checkpoint:
     """A source or a config file, to be planned. Weights are used only if they are at hand."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if not path.is_dir() and (path.suffix == ".json" or _is_other_file(path)):
         config = read_json(path, SourceError)
         return Checkpoint(str(path.resolve()), None, "", config, None, (), lambda: None)

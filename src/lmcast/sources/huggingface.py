@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmcast.errors import SourceError
-from lmcast.files import read_json
+from lmcast.files import expanded, read_json
 from lmcast.formats import Stored
 from lmcast.sources.checkpoint import Checkpoint, stamps
 from lmcast.sources.packed import Packing, read_packing, unpacked
@@ -24,7 +24,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def open_huggingface(source: str | Path, with_tokenizer: bool) -> Checkpoint:
-    path = Path(source).expanduser()
+    path = expanded(source)
     if path.is_dir() and str(source):
         return _open_folder(path, str(path.resolve()), None, lambda names: None)
     if path.exists():

@@ -139,7 +139,7 @@ class Report:
     def lines(self) -> Iterator[str]:
         manifest = self.manifest
         yield f"{manifest.source.name}: {manifest.source.family}, {len(manifest.layers) - 1} layers"
-        yield ", ".join(f"{name} {value}" for name, value in manifest.settings.plain().items())
+        yield manifest.settings.in_words
 
         yield f"\n{'Program':<20}{'Rows':>6}{'Ops':>6}{'Scratch':>10}"
         for p in self.programs:

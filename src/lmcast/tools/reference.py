@@ -1,8 +1,9 @@
 """A bundle's source, run in float32 by `transformers`."""
 
 import contextlib
+import json
+import tempfile
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,22 +24,24 @@ class Trace:
     logits: Array
 
 
+def absence(name: str) -> str | None:
+    if Path(name).is_absolute() and not Path(name).exists():
+        return f"the bundle's source, {name}, is gone; say where it is with --source"
+    return None
+
+
 class Reference:
     def __init__(self, name: str, revision: str | None, mmproj: str | None) -> None:
         with needing_extra("verify", "torch transformers", "verify"):
             import torch
             import transformers
-        if Path(name).is_absolute() and not Path(name).exists():
-            raise SourceError(
-                f"the bundle's source, {name}, is gone; say where it is with --source"
-            )
-        where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+        if reason := absence(name):
+            raise SourceError(reason)
         checkpoint = open_source(name, Path(mmproj) if mmproj else None, whole=False)
         try:
-            if checkpoint.is_converted:
-                config = transformers.AutoConfig.for_model(**deepcopy(dict(checkpoint.config)))
-            else:
-                config = transformers.AutoConfig.from_pretrained(name, **where)
+            with tempfile.TemporaryDirectory() as folder:  # it reads only plain UTF-8
+                Path(folder, "config.json").write_text(json.dumps(dict(checkpoint.config)))
+                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             kind: Any = (
                 transformers.AutoModelForImageTextToText
                 if hasattr(config, "vision_config")
@@ -48,7 +51,13 @@ class Reference:
                 model = _filled(kind.from_config(config, dtype=torch.float32).eval(), checkpoint)
             else:
                 model = kind.from_pretrained(
-                    name, dtype=torch.float32, use_safetensors=True, **where
+                    name,
+                    config=config,
+                    generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
+                    dtype=torch.float32,
+                    use_safetensors=True,
+                    revision=revision,
+                    trust_remote_code=False,
                 )
         except Exception as cause:  # transformers passes on the errors of many libraries
             reason = str(cause).strip().partition("\n")[0]

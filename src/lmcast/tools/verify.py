@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from itertools import takewhile
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +15,7 @@ from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array, Grouped
 from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.runner import Runner
-from lmcast.runtime.sampling import Sampling
+from lmcast.runtime.sampling import Sampling, log_softmax
 from lmcast.text.parts import with_images
 
 if TYPE_CHECKING:
@@ -42,6 +41,8 @@ TOLERANCES = {
     "f16": Tolerance(1e-3, 0.02),
     "bf16": Tolerance(5e-3, 0.05),
     "int8": Tolerance(0.03, 0.15),
+    "int6": Tolerance(0.08, 0.25),
+    "int5": Tolerance(0.25, 0.35),
     "int4": Tolerance(0.5, 0.45),
 }
 
@@ -78,8 +79,10 @@ class _Case:
 
 def obstacle(manifest: Manifest) -> str | None:
     """Why a bundle cannot be compared with its source on this machine."""
-    if Path(name := manifest.source.name).is_absolute() and not Path(name).exists():
-        return f"the bundle's source, {name}, is gone; say where it is with --source"
+    from lmcast.tools.reference import absence
+
+    if reason := absence(manifest.source.name):
+        return reason
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         return "comparing needs torch and transformers; install lmcast's `verify` extra"
     if all((e.machine, e.system) != (host.machine(), host.system()) for e in manifest.libraries):
@@ -118,8 +121,8 @@ def verify(
             layers = _compare(names, Trace(list(results), logits), trace, forced)
         for row in range(case.first, len(ids) - 1):
             p, q, following = (
-                _log_softmax(trace.logits[row]),
-                _log_softmax(logits[row]),
+                _scores(trace.logits[row]),
+                _scores(logits[row]),
                 ids[row + 1],
             )
             divergence = np.exp(p) @ (p - q)
@@ -148,7 +151,7 @@ def _tolerance(manifest: Manifest) -> Tolerance:
     for name in manifest.matrix_formats:
         if format := Grouped.named(name):
             is_fine = format.bits == 8 or manifest.settings.quant == KEPT
-            name = "int8" if is_fine else "int4"
+            name = "int8" if is_fine else f"int{min(max(format.bits, 4), 6)}"
         names.append(name)
     return max((TOLERANCES[name] for name in names), key=lambda each: each.kl)
 
@@ -169,14 +172,14 @@ def _share(part: Array, whole: Array) -> float:
     return float(np.mean(np.linalg.norm(part, axis=1) / lengths))
 
 
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max()
-    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+def _scores(logits: Array) -> Array:
+    """A float32 bundle's KL is far below what float32 can tell."""
+    return log_softmax(logits.astype(np.float64))
 
 
 def divergences(expected: Array, found: Array) -> list[float]:
     """The KL divergence of each row of logits."""
-    pairs = zip(map(_log_softmax, expected), map(_log_softmax, found), strict=True)
+    pairs = zip(map(_scores, expected), map(_scores, found), strict=True)
     return [float(np.exp(p) @ (p - q)) for p, q in pairs]
 
 

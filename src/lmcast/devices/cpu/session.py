@@ -133,7 +133,7 @@ def _choose_code(bundle: Bundle, only: str | None) -> tuple[ctypes.CDLL, str]:
     load = cache(partial(_load, bundle))
     for entry in (each for each in bundle.manifest.libraries if only in (None, each.target)):
         if (entry.machine, entry.system) != here:
-            reasons.append(f"{entry.target} on {entry.system}, and this is {' on '.join(here)}")
+            reasons.append(f"{entry.machine} on {entry.system}, and this is {' on '.join(here)}")
         elif missing := load(entry.file).lmcast_session_lacking(
             entry.target.encode(errors="replace")
         ):
@@ -141,7 +141,7 @@ def _choose_code(bundle: Bundle, only: str | None) -> tuple[ctypes.CDLL, str]:
         else:
             return load(entry.file), entry.target
     raise BundleError(
-        f"{bundle.folder} was built for {'; '.join(reasons)}. "
+        f"{bundle.folder} was built for {'; '.join(dict.fromkeys(reasons))}. "
         "Compile it on this machine, or with another --target"
     )
 

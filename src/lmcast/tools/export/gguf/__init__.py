@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lmcast.api import checkpoint_of
 from lmcast.compiler.lowering import float_model
-from lmcast.compiler.options import Options, read_options
+from lmcast.compiler.options import SMALL_MODEL, Options, read_options
 from lmcast.compiler.pipeline import tuner_for
 from lmcast.compiler.weight_formats import require_rounding, warn_of_second_rounding
 from lmcast.errors import UsageError
@@ -48,7 +48,7 @@ def export_gguf(
     graphs, stored = float_model(checkpoint, options).graphs, named_tensors(checkpoint)
     assert stored is not None
     parameters = sum(math.prod(tensor.shape) for tensor in stored.values())
-    type = type or ("Q8_0" if parameters < 1e9 else "Q4_K_M")
+    type = type or ("Q8_0" if parameters < SMALL_MODEL else "Q4_K_M")
     text = TextTensors(model, config, type, graphs[STEP], stored)
     warn_of_second_rounding(graphs[STEP].constants, text.formats, "F32 holds them exactly")
     workers = options.workers(show)

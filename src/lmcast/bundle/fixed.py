@@ -1,0 +1,58 @@
+"""A bundle's compile options are fixed, so any that come with it must agree."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from lmcast.bundle.manifest import CPU, NATIVE, spelt_device
+from lmcast.bundle.read import open_bundle
+from lmcast.errors import UsageError
+from lmcast.units import in_units, read_size
+
+# A manifest does not say what these were.
+_SOURCE_OPTIONS = ("calibrate", "size", "recipe", "mmproj", "lora", "on_cpu", "only", "stop_after")
+
+
+def listed(value: object) -> list[object]:
+    """An option that may be repeated."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def check_options(folder: Path, options: Mapping[str, object]) -> None:
+    if given := {
+        name: value for name, value in options.items() if value is not None and name != "jobs"
+    }:
+        manifest = open_bundle(folder).manifest
+        fixed = manifest.settings.plain()
+        held = {"target": manifest.targets, "os": [each.system for each in manifest.libraries]}
+        if "memory" in given:
+            _check_budget(folder, sum(manifest.largest_sizes.values()), given.pop("memory"))
+        if not manifest.device:  # as in llama.cpp, there is then nothing to offload to
+            given.pop("ngl", None)
+        if "device" in given:  # its argument may change, as from one GPU to another
+            given["device"] = spelt_device(str(given["device"]).partition(":")[0])
+            fixed["device"] = manifest.device.name if manifest.device else CPU
+        for name, value in given.items():
+            if name in _SOURCE_OPTIONS:
+                raise UsageError(f"{folder} is compiled already; {name} goes with its source")
+            if name not in fixed | held:
+                raise UsageError(f"bad compile option: {name} is not known")
+            own = held.get(name, [fixed.get(name)])
+            for each in (
+                v for v in listed(value) if v not in own and (name, v) != ("target", NATIVE)
+            ):
+                raise UsageError(
+                    f"{folder} was compiled with {name} {', '.join(map(str, own))}; "
+                    f"for {each}, compile it again"
+                )
+
+
+def _check_budget(folder: Path, total: int, budget: object) -> None:
+    try:
+        fits = total <= read_size(budget)
+    except ValueError as cause:
+        raise UsageError(f"bad compile option: memory is {budget!r} ({cause})") from cause
+    if not fits:
+        raise UsageError(
+            f"{folder} needs {in_units(total)}, which is more than {budget}; "
+            "compile it again with --memory"
+        )
