@@ -20,7 +20,7 @@ from benchmarks.report import describe, print_table
 from lmcast.api import manifest_of
 from lmcast.tools.plan import Report
 
-_PROMPT, _REQUESTS, _LAYERS, _TURNS = 512, 16, 22, 7
+_PROMPT, _REQUESTS, _LAYERS, _TURNS = 512, 16, 22, 5
 
 # So wide that even the usual number of layers is far past an L3 cache.
 _NARROW = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16}
@@ -81,7 +81,7 @@ def compare_scales(settings: Settings) -> None:
                 _compile(deep, bundle)  # fills the kernels' cache
             compiles.append(_alone(_compile, deep, bundle))
         few, many = (Report(manifest_of(bundle, {}), 1) for bundle in bundles)
-        less, more = (each.memory["weights"] + each.memory["state"] for each in (few, many))
+        less, more = (sum(each.manifest.sizes.values()) for each in (few, many))
         (short, long), peaks = zip(*compiles, strict=True)
         larger = many.memory["weights"] / few.memory["weights"]
         row(f"{_LAYERS} layers: compiling", short, long / short, larger, peaks, None)
