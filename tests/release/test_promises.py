@@ -77,9 +77,9 @@ def python_names():
                     own = f"{name}.{member}"
                     yield from parameters(own, each) if inspect.isfunction(each) else [own]
     yield from (f"lmcast.plugin.Context.weights[].{name}" for name in TensorEntry.__struct_fields__)
-    yield from (f"op {name}" for name in op_kinds())
     for kind in (each for module in (ops, paged) for each in vars(module).values()):
         if inspect.isclass(kind) and label_of(kind) in op_kinds():
+            yield f"op {label_of(kind)}"
             yield from (f"op {label_of(kind)}.{each.name}" for each in dataclasses.fields(kind))
     yield from parameters("constant.op.stored.encoded", Stored.encoded)
     yield from (f"recipe key {name}" for name in Options.model_fields.keys() - {"recipe"})
