@@ -194,12 +194,13 @@ def test_row_kernels(table, format, vocabulary, width):
 
 
 @pytest.mark.parametrize("name", ["avx512-vnni", "avx512", "avx-vnni", "avx2"])
-def test_a_table_that_this_cpu_may_lack_builds_with_its_real_instructions(tiny, name):
+def test_a_table_that_this_cpu_may_lack_builds_with_no_header_of_intrinsics(tiny, name):
     table = TABLES[name]
     graph = lowered(tiny, quant="int4", size="135kB")
     codes = {c.name: c for c in (generate(r, table) for r in fuse(graph))}.values()
     users = {p: next(c for c in codes if p in c.source) for p in table.instructions}
-    assert build({*users.values()}, table).startswith(b"\x7fELF")
+    unread = (replace(c, source=c.source.replace("immintrin", "absent")) for c in users.values())
+    assert build({*unread}, table).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon-i8mm"])

@@ -1,23 +1,50 @@
 """AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen. AVX-VNNI: since Alder Lake."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from lmcast.kernels.tables.dot import PairDot, QuadDot
 from lmcast.kernels.tables.table import Table, Tile
 
 
-def intrinsics(*beyond_avx2: str) -> tuple[str, ...]:
-    """Parsing all of immintrin.h takes longer than most kernels do, so Clang gets only parts."""
-    parts = ("smm", "avx", "avx2", "f16c", "fma", *beyond_avx2)
+def intrinsics(width: int, builtins: Mapping[str, str]) -> tuple[str, ...]:
+    """Parsing immintrin.h takes longer than most kernels do.
+
+    So the Clang in `ziglang` gets just the intrinsics that a table uses, as its own builtins.
+    Those change between versions, and any other compiler reads the header.
+    """
     return (
-        "#ifdef __clang__",
-        "#define __IMMINTRIN_H",
-        *(f"#include <{part}intrin.h>" for part in parts),
+        "#if __clang_major__ == 22",
+        *(
+            f"typedef long long __m{bits}i __attribute__((vector_size({bits // 8})));"
+            for bits in (width // 2, width)
+        ),
+        f"typedef __fp16 halves __attribute__((vector_size({width // 16})));",
+        "#define _MM_FROUND_TO_NEAREST_INT 0",
+        *(f"#define _mm{width}_{name} __builtin_{text}" for name, text in builtins.items()),
         "#else",
         "#include <immintrin.h>",
         "#endif",
     )
 
+
+_PRELUDE = intrinsics(
+    256,
+    {
+        "fmadd_ps": "elementwise_fma",
+        "max_ps": "ia32_maxps256",
+        "min_ps": "ia32_minps256",
+        "cvtph_ps(a)": "convertvector((halves)a, f32x8)",
+        "cvtps_ph": "ia32_vcvtps2ph256",
+        "shuffle_epi8": "ia32_pshufb256",
+        "maddubs_epi16": "ia32_pmaddubsw256",
+        "madd_epi16": "ia32_pmaddwd256",
+        "dpbusd_avx_epi32": "ia32_vpdpbusd256",
+    },
+)
+
+# The four words of a look-up, which each 128 bits of a vector need for themselves.
+WORDS = "{1}[0], {2}[0], {3}[0], {4}[0], "
 
 AVX2 = Table(
     name="avx2",
@@ -32,7 +59,7 @@ AVX2 = Table(
     streams=2,
     machine="x86_64",
     features=("avx2", "fma", "f16c"),
-    prelude=intrinsics(),
+    prelude=_PRELUDE,
     vector_constraint="x",
     instructions={
         "fma_f32x8": "_mm256_fmadd_ps({0}, {1}, {2})",
@@ -40,8 +67,7 @@ AVX2 = Table(
         "minimum_f32x8": "_mm256_min_ps({0}, {1})",
         "from_f16_f32x8": "_mm256_cvtph_ps((__m128i){0})",
         "to_f16_u16x8": "_mm256_cvtps_ph({0}, _MM_FROUND_TO_NEAREST_INT)",
-        "look_up_u32x8": "_mm256_shuffle_epi8(_mm256_broadcastsi128_si256("
-        "_mm_setr_epi32({1}[0], {2}[0], {3}[0], {4}[0])), (__m256i){0})",
+        "look_up_u32x8": "_mm256_shuffle_epi8((__m256i)(u32x8){{" + WORDS * 2 + "}}, (__m256i){0})",
         "pair_products_i16x16": "_mm256_maddubs_epi16((__m256i){0}, (__m256i){1})",
         "pair_sums_i32x8": "_mm256_madd_epi16((__m256i){0}, (__m256i){1})",
     },
@@ -54,7 +80,6 @@ AVX_VNNI = replace(
     # Two ports with a latency of five need ten sums. The float sums are in memory.
     integer_tile=Tile(rows=6, panels=1),
     features=(*AVX2.features, "avxvnni"),
-    prelude=intrinsics("avxvnni"),
     instructions={
         **{name: text for name, text in AVX2.instructions.items() if "pair" not in name},
         "quad_sums_i32x8": "_mm256_dpbusd_avx_epi32((__m256i){0}, (__m256i){1}, (__m256i){2})",

@@ -2,9 +2,25 @@
 
 from dataclasses import replace
 
-from lmcast.kernels.tables.avx2 import AVX2, intrinsics
+from lmcast.kernels.tables.avx2 import AVX2, WORDS, intrinsics
 from lmcast.kernels.tables.dot import PairDot, QuadDot
 from lmcast.kernels.tables.table import Table, Tile
+
+# A last argument of 4 leaves the rounding mode as it is.
+_PRELUDE = intrinsics(
+    512,
+    {
+        "fmadd_ps": "elementwise_fma",
+        "max_ps(a, b)": "ia32_maxps512(a, b, 4)",
+        "min_ps(a, b)": "ia32_minps512(a, b, 4)",
+        "cvtph_ps(a)": "convertvector((halves)a, f32x16)",
+        "cvtps_ph(a, mode)": "ia32_vcvtps2ph512_mask(a, mode, (__m256i){0}, 0xFFFF)",
+        "shuffle_epi8": "ia32_pshufb512",
+        "maddubs_epi16": "ia32_pmaddubsw512",
+        "madd_epi16": "ia32_pmaddwd512",
+        "dpbusd_epi32": "ia32_vpdpbusd512",
+    },
+)
 
 _SHARED = {
     "fma_f32x16": "_mm512_fmadd_ps({0}, {1}, {2})",
@@ -12,8 +28,7 @@ _SHARED = {
     "minimum_f32x16": "_mm512_min_ps({0}, {1})",
     "from_f16_f32x16": "_mm512_cvtph_ps((__m256i){0})",
     "to_f16_u16x16": "_mm512_cvtps_ph({0}, _MM_FROUND_TO_NEAREST_INT)",
-    "look_up_u32x16": "_mm512_shuffle_epi8("
-    "_mm512_set4_epi32({4}[0], {3}[0], {2}[0], {1}[0]), (__m512i){0})",
+    "look_up_u32x16": "_mm512_shuffle_epi8((__m512i)(u32x16){{" + WORDS * 4 + "}}, (__m512i){0})",
 }
 
 AVX512 = Table(
@@ -27,7 +42,7 @@ AVX512 = Table(
     float_tile=Tile(rows=12, panels=2),
     machine="x86_64",
     features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
-    prelude=intrinsics("avx512f", "avx512bw"),
+    prelude=_PRELUDE,
     vector_constraint="v",
     instructions={
         **_SHARED,
@@ -43,7 +58,6 @@ AVX512_VNNI = replace(
     # 16 integer sums, with the float sums in memory. A batch of eight is one tile.
     integer_tile=Tile(rows=8, panels=2),
     features=(*AVX512.features, "avx512vnni"),
-    prelude=intrinsics("avx512f", "avx512bw", "avx512vnni"),
     instructions={
         **_SHARED,
         "quad_sums_i32x16": "_mm512_dpbusd_epi32((__m512i){0}, (__m512i){1}, (__m512i){2})",
