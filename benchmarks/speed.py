@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.checkpoints import RANDOM_1B, SMOL_360M, Model
 from benchmarks.contenders import LMCAST, Settings, start_all
 from benchmarks.limits import Limits, ceiling, probe
-from benchmarks.machine import cpu_name
+from benchmarks.machine import cpu_flags, cpu_name
 from benchmarks.report import describe, figure, print_table
 from benchmarks.timing import NEW_TOKENS, SHORT_PROMPT, Run, Speeds, context_for, race
 
@@ -23,6 +23,7 @@ class Row:
     run: Run
     phase: str
     target: float
+    target_without_vnni: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,16 @@ DECODE = Run(SHORT_PROMPT, NEW_TOKENS)
 DEEP = Run(4096, NEW_TOKENS)
 BATCH = Run(SHORT_PROMPT, NEW_TOKENS, sequences=8)
 
-# The int4 targets of 2.4 and 1.5 are for a CPU with VNNI. Without it, they are 2.1 and 1.35.
 ROWS = (
-    Row("360m-int4-prefill-512", SMOL_360M, "int4", PREFILL, "prefill", 2.4),
-    Row("360m-int4-decode", SMOL_360M, "int4", DECODE, "decode", 1.5),
+    Row("360m-int4-prefill-512", SMOL_360M, "int4", PREFILL, "prefill", 2.4, 2.1),
+    Row("360m-int4-decode", SMOL_360M, "int4", DECODE, "decode", 1.5, 1.35),
     Row("360m-int4-prefill-4096", SMOL_360M, "int4", DEEP, "prefill", 1.7),
     Row("360m-int4-decode-at-4096", SMOL_360M, "int4", DEEP, "decode", 2.2),
     Row("360m-int4-batch-8", SMOL_360M, "int4", BATCH, "decode", 2.5),
     Row("360m-int8-prefill-512", SMOL_360M, "int8", PREFILL, "prefill", 1.5),
     Row("360m-int8-decode", SMOL_360M, "int8", DECODE, "decode", 1.2),
-    Row("1.1b-int4-prefill-512", RANDOM_1B, "int4", PREFILL, "prefill", 2.4),
-    Row("1.1b-int4-decode", RANDOM_1B, "int4", DECODE, "decode", 1.5),
+    Row("1.1b-int4-prefill-512", RANDOM_1B, "int4", PREFILL, "prefill", 2.4, 2.1),
+    Row("1.1b-int4-decode", RANDOM_1B, "int4", DECODE, "decode", 1.5, 1.35),
     *(
         Row(f"{model.name}-{type}-{name}".lower(), model, type, run, name.split("-")[0], 1.0)
         for model, type in [(SMOL_360M, "Q4_0"), (SMOL_360M, "Q4_K_M"), (RANDOM_1B, "Q4_K_M")]
@@ -80,7 +80,7 @@ def compare_speed(rows: Sequence[Row], settings: Settings, json_file: Path | Non
     for line in [*sorted(versions), *([f"This CPU {limits}."] if limits else [])]:
         print(f"- {line}")
     header = ["Row", *settings.contenders, "Ratio", "Target", "Share of limit"]
-    print_table(header, [_cells(result, settings.contenders) for result in results])
+    print_table(header, [_cells(result, settings) for result in results])
     if json_file:
         record = {"cpu": cpu_name(), "settings": settings, "versions": sorted(versions)}
         record |= {"limits": limits, "results": results}
@@ -96,12 +96,14 @@ def _result(row: Row, medians: dict[str, Speeds], size: int, limits: Limits | No
     return Result(row, speeds, ratio, share)
 
 
-def _cells(result: Result, contenders: Sequence[str]) -> list[str]:
-    missed = result.ratio is not None and result.ratio < result.row.target
+def _cells(result: Result, settings: Settings) -> list[str]:
+    has_vnni = settings.target == "native" and {"avx512_vnni", "avx_vnni"} & cpu_flags()
+    target = result.row.target if has_vnni else result.row.target_without_vnni or result.row.target
+    missed = result.ratio is not None and result.ratio < target
     return [
         result.row.name,
-        *(figure(result.speeds.get(name)) for name in contenders),
+        *(figure(result.speeds.get(name)) for name in settings.contenders),
         figure(result.ratio, "{:.2f}x"),
-        f"{result.row.target}x" + (" (missed)" if missed else ""),
+        f"{target}x" + (" (missed)" if missed else ""),
         figure(result.share_of_limit, "{:.0%}"),
     ]
