@@ -85,8 +85,8 @@ def test_requests_with_and_without_pictures_batch_and_chunk_without_a_trace(buil
 @pytest.mark.parametrize(
     ("case", "hit"), [("lfm2-vl", 64), ("gemma4-both-ways", 64), ("mllama", 0)]
 )
-def test_the_same_prompt_with_another_picture_has_no_hit_past_it(built, case, hit):
-    warm, cold = (Runner(built(case, chunk=640), Loading(cache_tokens=n)) for n in (None, 0))
+def test_the_same_prompt_with_another_picture_has_no_hit_past_it(exact, case, hit):
+    warm, cold = (Runner(exact(case), Loading(cache_tokens=n)) for n in (None, 0))
     scored, reused = Sampling(**GREEDY, logprobs=3), []
     for image in (SMALL, SMALL.rotate(180), SMALL):
         prompt = asking("Look:" * 14, image, "?" * 70)

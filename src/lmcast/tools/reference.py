@@ -53,7 +53,7 @@ class Reference:
                 model = kind.from_pretrained(
                     name,
                     config=config,
-                    generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
+                    generation_config=transformers.GenerationConfig(),
                     dtype=torch.float32,
                     use_safetensors=True,
                     revision=revision,
