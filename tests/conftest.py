@@ -3,17 +3,25 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import lmcast
 from lmcast.devices.registry import find_device
 from tests.checkpoints import write_llama
 from tests.families import write_family
+from tests.native import unoptimised
 from tests.vision import VISION, write_vision
+
+# The workers have a core each. And on Intel CPUs, when two threads share PyTorch's first sine or
+# cosine, a race in MKL can leave one's results right to only four digits.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded",
@@ -65,7 +73,9 @@ def built(family, tmp_path_factory):
 
     @cache
     def bundle(case, quant="int4", **options):
-        return lmcast.compile(family(case), tmp_path_factory.mktemp(case), quant=quant, **options)
+        folder = tmp_path_factory.mktemp(case)
+        with nullcontext() if quant == "f32" else unoptimised():
+            return lmcast.compile(family(case), folder, quant=quant, **options)
 
     return bundle
 

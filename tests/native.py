@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -48,3 +49,9 @@ def executable(source, machine=None, compiler=None):
     arguments = ["-O1", "-I", HEADERS, source, "-o", path, "-ldl"]
     subprocess.run([*(compiler or toolchain.command), *arguments], check=True)
     return path
+
+
+def unoptimised():
+    """Kernels build in half the time meanwhile, and compute the same bits."""
+    flags = *library._FLAGS, "-O0", "-fno-sanitize=all", "-Dalways_inline=noinline"
+    return mock.patch.object(library, "_FLAGS", flags)

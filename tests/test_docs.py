@@ -17,6 +17,7 @@ from lmcast.tools.export.gguf import export_gguf
 from tests.adapters import write_adapter
 from tests.checkpoints import write_llama
 from tests.genai import write_genai
+from tests.native import unoptimised
 from tests.serving import serving
 from tests.vision import picture
 
@@ -61,6 +62,7 @@ def check_synopsis(line):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
+@unoptimised()
 def test_the_examples_run(page, tiny, family, built, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"Hello\n"))))

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import subprocess
 import tempfile
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from lmcast.ir.leaves import Constant
 from lmcast.kernels.tables import TABLES
 from lmcast.passes.fuse import fuse
 from lmcast.progress import Workers
-from tests.native import executable, qemu
+from tests.native import executable, qemu, unoptimised
 
 _LIBC = ctypes.CDLL(None)
 
@@ -41,7 +41,8 @@ def on_tables(*names):
 
 # The other tables differ from one of the second list only in their integer dot product.
 every_table = on_tables(*(name for name in TABLES if name != "portable"))
-every_width = on_tables("avx512-vnni", "avx2", "x86-64", "neon")
+_WIDEST = "avx512" if host.lacking("x86_64", TABLES["avx512-vnni"].features) else "avx512-vnni"
+every_width = on_tables(_WIDEST, "avx2", "x86-64", "neon")
 
 
 def guarded(size):
@@ -53,12 +54,9 @@ def guarded(size):
 
 
 def build(codes, table):
-    units = [kernel_unit(code, table) for code in codes]
-    if table.name.endswith("emulated"):  # inlining each instruction's meaning takes minutes
-        units = [
-            replace(u, flags=(*u.flags, "-O0", "-fno-sanitize=all", "-Dalways_inline=noinline"))
-            for u in units
-        ]
+    # Inlining each instruction's meaning takes minutes.
+    with unoptimised() if table.name.endswith("emulated") else nullcontext():
+        units = [kernel_unit(code, table) for code in codes]
     return find_toolchain(table.machine).build(units, Workers(2))
 
 

@@ -27,6 +27,7 @@ from lmcast.kernels.tables import TABLES
 from lmcast.passes.fuse import fuse
 from tests.graphs import constant, lowered, rows
 from tests.kernels.harness import build, checks, every_table, every_width, load, on_tables
+from tests.native import unoptimised
 
 few = settings(max_examples=2, phases=[Phase.explicit, Phase.generate])
 
@@ -200,7 +201,8 @@ def test_a_table_that_this_cpu_may_lack_builds_with_no_header_of_intrinsics(tiny
     codes = {c.name: c for c in (generate(r, table) for r in fuse(graph))}.values()
     users = {p: next(c for c in codes if p in c.source) for p in table.instructions}
     unread = (replace(c, source=c.source.replace("immintrin", "absent")) for c in users.values())
-    assert build({*unread}, table).startswith(b"\x7fELF")
+    with unoptimised():
+        assert build({*unread}, table).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon-i8mm"])
