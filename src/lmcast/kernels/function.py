@@ -81,9 +81,9 @@ class Function:
             self.result = value.type
             self._add("return", value)
 
-    def prefetch(self, pointer: Expr) -> None:
-        """Ask for any address's line in L2, which can wait for more lines at once than L1."""
-        self._add("prefetch", pointer)
+    def prefetch(self, pointer: Expr, level: int = 2) -> None:
+        """Ask for any address's line in a cache. L2 can wait for more lines at once than L1."""
+        self._add("prefetch", pointer, count=level)
 
     def pin(self, variable: Expr) -> None:
         """Have a vector complete and in a register here, so that the compiler keeps our order."""

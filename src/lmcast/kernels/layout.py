@@ -7,36 +7,38 @@ from typing import Self
 from lmcast.formats import Grouped, Paged, panels
 from lmcast.formats.activations import BLOCK
 from lmcast.formats.grouped import Field
-from lmcast.formats.panels import LINE, PANEL
+from lmcast.formats.panels import LINE, PANEL, Panels
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import stored_type
-from lmcast.kernels.expression import F32, I64, U16, U32, Expr, Operand, Type
+from lmcast.kernels.expression import F32, I64, U16, U32, Expr, Operand, Type, where
 from lmcast.kernels.function import Function
+from lmcast.kernels.tables.table import Fetch
 from lmcast.kernels.unpack import Unpacked
 
-# How far ahead, in bytes, a loop asks for weights: past the page at whose end the CPU's own
-# prefetcher stops.
-PREFETCH = 6144
-
-# With several streams, a loop asks for the next window of so many bytes.
+# In several parts, a loop asks for the next window of so many bytes.
 WINDOW = 32 << 10
 
 
-def prefetch_onward(f: Function, start: Expr, size: int, streams: int) -> None:
-    """For a loop that is reading `size` bytes at `start`, and goes straight on.
+def prefetch_onward(
+    f: Function, fetch: Fetch, layout: Panels, panel: Expr, start: Expr, size: int
+) -> None:
+    """For a loop that is reading `size` bytes of a panel at `start`, and goes straight on.
 
-    A CPU keeps only so many lines in flight for each stream that it follows. So the loop still
-    reads in order, but the lines that it asks for come from the next window's parts in turn.
+    One of several panels goes on in the next tile. With several parts the loop still reads in
+    order, but the lines that it asks for come from the next window's parts in turn.
     """
+    if fetch.panels > 1:
+        is_past = start.address() - panel.address() >= layout.panel_bytes - fetch.distance
+        others = I64((fetch.panels - 1) * layout.panel_bytes)
+        start = f.let("onward", start + where(is_past, others, 0))
     for at in range(0, size, LINE):
-        if streams == 1:
-            f.prefetch(start + (at + PREFETCH))
+        if fetch.parts == 1:
+            f.prefetch(start + (at + fetch.distance), fetch.level)
             continue
         within = f.let("within", (start + at).address() & WINDOW - 1)
-        part = (within >> LINE.bit_length() - 1 & streams - 1) * (WINDOW // streams)
-        f.prefetch(
-            start + (at + WINDOW - within + part + (within >> streams.bit_length() - 1 & -LINE))
-        )
+        part = (within >> LINE.bit_length() - 1 & fetch.parts - 1) * (WINDOW // fetch.parts)
+        line = within >> fetch.parts.bit_length() - 1 & -LINE
+        f.prefetch(start + (at + WINDOW - within + part + line), fetch.level)
 
 
 def record_fields(record: Expr) -> tuple[Expr, Expr, Expr, Expr]:

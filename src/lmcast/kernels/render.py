@@ -10,6 +10,7 @@ from lmcast.kernels.function import Function, Statement
 from lmcast.kernels.tables import Table
 
 _ELEMENTS = {"f": "float", "i": "int{}_t", "u": "uint{}_t"}
+_LOCALITY = {1: 3, 2: 2}  # of a prefetch, by the cache's level
 _SUMS, _PRODUCTS = ("+", "-"), ("*", "/", "%")
 
 
@@ -159,7 +160,7 @@ class _C(Unit):
                 store = self._helper(f"store_{type}", "void", f"void *p, {type} v, int count", body)
                 return f"{store}({self.expr(pointer)}, {self.expr(vector)}, {statement.count})"
             case "prefetch", (pointer,):
-                return f"__builtin_prefetch({self.expr(pointer)}, 0, 2)"
+                return f"__builtin_prefetch({self.expr(pointer)}, 0, {_LOCALITY[statement.count]})"
             case "pin", (variable,):
                 pin = f'__asm__ volatile("" : "+{self._constraint}"({variable.detail}))'
                 return pin if self._constraint else ""

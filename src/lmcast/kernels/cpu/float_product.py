@@ -36,12 +36,12 @@ def _tile(table: Table, layout: Panels, stride: int, rows: int) -> Function:
     x, panel = f.parameter("x", F32.pointer), f.parameter("panel", U8.pointer)
     out = f.parameter("out", F32.pointer)
     columns = range(0, table.float_tile.panels * PANEL, lanes)
-    streams = table.streams_for(rows)
+    fetch = table.fetch_for(rows)
     sums = zeros(f, rows, len(columns), lanes)
     for start, count in pieces(f, layout.depth, LINE // (PANEL * element.size)):
         line = f.let("line", panel.pointing_to(element) + start * PANEL)
-        for index in range(table.float_tile.panels):
-            prefetch_onward(f, line.pointing_to(U8) + index * layout.panel_bytes, LINE, streams)
+        for at in range(0, table.float_tile.panels * layout.panel_bytes, layout.panel_bytes):
+            prefetch_onward(f, fetch, layout, panel + at, line.pointing_to(U8) + at, LINE)
         for k in range(count):
             offsets = [(c // PANEL * layout.depth + k) * PANEL + c % PANEL for c in columns]
             weights = [widen(layout.format, (line + at).load(lanes)) for at in offsets]

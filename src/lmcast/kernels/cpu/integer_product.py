@@ -1,9 +1,9 @@
 """The inner loops of a matmul on integer weights.
 
-A few rows unpack the weights in registers, one panel at a time, so that memory is read as one
-stream. With more rows than a tile, the first tile also *stages* what it unpacks, and the other
-tiles read that. Each output is one chain of FMAs over the blocks, in order. Tiles and staging
-change only when a link is computed, so they never change a bit of the result.
+A few rows unpack the weights in registers, and read memory in order. With more rows than a tile,
+the first tile also *stages* what it unpacks, and the other tiles read that. Each output is one
+chain of FMAs over the blocks, in order. Tiles and staging change only when a link is computed, so
+they never change a bit of the result.
 """
 
 from collections.abc import Callable
@@ -39,10 +39,14 @@ def integer_product(table: Table, layout: Panels, stride: int, x_format: Blocked
         f.store(out + i, F32.x(table.lanes)(0))
 
     narrow = _Tiles(table, layout, layout.format, x_format, stride, 1, table.dot)
-    with f.when(rows <= tile.rows), f.loop("column", 0, columns, PANEL) as column:
+    abreast = table.decode_fetch.panels
+    with f.when(rows <= tile.rows), f.loop("column", 0, columns, abreast * PANEL) as column:
         panel = f.let("panel", weights + column // PANEL * layout.panel_bytes)
         for row, size in tiles(f, rows, sizes):
-            f.call(narrow.packed(size), x + row * row_bytes, out + row * stride + column, panel)
+            packed = replace(narrow, panels=(width := table.fetch_for(size).panels)).packed(size)
+            for index in range(0, abreast, width):
+                target = out + row * stride + column + index * PANEL
+                f.call(packed, x + row * row_bytes, target, panel + index * layout.panel_bytes)
 
     wide = replace(narrow, panels=tile.panels, dot=table.staged_dot or table.dot)
     stages = -(-layout.blocks // int(STAGE_SHARE * table.l1_bytes / wide.staged_bytes))
@@ -126,10 +130,8 @@ class _Tiles:
     def packed(self, rows: int) -> Function:
         f, x, out = self._function("packed", rows)
         panel = f.parameter("panel", U8.pointer)
-        streams = self.table.streams_for(rows)
-        self._multiply(
-            f, rows, x, out, self.layout.blocks, partial(self._unpacked, f, panel, streams=streams)
-        )
+        weights = partial(self._unpacked, f, rows, panel)
+        self._multiply(f, rows, x, out, self.layout.blocks, weights)
         return f
 
     def staging(self, rows: int) -> Function:
@@ -143,7 +145,8 @@ class _Tiles:
             return value
 
         def weights(block: Expr) -> _Weights:
-            values, places = self._unpacked(f, panel, first + block), self._places(f, stage, block)
+            values = self._unpacked(f, rows, panel, first + block)
+            places = self._places(f, stage, block)
             return _Weights(
                 lambda *at: keep(places.limb(*at), values.limb(*at)),
                 lambda *at: keep(places.scale(*at), values.scale(*at)),
@@ -174,12 +177,13 @@ class _Tiles:
         f = Function(f"{kind}_tile_{rows}_{_label(self.format)}")
         return f, f.parameter("x", U8.pointer), f.parameter("out", F32.pointer)
 
-    def _unpacked(self, f: Function, panel: Expr, block: Expr, streams: int = 1) -> _Weights:
-        blocks, lanes = [], self.table.lanes
+    def _unpacked(self, f: Function, rows: int, panel: Expr, block: Expr) -> _Weights:
+        blocks, lanes, fetch = [], self.table.lanes, self.table.fetch_for(rows)
         for index in range(self.panels):
             start = panel + index * self.layout.panel_bytes
             blocks.append(PackedBlock.find(f, self.format, start, block))
-            prefetch_onward(f, blocks[-1].lines, panels.block_bytes(self.format), streams)
+            size = panels.block_bytes(self.format)
+            prefetch_onward(f, fetch, self.layout, start, blocks[-1].lines, size)
         vectors = [blocks[column // PANEL].vector(column % PANEL, lanes) for column in self.columns]
 
         def limb(step: int, limb: int, vector: int) -> Expr:

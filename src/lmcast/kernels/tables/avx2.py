@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lmcast.kernels.tables.dot import PairDot, QuadDot
-from lmcast.kernels.tables.table import Table, Tile
+from lmcast.kernels.tables.table import Fetch, Table, Tile
 
 
 def intrinsics(width: int, builtins: Mapping[str, str]) -> tuple[str, ...]:
@@ -55,8 +55,8 @@ AVX2 = Table(
     integer_tile=Tile(rows=4, panels=1),
     # 12 sums, 2 weights and an activation.
     float_tile=Tile(rows=6, panels=1),
-    # On Zen 3, two read a seventh faster than one, and four no faster than two.
-    streams=2,
+    # On Zen 3, two parts read a seventh faster than one, and four no faster than two.
+    decode_fetch=Fetch(parts=2),
     machine="x86_64",
     features=("avx2", "fma", "f16c"),
     prelude=_PRELUDE,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lmcast.kernels.tables.avx2 import AVX2, WORDS, intrinsics
 from lmcast.kernels.tables.dot import PairDot, QuadDot
-from lmcast.kernels.tables.table import Table, Tile
+from lmcast.kernels.tables.table import Fetch, Table, Tile
 
 # A last argument of 4 leaves the rounding mode as it is.
 _PRELUDE = intrinsics(
@@ -40,6 +40,8 @@ AVX512 = Table(
     integer_tile=Tile(rows=6, panels=2),
     # 24 sums, 2 weights and an activation.
     float_tile=Tile(rows=12, panels=2),
+    # On Skylake, two panels and L1 each make decode about 5% faster.
+    decode_fetch=Fetch(panels=2, distance=2048, level=1),
     machine="x86_64",
     features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     prelude=_PRELUDE,
@@ -57,6 +59,7 @@ AVX512_VNNI = replace(
     dot=QuadDot(),
     # 16 integer sums, with the float sums in memory. A batch of eight is one tile.
     integer_tile=Tile(rows=8, panels=2),
+    decode_fetch=Fetch(),
     features=(*AVX512.features, "avx512vnni"),
     instructions={
         **_SHARED,

@@ -14,6 +14,16 @@ class Tile:
     panels: int
 
 
+@dataclass(frozen=True)
+class Fetch:
+    """How a loop asks for its weights. A CPU keeps only so many lines in flight for each stream."""
+
+    panels: int = 1  # read side by side, each as a stream: one, or as many as the tiles have
+    parts: int = 1  # of what lies ahead of a lone panel, asked for in turn
+    distance: int = 6144  # in bytes: past the page at whose end the CPU's own prefetcher stops
+    level: int = 2  # of the cache that gets them
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     name: str
@@ -22,7 +32,7 @@ class Table:
     dot: BlockDot
     integer_tile: Tile
     float_tile: Tile
-    streams: int = 1  # in which decode asks for its weights
+    decode_fetch: Fetch = Fetch()
     staged_dot: BlockDot | None = None  # if more rows than a tile have a better one
     l1_bytes: int = 32 << 10  # the smallest data cache among the CPUs that have these instructions
     machine: str | None = None  # None: whichever machine compiles
@@ -32,9 +42,9 @@ class Table:
     instructions: Mapping[str, str] = field(default_factory=dict)  # C for a primitive, by name
     brings: tuple["Table", ...] = ()  # better tables that its name as a target includes
 
-    def streams_for(self, rows: int) -> int:
+    def fetch_for(self, rows: int) -> Fetch:
         """More than two rows wait for arithmetic, and not for memory."""
-        return self.streams if rows <= 2 else 1
+        return self.decode_fetch if rows <= 2 else Fetch()
 
     @property
     def flags(self) -> tuple[str, ...]:
