@@ -2,7 +2,9 @@ import os
 
 import pytest
 
+from lmcast.compiler.options import Options
 from lmcast.devices.cpu import host
+from lmcast.kernels.tables import TABLES
 
 
 @pytest.fixture
@@ -64,3 +66,20 @@ def test_what_the_cpu_lacks_is_named():
     assert host.lacking(None, []) == []
     assert host.lacking(host.machine(), ["teleport"]) == ["teleport"]
     assert host.lacking("vax", []) == ["the vax architecture"]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "target", "is_tuned"),
+    [
+        ("GenuineIntel", [], True),
+        ("GenuineIntel", ["native", "avx512-vnni"], True),
+        ("GenuineIntel", ["avx512-vnni"], False),
+        ("AuthenticAMD", [], False),
+        ("", [], False),
+    ],
+)
+def test_only_the_native_target_follows_the_vendor(monkeypatch, vendor, target, is_tuned):
+    monkeypatch.setattr(host, "lacking", lambda machine, features: [])
+    monkeypatch.setattr(host, "_read", lambda path: f"processor\t: 0\nvendor_id\t: {vendor}\n")
+    plain = TABLES["avx512-vnni"]
+    assert Options(target=target).tables == [plain.by_vendor[vendor] if is_tuned else plain]

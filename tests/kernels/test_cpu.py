@@ -4,6 +4,8 @@ Every buffer ends at a guard page, and unused cache cells, outputs and workspace
 """
 
 import ctypes
+import difflib
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +21,7 @@ from lmcast.devices.cpu.plan import generate
 from lmcast.formats import BF16, F16, F32, I8, I32, Q8, Grouped, Paged
 from lmcast.formats.panels import Panels
 from lmcast.ir import ops
+from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant, Input, State
 from lmcast.ir.memory import arguments
 from lmcast.ir.paged import Attention, CacheWrite, Convolve
@@ -203,6 +206,18 @@ def test_a_table_that_this_cpu_may_lack_builds_with_no_header_of_intrinsics(tiny
     unread = (replace(c, source=c.source.replace("immintrin", "absent")) for c in users.values())
     with unoptimised():
         assert build({*unread}, table).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("format", [INT4, F16], ids=lambda format: format.name)
+def test_a_vendor_changes_only_the_prefetches(format):
+    plain = TABLES["avx512-vnni"]
+    y = ops.Matmul()(activations(100, format), weights("w", 40, 100, format=format))
+    (region,) = (region for region in fuse(Graph({"y": y})) if y in region.outputs)
+    codes = [generate(region, table) for table in (plain, plain.by_vendor["GenuineIntel"])]
+    lines = [code.source.replace(code.name, "kernel").splitlines() for code in codes]
+    changed = [line for line in difflib.ndiff(*lines) if line[0] in "+-"]
+    assert changed
+    assert [line for line in changed if not re.search("prefetch|within", line)] == []
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon-i8mm"])

@@ -130,11 +130,13 @@ class Options(BaseModel):
 
     @property
     def tables(self) -> list[Table]:
-        """From the best."""
-        best = next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
-        named = [best if name == NATIVE else TABLES[name] for name in self.target or [NATIVE]]
-        chosen = {each.name for table in named for each in (table, *table.brings)}
-        return [table for name, table in TABLES.items() if name in chosen]
+        """From the best. Only `native` depends on the machine that compiles."""
+        named = [TABLES[name] for name in self.target if name != NATIVE]
+        if NATIVE in self.target or not named:
+            best = next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))
+            named.append(best.by_vendor.get(host.vendor(), best))
+        chosen = {each.name: each for table in named for each in (table, *table.brings)}
+        return [chosen[name] for name in TABLES if name in chosen]
 
     @property
     def table(self) -> Table:

@@ -15,9 +15,6 @@ from lmcast.kernels.function import Function
 from lmcast.kernels.tables.table import Fetch
 from lmcast.kernels.unpack import Unpacked
 
-# In several parts, a loop asks for the next window of so many bytes.
-WINDOW = 32 << 10
-
 
 def prefetch_onward(
     f: Function, fetch: Fetch, layout: Panels, panel: Expr, start: Expr, size: int
@@ -35,10 +32,11 @@ def prefetch_onward(
         if fetch.parts == 1:
             f.prefetch(start + (at + fetch.distance), fetch.level)
             continue
-        within = f.let("within", (start + at).address() & WINDOW - 1)
-        part = (within >> LINE.bit_length() - 1 & fetch.parts - 1) * (WINDOW // fetch.parts)
+        window = fetch.distance
+        within = f.let("within", (start + at).address() & window - 1)
+        part = (within >> LINE.bit_length() - 1 & fetch.parts - 1) * (window // fetch.parts)
         line = within >> fetch.parts.bit_length() - 1 & -LINE
-        f.prefetch(start + (at + WINDOW - within + part + line), fetch.level)
+        f.prefetch(start + (at + window - within + part + line), fetch.level)
 
 
 def record_fields(record: Expr) -> tuple[Expr, Expr, Expr, Expr]:

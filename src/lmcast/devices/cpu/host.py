@@ -40,9 +40,12 @@ def lacking(built_for: str | None, features: Iterable[str]) -> list[str]:
 
 
 def name() -> str:
-    lines = _read(Path("/proc/cpuinfo")).splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or machine())
+    return _cpu_field("model name") or platform.processor() or machine()
+
+
+def vendor() -> str:
+    """As CPUID spells it. Empty where Linux does not say."""
+    return _cpu_field("vendor_id")
 
 
 def launched_ranks() -> int:
@@ -78,6 +81,11 @@ def _quotas(root: Path) -> Iterator[float]:
         quota, period = _read(folder / "cpu.max").split() or version_1
         if quota.isdigit() and period.isdigit():
             yield int(quota) / int(period)
+
+
+def _cpu_field(key: str) -> str:
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), "")
 
 
 def _read(path: Path) -> str:

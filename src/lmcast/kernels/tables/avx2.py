@@ -56,7 +56,7 @@ AVX2 = Table(
     # 12 sums, 2 weights and an activation.
     float_tile=Tile(rows=6, panels=1),
     # On Zen 3, two parts read a seventh faster than one, and four no faster than two.
-    decode_fetch=Fetch(parts=2),
+    decode_fetch=Fetch(distance=32 << 10, parts=2),
     machine="x86_64",
     features=("avx2", "fma", "f16c"),
     prelude=_PRELUDE,

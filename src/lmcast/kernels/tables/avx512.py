@@ -60,6 +60,8 @@ AVX512_VNNI = replace(
     # 16 integer sums, with the float sums in memory. A batch of eight is one tile.
     integer_tile=Tile(rows=8, panels=2),
     decode_fetch=Fetch(),
+    # Decode is 13% to 25% faster with this on Ice Lake, and 23% slower on Zen 4.
+    vendor_fetches={"GenuineIntel": Fetch(distance=16 << 10, parts=4, level=1)},
     features=(*AVX512.features, "avx512vnni"),
     instructions={
         **_SHARED,

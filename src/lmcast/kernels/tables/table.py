@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from lmcast.kernels.tables.dot import BlockDot
 
@@ -19,8 +20,8 @@ class Fetch:
     """How a loop asks for its weights. A CPU keeps only so many lines in flight for each stream."""
 
     panels: int = 1  # read side by side, each as a stream: one, or as many as the tiles have
-    parts: int = 1  # of what lies ahead of a lone panel, asked for in turn
     distance: int = 6144  # in bytes: past the page at whose end the CPU's own prefetcher stops
+    parts: int = 1  # of the next window of `distance` bytes, asked for in turn; both powers of two
     level: int = 2  # of the cache that gets them
 
 
@@ -33,6 +34,7 @@ class Table:
     integer_tile: Tile
     float_tile: Tile
     decode_fetch: Fetch = Fetch()
+    vendor_fetches: Mapping[str, Fetch] = field(default_factory=dict)  # by CPUID's vendor string
     staged_dot: BlockDot | None = None  # if more rows than a tile have a better one
     l1_bytes: int = 32 << 10  # the smallest data cache among the CPUs that have these instructions
     machine: str | None = None  # None: whichever machine compiles
@@ -45,6 +47,14 @@ class Table:
     def fetch_for(self, rows: int) -> Fetch:
         """More than two rows wait for arithmetic, and not for memory."""
         return self.decode_fetch if rows <= 2 else Fetch()
+
+    @cached_property
+    def by_vendor(self) -> Mapping[str, "Table"]:
+        """The same kernels and results, with the prefetches that one vendor's CPUs want."""
+        return {
+            vendor: replace(self, decode_fetch=fetch, vendor_fetches={})
+            for vendor, fetch in self.vendor_fetches.items()
+        }
 
     @property
     def flags(self) -> tuple[str, ...]:
