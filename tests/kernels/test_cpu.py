@@ -253,6 +253,32 @@ def call_tasks(check, buffers, row_count, tasks=None):
         run_task(*shared, ctypes.c_int64(task), ctypes.c_void_p(workspace.ctypes.data))
 
 
+@on_tables("portable")
+def test_a_task_reads_just_the_weights_that_its_streams_name(table):
+    x = rows("x", 64)
+    gate, up, lone = (
+        ops.Matmul()(x, weights(name, outputs, 64, format=format))
+        for name, outputs, format in (("g", 96, F32), ("u", 96, F16), ("v", 160, BF16))
+    )
+    with unoptimised():
+        (check,) = checks(table, ops.Mul()(ops.Silu()(gate), up), lone)
+    tensors, streams = arguments(check.region), check.code.streams
+    assert len(streams) == 3
+    for task in range(streams[-1].tasks.stop):
+        buffers = {t: np.zeros(t.width, np.float32) for t in check.region.outputs}
+        buffers |= {t: np.zeros_like(data) for t, data in check.packed.items()}
+        buffers[x] = np.ones(64, np.float32)
+        named = {t: data.copy() for t, data in buffers.items()}
+        for stream in (each for each in streams if task in each.tasks):
+            start, matrix = stream.tasks.index(task) * stream.task_bytes, tensors[stream.argument]
+            part = slice(start, start + stream.task_bytes)
+            named[matrix][part] = check.packed[matrix][part]
+        for each in (named, buffers | check.packed):
+            call_tasks(check, each, 1, slice(task, task + 1))
+        assert any(buffers[t].any() for t in check.region.outputs)
+        assert all(np.array_equal(named[t], buffers[t]) for t in check.region.outputs)
+
+
 def unpacked_checks(table, *outputs):
     """For constants that are too large to pack."""
     with pytest.MonkeyPatch.context() as patch:

@@ -1,6 +1,7 @@
 """The C files of a bundle's library: its kernels, its tables of launches, and the fixed runtime."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib import resources
 from itertools import accumulate
 from typing import TypeAlias
@@ -62,7 +63,8 @@ def _program(plans: Sequence[Plan]) -> Iterator[str]:
             pairs = code.phases
             yield from (f"Count {count};\nTask {task};" for count, task in pairs)
             yield from _array("Phase", code.name, (f"{{{count}, {task}}}" for count, task in pairs))
-        yield from _array("Launch", f"launches_{index}", map(_launch, each.launches, runs))
+        launches = map(partial(_launch, each), each.launches, runs)
+        yield from _array("Launch", f"launches_{index}", launches)
         features = (*(f'"{name}"' for name in each.table.features), "0")
         yield from _array("char *const", f"features_{index}", features)
         workspace = max((code.workspace for code in each.kernels), default=0)
@@ -89,10 +91,22 @@ def _program(plans: Sequence[Plan]) -> Iterator[str]:
     yield from _struct("Compiled", fields)
 
 
-def _launch(launch: Launch, places: tuple[int, int]) -> str:
+def _launch(plan: Plan, launch: Launch, places: tuple[int, int]) -> str:
     """Another device's has no phases."""
     name, phases = (launch.code.name, len(launch.code.phases)) if launch.code else (0, 0)
-    return f"{{{name}, {phases}, {places[0]}, {places[1]}, {launch.rows is Rows.WANTED:d}}}"
+    is_wanted, streams = launch.rows is Rows.WANTED, _streams(plan, launch)
+    return f"{{{name}, {phases}, {places[0]}, {places[1]}, {is_wanted:d}, {streams}}}"
+
+
+def _streams(plan: Plan, launch: Launch) -> str:
+    if not (launch.code and launch.code.streams):
+        return "0"
+    tensors = launch.arguments
+    entries = (
+        (plan.places[tensors[s.argument]].offset, s.task_bytes, s.tasks.start, s.tasks.stop)
+        for s in launch.code.streams
+    )
+    return f"(const Stream[]){{{', '.join(map(_numbers, entries))}, {{0}}}}"
 
 
 def _place(place: Place) -> str:

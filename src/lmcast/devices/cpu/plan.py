@@ -15,7 +15,7 @@ from lmcast.ir.paged import storage
 from lmcast.ir.segment import lasts
 from lmcast.ir.tensor import Capacity, Rows, Tensor
 from lmcast.kernels import cpu
-from lmcast.kernels.cpu.kernel import Temporary
+from lmcast.kernels.cpu.kernel import Stream, Temporary
 from lmcast.kernels.render import render
 from lmcast.kernels.tables import Table
 from lmcast.passes.plan_memory import Lifetime, aligned, live_ranges, plan_memory
@@ -40,6 +40,7 @@ class Code:
     phases: tuple[tuple[str, str], ...]  # the names of each one's two functions
     workspace: int = field(compare=False)
     temporary: Temporary = field(compare=False)
+    streams: tuple[Stream, ...] = field(default=(), compare=False)
 
 
 # Generating a kernel takes a tenth of a second, and ranks and a budget's plans repeat them.
@@ -170,7 +171,7 @@ def _generated(region: Region, table: Table) -> Code:
         f.name = f.name.replace("KERNEL", name)
     phases = tuple((phase.count.name, phase.task.name) for phase in kernel.phases)
     source = f"/* {region} */\n" + source.replace("KERNEL", name)
-    return Code(name, source, phases, kernel.workspace, kernel.temporary)
+    return Code(name, source, phases, kernel.workspace, kernel.temporary, kernel.streams)
 
 
 def _program(

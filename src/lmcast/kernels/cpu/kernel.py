@@ -81,8 +81,18 @@ class Temporary:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """A matrix that some tasks read from end to end, in a step of few rows."""
+
+    argument: int
+    tasks: range
+    task_bytes: int
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     phases: tuple[Phase, ...]
     workspace: int = 0
     temporary: Temporary = Temporary()
+    streams: tuple[Stream, ...] = ()  # in the order of their tasks

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from lmcast.formats import BlockedInt8, Format, Grouped, Plain
 from lmcast.formats.panels import PANEL, Panels
 from lmcast.ir.graph import Region, clusters
+from lmcast.ir.memory import argument_of, arguments
 from lmcast.ir.ops import Matmul, RowOp
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import minimum
 from lmcast.kernels.cpu.float_product import float_product
 from lmcast.kernels.cpu.integer_product import integer_product
-from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Task, band_for_threads
+from lmcast.kernels.cpu.kernel import Entry, Kernel, Phase, Stream, Task, band_for_threads
 from lmcast.kernels.cpu.row_ops import compute
 from lmcast.kernels.cpu.strip import Strip
 from lmcast.kernels.cpu.widening_product import widening_product
@@ -70,16 +71,20 @@ def matmul_kernel(region: Region, table: Table) -> Kernel:
     first = f.let("first", f.index // strips * band)
     rows = f.let("band_rows", minimum(band, f.rows - first))
     strip = f.let("strip", f.index % strips)
-    before = 0
+    before, streams = 0, list[Stream]()
     for branch in branches:
         with f.when(strip < before + branch.strips):
             start = f.let("start", (strip - before) * branch.strip)
             _compute_strip(f, table, branch, first, rows, start)
             f.returns()
+        for matmul in branch.matmuls:
+            argument = arguments(region).index(argument_of(matmul.inputs[1]))
+            task_bytes = branch.strip // PANEL * _layout(matmul).panel_bytes
+            streams.append(Stream(argument, range(before, before + branch.strips), task_bytes))
         before += branch.strips
 
     products = max(len(branch.matmuls) * branch.strip for branch in branches) * BAND * F32.size
-    return Kernel("matmul", (Phase(count, f),), workspace=products)
+    return Kernel("matmul", (Phase(count, f),), workspace=products, streams=tuple(streams))
 
 
 def _branches(region: Region, tile: int) -> list[Branch]:
@@ -94,8 +99,7 @@ def _compute_strip(
     results = {}
     for index, matmul in enumerate(branch.matmuls):
         x, weights = matmul.inputs
-        assert isinstance(weights.format, Plain | Grouped)
-        layout = Panels(weights.format, x.width)
+        layout = _layout(matmul)
         area = f.workspace.pointing_to(F32) + rows * (index * branch.strip)
         results[matmul] = f.let("products", area)
         f.call(
@@ -111,6 +115,12 @@ def _compute_strip(
         with f.when(columns.equals(width)), f.loop("row", 0, rows) as row:
             values = {t: f.let("y", result + row * branch.strip) for t, result in results.items()}
             compute(Strip(f, table.lanes, first + row, start, width, values), branch.tensors)
+
+
+def _layout(matmul: Tensor) -> Panels:
+    x, weights = matmul.inputs
+    assert isinstance(weights.format, Plain | Grouped)
+    return Panels(weights.format, x.width)
 
 
 def _product(table: Table, layout: Panels, stride: int, x_format: Format) -> Function:

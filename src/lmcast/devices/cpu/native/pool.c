@@ -25,6 +25,7 @@ typedef struct {
     _Alignas(APART) Pool *pool;
     uint8_t *workspace;
     Thread *thread;
+    Ahead ahead;
 } Worker;
 
 struct Pool {
@@ -32,6 +33,7 @@ struct Pool {
     _Alignas(APART) Task *task;
     int64_t rows;
     uint8_t **tensors;
+    Reads next;
 
     _Alignas(APART) _Atomic int64_t unfinished;
 
@@ -44,6 +46,19 @@ struct Pool {
 };
 
 static uint64_t share_of(uint64_t first, uint64_t end) { return first | end << 32; }
+
+/* Where a thread's share of so many tasks starts. The last threads may get none. */
+static int64_t first_task(const Pool *pool, int64_t count, int64_t index) {
+    int64_t used = count < pool->threads ? count : pool->threads;
+    return index < used ? (count * index + used - 1) / used : count;
+}
+
+static void expect(Worker *self, Reads next) {
+    if (next.streams == self->ahead.reads.streams) return;
+    const Pool *pool = self->pool;
+    int64_t count = task_count(next), index = self - pool->workers;
+    self->ahead = (Ahead){next, first_task(pool, count, index), first_task(pool, count, index + 1), 0, 0};
+}
 
 static bool has_tasks(Worker *worker) {
     uint64_t share = atomic_load(&worker->share);
@@ -66,7 +81,10 @@ static void drain(Worker *self, Worker *owner) {
         done += (int64_t)count;
         share = atomic_load(&owner->share);
     }
-    if (done) atomic_fetch_sub(&pool->unfinished, done);
+    if (!done) return;
+    Reads next = pool->next;
+    atomic_fetch_sub(&pool->unfinished, done);
+    expect(self, next);
 }
 
 static void work(Worker *self, int64_t others, int64_t stride) {
@@ -107,13 +125,13 @@ static void serve(void *argument) {
     int64_t stride = (self->pool->threads + NEIGHBOURS) / (NEIGHBOURS + 1);
     for (Wait wait = {0}; !atomic_load(&self->pool->closing);) {
         if (has_tasks(self)) work(self, NEIGHBOURS, stride);
-        else if (linger(&wait)) continue;
+        else if (fetch_ahead(&self->ahead) || linger(&wait)) continue;
         else sleep_until_woken(self);
         wait = (Wait){0};
     }
 }
 
-void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows) {
+void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows, Reads next) {
     int64_t threads = pool->threads, count = phase->count(tensors, rows, threads);
     if (count <= 1 || threads == 1) {
         for (int64_t task = 0; task < count; task++)
@@ -123,10 +141,11 @@ void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows) {
     pool->task = phase->task;
     pool->rows = rows;
     pool->tensors = tensors;
+    pool->next = next;
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
     int64_t used = count < threads ? count : threads;
     for (int64_t index = 0; index < used; index++) {
-        uint64_t share = share_of((count * index + used - 1) / used, (count * (index + 1) + used - 1) / used);
+        uint64_t share = share_of(first_task(pool, count, index), first_task(pool, count, index + 1));
         atomic_store_explicit(&pool->workers[index].share, share, memory_order_release);
     }
     atomic_thread_fence(memory_order_seq_cst);
@@ -136,7 +155,7 @@ void pool_run(Pool *pool, const Phase *phase, uint8_t **tensors, int64_t rows) {
 
     work(&pool->workers[0], used - 1, 1);
     for (Wait wait = {0}; atomic_load(&pool->unfinished);)
-        if (!linger(&wait)) nap();
+        if (!fetch_ahead(&pool->workers[0].ahead) && !linger(&wait)) nap();
 }
 
 Pool *pool_open(int64_t threads, int64_t workspace) {

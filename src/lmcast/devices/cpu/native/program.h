@@ -18,11 +18,17 @@ typedef struct {
     int64_t buffer, offset;
 } Place;
 
+/* A matrix among the weights, and the tasks that read it from end to end in a step of few rows. */
+typedef struct {
+    int64_t offset, task_bytes, first, end;
+} Stream;
+
 typedef struct {
     const Phase *phases;
     int32_t phase_count;
     int32_t first_place, tensor_count;
     int32_t on_wanted_rows;
+    const Stream *streams; /* a matmul's, in the order of their tasks and up to an empty one; or NULL */
 } Launch;
 
 typedef struct {

@@ -9,6 +9,12 @@
 #include "sample.h"
 #include "system.h"
 
+/* More rows wait for arithmetic and not for memory, and a matmul may divide them into bands. */
+#define FEW_ROWS 8
+
+/* On the CPU alone, matmuls are fewer launches apart than this. */
+#define LOOK_AHEAD 8
+
 struct lmcast_session {
     uint8_t *buffers[LMCAST_BUFFERS];
     const Launch *launches;
@@ -59,6 +65,15 @@ static uint8_t *address(const lmcast_session *session, Place place) {
     return session->buffers[place.buffer] + place.offset;
 }
 
+/* The first matmul of the next step follows the last of this one. */
+static const Stream *next_streams(const lmcast_session *session, const Program *program, int32_t index) {
+    const Launch *launches = session->launches + program->first_launch;
+    const Stream *streams = NULL;
+    for (int32_t step = 1; step <= LOOK_AHEAD && !streams; step++)
+        streams = launches[(index + step) % program->launch_count].streams;
+    return streams;
+}
+
 int32_t lmcast_session_run(lmcast_session *session, int32_t program, int32_t rows, int32_t wanted,
                            int32_t first, int32_t end) {
     if (!session || program < 0 || program >= compiled.program_count) return -1;
@@ -70,8 +85,9 @@ int32_t lmcast_session_run(lmcast_session *session, int32_t program, int32_t row
         const Place *places = chosen->places + launch->first_place;
         uint8_t *tensors[MAX_TENSORS];
         for (int32_t i = 0; i < launch->tensor_count; i++) tensors[i] = address(session, places[i]);
+        Reads next = {rows <= FEW_ROWS ? next_streams(session, chosen, index) : NULL, session->buffers[LMCAST_WEIGHTS]};
         for (int32_t phase = 0; phase < launch->phase_count; phase++)
-            pool_run(session->pool, &launch->phases[phase], tensors, launch->on_wanted_rows ? wanted : rows);
+            pool_run(session->pool, &launch->phases[phase], tensors, launch->on_wanted_rows ? wanted : rows, next);
         if (session->seconds) {
             double now = seconds_now();
             session->seconds[launch - session->launches] += now - start;
