@@ -217,6 +217,7 @@ def test_a_vendor_changes_only_the_prefetches(format):
     lines = [code.source.replace(code.name, "kernel").splitlines() for code in codes]
     changed = [line for line in difflib.ndiff(*lines) if line[0] in "+-"]
     assert changed
+    assert plain.identity != plain.by_vendor["GenuineIntel"].identity
     assert [line for line in changed if not re.search("prefetch|within", line)] == []
 
 

@@ -35,7 +35,7 @@ def cached_bundle(
     inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text, adapters
     key = key_of(
         *inputs,
-        [(table.name, repr(table.decode_fetch)) for table in options.tables],
+        [table.identity for table in options.tables],
         host.machine(),
         options.systems,
         device,

@@ -130,7 +130,7 @@ class Options(BaseModel):
 
     @property
     def tables(self) -> list[Table]:
-        """From the best. Only `native` depends on the machine that compiles."""
+        """From the best. Only `native` follows this CPU's vendor, and it wins over its own name."""
         named = [TABLES[name] for name in self.target if name != NATIVE]
         if NATIVE in self.target or not named:
             best = next(t for t in TABLES.values() if not host.lacking(t.machine, t.features))

@@ -46,7 +46,7 @@ def whole_cut(planned: Planned, part: Part) -> Cut:
 
 def output_folder(path: Path, checkpoint: Checkpoint, planned: Planned) -> OutputFolder:
     lowered, formats = planned.lowered, {m: f.name for m, f in planned.lowered.formats.items()}
-    device = identity_of(lowered.device) if lowered.device else planned.plan.table.name
+    device = identity_of(lowered.device) if lowered.device else planned.plan.table.identity
     build = checkpoint.name, lowered.settings.plain(), formats, device, __version__
     return OutputFolder(path, key_of(*build))
 

@@ -48,6 +48,11 @@ class Table:
         """More than two rows wait for arithmetic, and not for memory."""
         return self.decode_fetch if rows <= 2 else Fetch()
 
+    @property
+    def identity(self) -> str:
+        """A vendor's table has the plain one's name, and other code."""
+        return f"{self.name} {self.decode_fetch}"
+
     @cached_property
     def by_vendor(self) -> Mapping[str, "Table"]:
         """The same kernels and results, with the prefetches that one vendor's CPUs want."""

@@ -9,10 +9,10 @@
 #include "sample.h"
 #include "system.h"
 
-/* More rows wait for arithmetic and not for memory, and a matmul may divide them into bands. */
+/* A matmul keeps so many rows in one band, so its tasks are those that its streams name. */
 #define FEW_ROWS 8
 
-/* On the CPU alone, matmuls are fewer launches apart than this. */
+/* On the CPU alone, matmuls are at most so many launches apart. */
 #define LOOK_AHEAD 8
 
 struct lmcast_session {
