@@ -7,10 +7,10 @@ thread's workspace, and then runs the epilogue on each row of them.
 import math
 from dataclasses import dataclass
 
-from lmcast.formats import BlockedInt8, Format, Grouped, Plain
+from lmcast.formats import BlockedInt8, Format, Grouped
 from lmcast.formats.panels import PANEL, Panels
 from lmcast.ir.graph import Region, clusters
-from lmcast.ir.memory import argument_of, arguments
+from lmcast.ir.memory import argument_of, arguments, panels_of
 from lmcast.ir.ops import Matmul, RowOp
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import minimum
@@ -118,9 +118,9 @@ def _compute_strip(
 
 
 def _layout(matmul: Tensor) -> Panels:
-    x, weights = matmul.inputs
-    assert isinstance(weights.format, Plain | Grouped)
-    return Panels(weights.format, x.width)
+    layout = panels_of(matmul.inputs[1])
+    assert layout
+    return layout
 
 
 def _product(table: Table, layout: Panels, stride: int, x_format: Format) -> Function:
