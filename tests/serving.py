@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -16,11 +17,12 @@ import openai
 class Server:
     process: subprocess.Popen
     port: int
-    key: str
+    key: str | None
 
     def __post_init__(self):
         self.url = f"http://127.0.0.1:{self.port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+        key = self.key or "none"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
         self.model = self.client.models.list().data[0].id
 
     def chat(self, content, **fields):
@@ -32,13 +34,14 @@ class Server:
     def complete(self, prompt, **fields):
         return self.client.completions.create(model=self.model, prompt=prompt, **fields)
 
-    def send(self, path, body=None, key=True, promised=0):
+    def send(self, path, body=None, key=True, promised=0, headers=(), method=None):
         """The connection, with a request on it. `promised` more bytes of its body never come."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = json.dumps(body) if isinstance(body, dict) else body
-        headers = {"Authorization": f"Bearer {self.key}"} if key else {}
-        headers |= {"Content-Length": len(data) + promised} if promised else {}
-        connection.request("GET" if body is None else "POST", path, data, headers)
+        own = {"Authorization": f"Bearer {self.key}"} if key and self.key else {}
+        own |= {"Content-Length": len(data) + promised} if promised else {}
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, data, own | dict(headers))
         return connection
 
     def fetch(self, *request, **more):
@@ -60,25 +63,15 @@ class Server:
 @contextlib.contextmanager
 def serving(model, *options, key="secret"):
     """Whatever it logs after it has started fails the test."""
-    command = [
-        sys.executable,
-        "-m",
-        "lmcast",
-        "serve",
-        model,
-        "--port",
-        0,
-        "--api-key",
-        key,
-        *options,
-    ]
+    keys = ["--api-key", key] if key else []
+    command = [sys.executable, "-m", "lmcast", "serve", model, "--port", 0, *keys, *options]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             lines = []
             while not (found := re.search(r"at http://127.0.0.1:(\d+)", "".join(lines[-1:]))):
                 lines.append(process.stderr.readline())
                 assert lines[-1], "".join(lines)
-            yield Server(process, int(found[1]), key)
+            yield Server(process, int(found[1]), key or os.getenv("LMCAST_API_KEY"))
             process.terminate()
             assert (process.wait(60), process.stderr.read()) == (0, "")
         finally:

@@ -1,6 +1,8 @@
 """A tiny checkpoint for each vision family, and what `transformers` makes of pictures for it."""
 
 import ast
+import base64
+import io
 import json
 import math
 from functools import lru_cache, partial
@@ -140,6 +142,11 @@ def picture(width, height):
     return Image.fromarray(
         np.asarray(blobs) // 4 * 3 + random.integers(60, size=(height, width, 3), dtype=np.uint8)
     )
+
+
+def data_url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def asking(*content, role="user"):

@@ -6,7 +6,6 @@ import json
 import re
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -97,7 +96,7 @@ def flags(name, command):
 def interface():
     yield from python_names()
     yield from flags("lmcast", typer.main.get_command(application(COMMANDS)))
-    routes = make_app(MagicMock(policy=SimpleNamespace(api_key=None))).routes
+    routes = make_app(MagicMock()).routes
     yield from (f"{method} {route.path}" for route in routes for method in route.methods)
     for header in ("lmcast.h", "session.h"):
         code = re.sub(r"/\*.*?\*/|^#.*?$", "", (HEADERS / header).read_text(), flags=re.S | re.M)

@@ -1,7 +1,6 @@
 """Compiled vision families, from pictures to logits."""
 
-import base64
-import io
+import hashlib
 import json
 
 import numpy as np
@@ -15,7 +14,7 @@ from lmcast.runtime.sampling import Sampling
 from lmcast.tools.verify import verify
 from tests.checkpoints import reference_logits, relative_error
 from tests.graphs import planned
-from tests.vision import IMAGE, VISION, asking, picture, processed
+from tests.vision import IMAGE, VISION, asking, data_url, picture, processed
 
 WIDE, TALL, SMALL = picture(131, 67), picture(40, 101), picture(30, 21)
 GREEDY = {"max_tokens": 8, "ignore_eos": True}
@@ -117,6 +116,24 @@ def test_a_chat_takes_pictures_in_later_turns_and_encodes_each_once(built, case,
     assert len(runs) == 2
 
 
+@pytest.mark.parametrize("case", ["lfm2-vl", "gemma4-both-ways", "mllama"])
+def test_another_salt_reuses_neither_state_nor_the_towers_results(exact, case, monkeypatch):
+    runner, seen = Runner(exact(case)), []
+    runs = count_tower_runs(runner, monkeypatch)
+    for salt in (b"a", b"a", b"b", b"b"):
+        runs.clear()
+        prompt = runner.encode(asking("Look:" * 14, SMALL, "?" * 70), salt=salt)
+        runner.finish([answer := runner.generation(prompt, SHORT)])
+        seen.append((bool(runs), answer.cached_tokens > 0))
+    assert seen == [(True, False), (False, True)] * 2
+
+
+def test_a_picture_is_known_by_the_sha256_of_its_form_and_its_pixels(exact):
+    opened = Runner(exact("idefics3")).prompts.open_picture(SMALL)
+    form = repr(("pixels", SMALL.size, opened.layout)).encode()
+    assert opened.digest == hashlib.sha256(form + b"\0" + SMALL.tobytes()).digest()
+
+
 @pytest.mark.parametrize("case", ["idefics3", "mllama"])
 def test_a_tower_can_run_elsewhere(exact, case, monkeypatch):
     with lmcast.load(exact(case)) as there, lmcast.load(exact(case)) as here:
@@ -157,12 +174,10 @@ def test_a_typed_placeholder_stays_text(exact):
 
 
 def test_each_spelling_of_an_image_part_is_the_same_picture(exact, tmp_path):
-    SMALL.save(file := io.BytesIO(), "PNG")
-    (path := tmp_path / "a b.png").write_bytes(file.getvalue())
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    SMALL.save(path := tmp_path / "a b.png")
     parts = [
-        *({"type": "image", "image": x} for x in (SMALL, path, str(path), file.getvalue())),
-        {"type": "image_url", "image_url": {"url": url}},
+        *({"type": "image", "image": x} for x in (SMALL, path, str(path), path.read_bytes())),
+        {"type": "image_url", "image_url": {"url": data_url(SMALL)}},
     ]
     with lmcast.load(exact("idefics3")) as model:
         first, *others = (model.logits([part, {"type": "text", "text": "?"}]) for part in parts)

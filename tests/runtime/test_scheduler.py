@@ -47,7 +47,7 @@ class Machine:
         for is_write in (True, False):
             for sequence, stop in step:
                 assert sequence.computed < stop and sequence.outside_spans(stop) == stop
-                past = hash((sequence.adapter, sequence.regime))
+                past = hash((sequence.salt, sequence.adapter, sequence.regime))
                 values = []
                 for at, token in enumerate((sequence.tokens + sequence.guesses)[:stop]):
                     spans = tuple(span for span in sequence.spans if span.start <= at < span.stop)
@@ -101,16 +101,17 @@ machines = st.builds(
 
 @st.composite
 def requests(draw):
-    """Prompts that begin alike, and differ by a token, a picture or an adapter."""
+    """Prompts that begin alike, and differ by a token, a picture, an adapter or a salt."""
     shared, own = draw(st.sampled_from([0, 32, 70, 130])), draw(st.integers(1, 30))
     tokens = [0] * shared + [draw(st.integers(0, 2))] * own
     starts = draw(st.sets(st.sampled_from([0, 25, 37, 90])))
     spans = tuple(
-        Span(start, start + IMAGE, draw(st.integers(0, 1)), is_whole=True)
+        Span(start, start + IMAGE, draw(st.sampled_from([b"a", b"b"])), is_whole=True)
         for start in sorted(starts)
         if start + IMAGE < len(tokens)
     )
-    sequence = Sequence(tokens, spans, adapter=draw(st.integers(0, 1)))
+    salt = draw(st.sampled_from([b"", b"", b"other"]))
+    sequence = Sequence(tokens, spans, adapter=draw(st.integers(0, 1)), salt=salt)
     return sequence, min(CONTEXT, len(tokens) + draw(st.integers(1, 70)))
 
 
@@ -128,6 +129,13 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
     machine = Machine(slots=4, chunk=32, window=40, taps=3)
     machine.finish({Sequence([0] * 160 + [own] * 5): 166 for own in range(1, 5)})
     assert machine.rows == 160 + 4 * 5
+
+
+def test_prompts_with_different_salts_share_no_kind_of_state_even_while_they_run():
+    machine = Machine(slots=4, chunk=32, window=40, taps=3)
+    sequences = [Sequence([0] * 165, salt=bytes([own])) for own in range(4)]
+    machine.finish(dict.fromkeys(sequences, 166))
+    assert machine.rows == 4 * 165
 
 
 def test_convolution_state_is_still_cached_after_a_long_answer():

@@ -53,6 +53,18 @@ def test_a_stop_string_or_the_last_token_may_fall_among_the_guesses(compiled, mo
             assert len(pieces) < 6
 
 
+def test_a_drafts_prefix_cache_is_apart_for_each_salt_too(compiled, monkeypatch):
+    runner, drafts = Runner(compiled(), Loading(draft=compiled())), []
+    engine = runner.engine._guesser._engine
+    monkeypatch.setattr(
+        engine, "add", lambda draft, add=engine.add: add(draft) or drafts.append(draft)
+    )
+    for salt in (b"a", b"a", b"b"):
+        prompt = runner.encode(random_ids(100), salt=salt)
+        runner.finish([runner.generation(prompt, Sampling(max_tokens=4, ignore_eos=True))])
+    assert [draft.sequence.reused for draft in drafts] == [0, 96, 0]
+
+
 def test_lookup_guesses_more_after_a_longer_match_and_less_in_a_batch():
     def guesses(matched, sequences):
         batch = [Sequence([*range(100), 500, *range(matched)]) for _ in range(sequences)]

@@ -1,5 +1,7 @@
 """`lmcast serve`."""
 
+import codecs
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +13,10 @@ from lmcast.cli import shared
 from lmcast.cli.ranks import mind_ranks
 from lmcast.errors import UsageError
 from lmcast.runtime.runner import Loading
+from lmcast.server.access import read_access
 from lmcast.units import read_size
+
+_KEY_VARIABLE = "LMCAST_API_KEY"
 
 
 @shared.with_compile_options
@@ -22,7 +27,17 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="LMCAST_API_KEY", metavar="KEY", help="That clients must send.")
+        list[str] | None,
+        Option(metavar="KEY", help=f"One that clients may send. Default: ${_KEY_VARIABLE}."),
+    ] = None,
+    api_key_file: Annotated[
+        Path | None, Option(metavar="FILE", help="More keys, one on each line.")
+    ] = None,
+    cors: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="A site whose pages may call the server.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A name by which clients reach the server.")
     ] = None,
     alias: Annotated[
         str | None, Option("-a", "--alias", help="The model's name. Default: that of its source.")
@@ -41,8 +56,7 @@ def serve(
     from lmcast.server import listen
 
     name = shared.one_model(model, model_option)
-    if api_key is not None and not (api_key and api_key == api_key.strip()):
-        raise UsageError("--api-key is empty, or has spaces at an end")
+    keys = _keys(api_key or [], api_key_file)
     try:
         most_body = read_size(max_body)
     except ValueError as cause:
@@ -50,6 +64,7 @@ def serve(
     kept = sys.maxsize if cache_tokens is None else cache_tokens
     loading = Loading(shared.unless_automatic(threads), image_max_tokens, kept, lookup)
     with listen.bind(host, port) as listener:
+        access = read_access(keys, cors or (), allow_host or (), host, listener.getsockname()[0])
         runner = api.open_runner(name, loading, True, options, draft)
         mind_ranks(runner)
         source = Path(runner.manifest.source.name)
@@ -57,6 +72,26 @@ def serve(
         if own in runner.manifest.settings.lora:
             raise UsageError(f"the model and an adapter are both named {own}; set --alias")
         names = own, source.name, name, Path(name).name
-        listen.serve(
-            runner, listener, listen.Policy(names, api_key, most_body, max_queue), shared.note
-        )
+        policy = listen.Policy(names, access, most_body, max_queue)
+        listen.serve(runner, listener, policy, shared.note)
+
+
+def _keys(given: list[str], file: Path | None) -> list[bytes]:
+    """The keys of the options, or else of the environment. An empty one never means "no key"."""
+    keys = [("--api-key", os.fsencode(key)) for key in given]
+    if file is not None:
+        try:
+            lines = file.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+        except OSError as cause:
+            raise UsageError(f"cannot read --api-key-file {file}: {cause.strerror}") from cause
+        listed = [line.strip() for line in lines if line.strip()]
+        keys += [(f"--api-key-file {file}", key) for key in listed or [b""]]
+    # Typer would take an empty variable for an absent one.
+    if not keys and _KEY_VARIABLE in os.environ:
+        keys = [(_KEY_VARIABLE, os.fsencode(os.environ[_KEY_VARIABLE]))]
+    for where, key in keys:
+        if not key.strip():
+            raise UsageError(f"{where} is empty; give a key, or leave it out to serve without one")
+        if key != key.strip() or b"\n" in key:
+            raise UsageError(f"{where} has a line break, or spaces at an end; remove them")
+    return [key for _, key in keys]

@@ -1,9 +1,9 @@
 """Rows that reach the model as embeddings, and not as tokens."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
 from lmcast.errors import UsageError
 from lmcast.formats import Array
@@ -21,7 +21,7 @@ class EncodedImage:
 class Source:
     """Some embeddings, and a name for their values."""
 
-    digest: int
+    digest: bytes
     rows: Array | None
 
 
@@ -53,5 +53,11 @@ def checked_rows(values: object, width: int) -> Array:
     return rows
 
 
-def digest_of(rows: Array) -> int:
-    return xxhash.xxh3_128_intdigest(rows.data)
+def digest_of(form: object, values: bytes | memoryview) -> bytes:
+    """A cryptographic hash, so that nobody can make an input that is taken for another.
+
+    The `repr` of `form` must give all else that decides what the values mean.
+    """
+    digest = hashlib.sha256(repr(form).encode() + b"\0")
+    digest.update(values)
+    return digest.digest()

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 from PIL import Image
 
 from lmcast.bundle.manifest import Manifest
@@ -41,7 +40,7 @@ class Pictures:
         self.tiler = read_tiler(manifest.images.tiler)
         self._width = manifest.tensors["embeddings"].shape[1]
         self._run, self._most_tokens = run, most_tokens
-        self._known: OrderedDict[tuple[int, int], Array] = OrderedDict()
+        self._known: OrderedDict[tuple[bytes, int, bytes], Array] = OrderedDict()
         self._is_adapted = any(n.startswith("tower.") and "adapters" in n for n in manifest.tensors)
         self._lock = threading.Lock()
 
@@ -53,18 +52,17 @@ class Pictures:
             return self._adopt(source)
         start, image = time.perf_counter(), decode(source)
         layout = self.tiler.layout(image.size, 0 if low_detail else self._most_tokens)
-        digest = xxhash.xxh3_128(repr((image.size, layout)).encode())
-        digest.update(image.tobytes())
-        return Picture(
-            digest.intdigest(), None, image.size, layout, image, time.perf_counter() - start
-        )
+        digest = digest_of(("pixels", image.size, layout), image.tobytes())
+        return Picture(digest, None, image.size, layout, image, time.perf_counter() - start)
 
-    def encode(self, picture: Picture, adapter: int = 0) -> Array:
+    def encode(self, picture: Picture, adapter: int = 0, salt: bytes = b"") -> Array:
+        """Results are reused only under the same salt, since a quick answer would betray them."""
         start = time.perf_counter()
         with self._lock:
             if picture.rows is None:
                 assert picture.image
-                picture.rows = self._results(picture, picture.image, adapter * self._is_adapted)
+                adapter *= self._is_adapted
+                picture.rows = self._results(picture, picture.image, adapter, salt)
                 picture.image = None
                 picture.seconds += time.perf_counter() - start
             return picture.rows
@@ -73,8 +71,8 @@ class Pictures:
         with self._lock:
             self._known.clear()
 
-    def _results(self, picture: Picture, image: Image.Image, adapter: int) -> Array:
-        rows = self._known.pop((picture.digest, adapter), None)
+    def _results(self, picture: Picture, image: Image.Image, adapter: int, salt: bytes) -> Array:
+        rows = self._known.pop(key := (picture.digest, adapter, salt), None)
         if rows is None:
             rows = np.concatenate(
                 [
@@ -84,7 +82,7 @@ class Pictures:
             )
             if not np.isfinite(rows).all():
                 raise LmcastError("the image tower's results are not finite; try --quant f32")
-        self._known[picture.digest, adapter] = rows
+        self._known[key] = rows
         while (
             len(self._known) > 1 and sum(r.nbytes for r in self._known.values()) > REMEMBERED_BYTES
         ):
@@ -102,7 +100,8 @@ class Pictures:
         layouts = list(self.tiler.layouts((width, height)))
         for layout in layouts:
             if layout.tokens == len(rows):
-                return Picture(digest_of(rows) ^ hash(layout.grid), rows, (width, height), layout)
+                digest = digest_of(("results", layout), rows.data)
+                return Picture(digest, rows, (width, height), layout)
         raise UsageError(
             f"an image of {width} × {height} has {layouts[0].tokens} embeddings, not {len(rows)}"
         )

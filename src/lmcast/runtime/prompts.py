@@ -41,6 +41,7 @@ class Encoded:
     placed: tuple[Placed, ...] = ()
     pictures: tuple[Picture, ...] = ()
     adapter: int = 0  # its place among the manifest's, from 1
+    salt: bytes = b""  # no cache is shared between prompts whose salts differ
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Prompts:
         context: int | None,
         adapter: str | None = None,
         variables: Mapping[str, Any] | None = None,
+        salt: bytes = b"",
     ) -> Encoded:
         """Checked against the vocabulary and, if one is given, the context. No tower runs."""
         if isinstance(prompt, Encoded):
@@ -80,7 +82,7 @@ class Prompts:
         if context is not None and len(encoded.tokens) > context:
             remedy = "lower --image-max-tokens" if encoded.pictures else "shorten it"
             raise PromptTooLong(f"{len(encoded.tokens)} tokens", context, remedy)
-        return replace(encoded, adapter=chosen)
+        return replace(encoded, adapter=chosen, salt=salt)
 
     def adapter(self, name: str | None) -> int:
         if name is None:
@@ -122,7 +124,8 @@ class Prompts:
                 "this model's layers look up each token, so it takes no bare embeddings"
             )
         rows = checked_rows(values, self.manifest.tensors["embeddings"].shape[1])
-        return Encoded([0] * len(rows), (Placed(0, len(rows), Source(digest_of(rows), rows)),))
+        source = Source(digest_of("embeddings", rows.data), rows)
+        return Encoded([0] * len(rows), (Placed(0, len(rows), source),))
 
     def _text(self, prompt: Any, context: int | None, variables: Mapping[str, Any]) -> Encoded:
         tokenizer, images = self.tokenizer, self.manifest.images

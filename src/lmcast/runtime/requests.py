@@ -43,6 +43,11 @@ class Result:
     logprobs: list[Logprob] | None = None
 
 
+def _sequence_of(prompt: Encoded, unscored: int = NEVER) -> Sequence:
+    tokens = list(prompt.tokens)
+    return Sequence(tokens, adapter=prompt.adapter, salt=prompt.salt, unscored=unscored)
+
+
 class Generation:
     layers: Array | None = None
 
@@ -56,7 +61,7 @@ class Generation:
         constraint: Constraint | None = None,
     ) -> None:
         manifest = engine.session.manifest
-        self.prompt, self.sequence = prompt, Sequence(list(prompt.tokens), adapter=prompt.adapter)
+        self.prompt, self.sequence = prompt, _sequence_of(prompt)
         self.pieces: deque[Piece] = deque()
         self.error: LmcastError | None = None  # for this request's reader, not for whoever stepped
         self.prompt_logprobs: list[Logprob] = []  # of all its tokens but the first, if asked for
@@ -156,7 +161,7 @@ class Scoring:
     def __init__(self, engine: Engine, prompt: Encoded, logits: bool, layers: bool) -> None:
         manifest, count = engine.session.manifest, len(prompt.tokens)
         self.prompt, self.done = prompt, False
-        self.sequence = Sequence(prompt.tokens, adapter=prompt.adapter, unscored=0)
+        self.sequence = _sequence_of(prompt, unscored=0)
         self._source = engine.logits
         self.logits = np.empty((count, manifest.vocabulary * logits), np.float32)
         shape = len(manifest.layers), count, manifest.tensors["embeddings"].shape[1]

@@ -111,10 +111,12 @@ class Runner:
         prompt: Prompt | Encoded,
         adapter: str | None = None,
         variables: Mapping[str, Any] | None = None,
+        salt: bytes = b"",
     ) -> Encoded:
         """A prompt that must fit the context. The variables are for the chat template."""
+        context = self.manifest.settings.context
         with self.part("reading the prompt"):
-            return self.prompts.encode(prompt, self.manifest.settings.context, adapter, variables)
+            return self.prompts.encode(prompt, context, adapter, variables, salt)
 
     def prepare(self, prompt: Prompt | Encoded) -> Encoded:
         """The same, with its pictures run through the tower."""
@@ -122,7 +124,7 @@ class Runner:
         for picture in encoded.pictures:
             assert self.pictures
             with self.part("preparing pictures"):
-                self.pictures.encode(picture, encoded.adapter)
+                self.pictures.encode(picture, encoded.adapter, encoded.salt)
         return encoded
 
     def logits(self, prompt: Prompt | Encoded) -> Array:

@@ -16,7 +16,7 @@ class Span:
 
     start: int
     stop: int
-    digest: int
+    digest: bytes
     is_whole: bool = False  # whether its rows see each other, and so must share a step
 
 
@@ -25,6 +25,7 @@ class Sequence:
     tokens: list[int]
     spans: tuple[Span, ...] = ()
     adapter: int = 0  # 0 is none
+    salt: bytes = b""  # it shares cached state only with sequences that have the same
     unscored: int = NEVER  # rows from here on want logits, as the last token's always does
     guesses: list[int] = field(default_factory=list)  # run after the tokens, but may be taken back
     computed: int = 0  # how many of the tokens and guesses the state holds
@@ -59,8 +60,8 @@ class Sequence:
             self._keys = self.regime, []
         keys = self._keys[1]
         for start in range(len(keys) * GRAIN, length - GRAIN + 1, GRAIN):
-            before = keys[-1] if keys else (self.adapter, self.regime)
+            before = keys[-1] if keys else (self.salt, self.adapter, self.regime)
             spans = [s for s in self.spans if s.start < start + GRAIN and start < s.stop]
             content = repr((before, self.tokens[start : start + GRAIN], spans))
-            keys.append(hashlib.blake2b(content.encode(), digest_size=16).digest())
+            keys.append(hashlib.sha256(content.encode()).digest())
         return keys[: length // GRAIN]

@@ -112,8 +112,9 @@ class _Drafting:
 
     layers: Array | None = None
 
-    def __init__(self, logits: Array, tokens: list[int]) -> None:
-        self.prompt, self.sequence, self.done = Encoded([]), Sequence(list(tokens)), False
+    def __init__(self, logits: Array, followed: Sequence) -> None:
+        self.prompt, self.done = Encoded([]), False
+        self.sequence = Sequence(list(followed.tokens), salt=followed.salt)
         self._logits, self._most, self._least, self._chance = logits, 0, 1.0, 1.0
         self.guesses: list[int] = []
 
@@ -158,7 +159,7 @@ class Draft:
                 continue
             if request is None:
                 logits = self._engine.logits[:, : self._vocabulary]
-                request = self._requests[sequence] = _Drafting(logits, tokens)
+                request = self._requests[sequence] = _Drafting(logits, sequence)
                 self._engine.add(request)
             request.follow(tokens, room, least)
         # A long prompt is read over several calls, so that it holds up no stream for long.

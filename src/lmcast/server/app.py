@@ -4,24 +4,20 @@ import base64
 import contextlib
 import hashlib
 import re
-import secrets
 import time
 from collections.abc import AsyncIterator
 from importlib import resources
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lmcast.server.errors import ApiError, api_error
 from lmcast.server.exchange import Exchange, Service
+from lmcast.server.guards import guards
 from lmcast.server.replies import Json
 from lmcast.server.schema import ChatBody, TextBody
-
-_OPEN_PATHS = ("/", "/health")
 
 
 def make_app(service: Service) -> FastAPI:
@@ -33,11 +29,9 @@ def make_app(service: Service) -> FastAPI:
     async def refuse(request: Request, error: Exception) -> Response:
         return api_error(error).response()
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = FastAPI(lifespan=lifespan, openapi_url=None, middleware=guards(service.policy.access))
     app.add_exception_handler(HTTPException, refuse)
     app.add_exception_handler(ApiError, refuse)
-    if service.policy.api_key:
-        app.add_middleware(_RequireKey, service.policy.api_key)
     page, manifest = (
         (resources.files(__package__) / "page.html").read_text("utf-8"),
         service.runner.manifest,
@@ -77,23 +71,6 @@ def make_app(service: Service) -> FastAPI:
         return Exchange(service, TextBody)
 
     return app
-
-
-class _RequireKey:
-    """Before any routing, so that no route can be left out."""
-
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._app
-        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            is_right = secrets.compare_digest(key.strip().encode("latin-1"), self._key)
-            if not (is_right and scheme.lower() == "bearer"):
-                message = "the API key is wrong or missing; send it as 'Authorization: Bearer KEY'"
-                answer = ApiError(401, message, "invalid_api_key").response()
-        await answer(scope, receive, send)
 
 
 def _policy_of(page: str) -> str:

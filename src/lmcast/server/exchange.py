@@ -1,18 +1,22 @@
 """One completion request, from its body to the end of its answer or to a hang-up."""
 
 import asyncio
+import hashlib
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from lmcast.runtime.requests import Piece
 from lmcast.runtime.runner import Runner
+from lmcast.server.access import Access
 from lmcast.server.errors import ApiError, api_error
+from lmcast.server.guards import credentials
 from lmcast.server.jobs import Job, Jobs
 from lmcast.server.loop import EngineLoop, Watch
 from lmcast.server.metrics import Metrics
@@ -31,7 +35,7 @@ _STREAM_HEADERS = [
 @dataclass(frozen=True)
 class Policy:
     names: tuple[str, ...]  # of the model; the first is the one that is listed
-    api_key: str | None = None
+    access: Access
     most_body: int = 16 << 20  # bytes
     most_queue: int = 64  # requests beyond those that have room to run
     patience: float = 60  # seconds, for a client to send its body or to take some of an answer
@@ -141,15 +145,20 @@ class Exchange(Response):
         return 200
 
     async def _job(self, body: ChatBody | TextBody, adapter: str | None) -> Job:
-        service = self._service
+        service, salt = self._service, self._salt(body)
         if isinstance(body, TextBody):
             return await asyncio.wrap_future(
-                service.for_text.submit(service.jobs.text, body, adapter)
+                service.for_text.submit(service.jobs.text, body, adapter, salt)
             )
         parts = (part for m in body.messages if isinstance(m.content, list) for part in m.content)
         has_pictures = any(isinstance(part, ImagePart) for part in parts)
         threads = service.for_pictures if has_pictures else service.for_text
-        return await asyncio.wrap_future(threads.submit(service.jobs.chat, body, adapter))
+        return await asyncio.wrap_future(threads.submit(service.jobs.chat, body, adapter, salt))
+
+    def _salt(self, body: ChatBody | TextBody) -> bytes:
+        """Names the client's own part of every cache. A key counts even if none is required."""
+        _, key = credentials(Headers(scope=self._asgi[0]))
+        return hashlib.sha256(json.dumps([key, body.cache_salt]).encode()).digest()
 
     async def _stream(
         self, watch: Watch, choices: list[ChatChoice | TextChoice], head: Json, has_usage: bool

@@ -38,9 +38,9 @@ class Jobs:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
-    def text(self, body: TextBody, adapter: str | None) -> Job:
+    def text(self, body: TextBody, adapter: str | None, salt: bytes) -> Job:
         runner, sampling = self._runner, body.sampling(logprobs=body.logprobs)
-        prompts = [runner.encode(prompt, adapter) for prompt in body.prompts]
+        prompts = [runner.encode(prompt, adapter, salt=salt) for prompt in body.prompts]
         constraint = runner.constraint(sampling)
         generations = [g for p in prompts for g in self._choices(p, sampling, body.n, constraint)]
         for generation in generations if body.echo and body.logprobs is not None else ():
@@ -48,7 +48,7 @@ class Jobs:
         texts = [text for prompt in body.prompts for text in [self._text_of(prompt)] * body.n]
         return Job(generations, sum(len(p.tokens) for p in prompts), None, texts, body.echo)
 
-    def chat(self, body: ChatBody, adapter: str | None) -> Job:
+    def chat(self, body: ChatBody, adapter: str | None, salt: bytes) -> Job:
         runner, functions = self._runner, [tool.function for tool in body.tools]
         sampling = body.sampling(
             max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -69,7 +69,7 @@ class Jobs:
             else:
                 messages = calls.for_own_notation(messages)
                 variables["tools"] = [function.declaration for function in body.callable] or None
-        prompt = runner.encode(messages, adapter, variables)
+        prompt = runner.encode(messages, adapter, variables, salt)
         if not body.callable:
             generations = self._choices(prompt, sampling, body.n, runner.constraint(sampling))
             return Job(generations, len(prompt.tokens))

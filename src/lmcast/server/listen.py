@@ -1,7 +1,6 @@
 """The server's socket, and its life from start to SIGTERM."""
 
 import contextlib
-import ipaddress
 import signal
 import socket
 from collections.abc import Callable
@@ -42,7 +41,7 @@ def serve(
 ) -> None:
     """Until SIGTERM or Ctrl-C, and then until the requests that have begun are answered."""
     host, port = listener.getsockname()[:2]
-    if not (policy.api_key or ipaddress.ip_address(host).is_loopback):
+    if policy.access.is_exposed and not policy.access.keys:
         note(f"warning: whoever can reach {host} can use this server; set --api-key")
     app = make_app(Service(runner, policy))
     config = uvicorn.Config(app, ws="none", log_level="warning", access_log=False)

@@ -62,6 +62,8 @@ class Body(Part):
     repeat_penalty: float | None = None
     repeat_last_n: int | None = None
     ignore_eos: bool = False
+    # As vLLM spells it. An empty one is more likely a lost secret than a wish to share.
+    cache_salt: str | None = Field(default=None, min_length=1)
 
     # Fields that would change the answer, with the values at which they do not.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
