@@ -6,12 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.cache import cached
+from lmcast.sources import open_source
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,7 @@ def checkpoint(model: Model) -> Path:
     """The model's folder, downloaded or generated on first use."""
     if model.repository is None:
         return cached(f"models/{model.name}/checkpoint", write_random)
-    patterns = ["*config.json", "chat_template.json", "tokenizer.json", "model.safetensors"]
-    return Path(huggingface_hub.snapshot_download(model.repository, allow_patterns=patterns))
+    return open_source(model.repository).weight_files()[0].path.parent
 
 
 def read_json(path: Path) -> dict[str, Any]:

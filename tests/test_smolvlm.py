@@ -4,7 +4,6 @@ import base64
 import io
 
 import transformers
-from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 
 import lmcast
@@ -20,10 +19,9 @@ def test_the_prompt_is_the_processors_and_the_answer_sees_the_picture():
     messages = asking(image, "What colour is the circle?")
     with lmcast.load(SMOLVLM) as model:
         ids = model.tokenize(messages)
-    folder = snapshot_download(SMOLVLM, allow_patterns=["*.json"])
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLVLM)
     processor = transformers.Idefics3Processor(
-        Idefics3ImageProcessorPil.from_pretrained(folder), tokenizer, 64
+        Idefics3ImageProcessorPil.from_pretrained(SMOLVLM), tokenizer, 64
     )
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert ids == processor(images=[[image]], text=[text])["input_ids"][0]

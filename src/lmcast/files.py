@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmcast.errors import LmcastError, UsageError
 
@@ -19,6 +19,18 @@ _MARKED_ENCODINGS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
+
+
+class Stamp(NamedTuple):
+    """What changes when a file is written. Unlike the others, no tool can set `changed_ns` back."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -141,3 +153,11 @@ def cache_folder() -> Path:
 
     chosen = os.environ.get("LMCAST_CACHE")
     return expanded(chosen).absolute() if chosen else platformdirs.user_cache_path("lmcast")
+
+
+def private_cache_folder(name: str) -> Path:
+    """A folder in the cache that only its owner can enter, for what is made from their models."""
+    (folder := cache_folder() / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder

@@ -14,7 +14,8 @@ from lmcast.devices.registry import find_device, identity_of
 from lmcast.errors import UsageError
 from lmcast.files import cache_folder, read_text
 from lmcast.sources import open_source
-from lmcast.sources.lora import adapter_stamps
+from lmcast.sources.checkpoint import digests
+from lmcast.sources.lora import open_adapter
 
 
 def cached_bundle(
@@ -31,7 +32,7 @@ def cached_bundle(
     checkpoint = open_source(source, options.mmproj)
     chosen = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
-    adapters = [(name, adapter_stamps(name, path)) for name, path in options.lora.items()]
+    adapters = [(n, digests(open_adapter(n, path).files)) for n, path in options.lora.items()]
     inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text, adapters
     key = key_of(
         *inputs,

@@ -30,7 +30,7 @@ def open_outline(source: str | Path, mmproj: Path | None = None) -> Checkpoint:
     path = expanded(source)
     if not path.is_dir() and (path.suffix == ".json" or _is_other_file(path)):
         config = read_json(path, SourceError)
-        return Checkpoint(str(path.resolve()), None, "", config, None, (), lambda: None)
+        return Checkpoint(str(path.resolve()), None, config, None, (), lambda: None)
     checkpoint = open_source(source, mmproj, whole=False)
     try:
         tensors = checkpoint.tensors if path.exists() else None

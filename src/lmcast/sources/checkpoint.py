@@ -1,24 +1,27 @@
 """What every kind of source becomes. Names of tensors and config fields are Hugging Face's."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+from lmcast.cache import key_of
 from lmcast.formats import Stored
+from lmcast.sources.file import SourceFile
 from lmcast.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
-    revision: str | None
-    fingerprint: str  # changes whenever the files do
+    name: str  # an absolute path, or the id of a repository on the hub
+    revision: str | None  # the repository's commit
     config: Mapping[str, Any]
     tokenizer: Tokenizer | None
     end_tokens: tuple[int, ...]
     open_tensors: Callable[[], Mapping[str, Stored] | None]
+    weight_files: Callable[[], Sequence[SourceFile]] = tuple  # the hub's are fetched by the call
+    other_files: Sequence[SourceFile] = ()  # those that gave the config and the tokenizer
     processor: Mapping[str, Any] = field(default_factory=dict)  # the image processor's settings
     config_name: str = "config.json"  # for messages
     is_converted: bool = False  # whether someone has chosen its number formats for running it
@@ -36,7 +39,18 @@ class Checkpoint:
     def keeps_values(self) -> bool:
         return self.is_converted and self.tensors is not None
 
+    @property
+    def files(self) -> list[SourceFile]:
+        return [*self.other_files, *self.weight_files()]
 
-def stamps(paths: Iterable[Path]) -> str:
-    """A fingerprint of some files."""
-    return repr([(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(paths)])
+    @cached_property
+    def fingerprint(self) -> str:
+        """A key that changes whenever the content of a file does. It fetches no weights."""
+        files = self.other_files if self.revision else self.files
+        return key_of(self.revision, digests(files))
+
+
+def digests(files: Iterable[SourceFile]) -> list[tuple[str, str]]:
+    """The name and the SHA-256 of each file."""
+    with ThreadPoolExecutor() as pool:
+        return sorted(pool.map(lambda file: (file.path.name, file.digest), files))

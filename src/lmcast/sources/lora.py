@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from lmcast.errors import SourceError, explain
 from lmcast.files import read_json
 from lmcast.formats import Stored
-from lmcast.sources.checkpoint import stamps
+from lmcast.sources.file import SourceFile
 from lmcast.sources.safetensors import open_safetensors
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -80,22 +80,17 @@ class Adapter:
     has_every_layer: bool  # of that model
     modules: Mapping[str, Factors]
     copies: Mapping[str, Stored]  # of modules' own weights: PEFT saves those of embeddings
+    files: Sequence[SourceFile]
 
 
 def open_adapter(name: str, path: Path) -> Adapter:
     try:
-        folder = _folder(path)
-        config = _config(folder / CONFIG_FILE)
-        return Adapter(
-            name, config.base_model_name_or_path, config.has_every_layer, *_tensors(folder, config)
-        )
+        files = [SourceFile.at(_folder(path) / file) for file in (CONFIG_FILE, WEIGHTS_FILE)]
+        config = _config(files[0].path)
+        base, tensors = config.base_model_name_or_path, _tensors(files[1], config)
+        return Adapter(name, base, config.has_every_layer, *tensors, files)
     except SourceError as cause:
         raise SourceError(f"the adapter {name} cannot be used: {cause}") from cause
-
-
-def adapter_stamps(name: str, path: Path) -> str:
-    open_adapter(name, path)
-    return stamps(_folder(path) / file for file in (CONFIG_FILE, WEIGHTS_FILE))
 
 
 def _folder(path: Path) -> Path:
@@ -127,10 +122,10 @@ def _config(path: Path) -> _Config:
         raise SourceError(f"in {path}, {explain(cause)}") from cause
 
 
-def _tensors(folder: Path, config: _Config) -> tuple[dict[str, Factors], dict[str, Stored]]:
+def _tensors(file: SourceFile, config: _Config) -> tuple[dict[str, Factors], dict[str, Stored]]:
     sides: defaultdict[tuple[str, bool], dict[str, Stored]] = defaultdict(dict)
     modules, copies = {}, {}
-    for name, view in open_safetensors(folder / WEIGHTS_FILE).items():
+    for name, view in open_safetensors(file).items():
         if not (found := _TENSOR.fullmatch(name)):
             raise SourceError(f"it has a tensor that nothing uses: {name}")
         if found["side"]:

@@ -82,7 +82,7 @@ def _matrix(module: str, views: Mapping[str, View], packing: Packing) -> Stored:
     def by_output(view: View, rows: slice) -> Array:
         """Every 32 outputs are `bits` whole words."""
         first, stop = rows.start // 32, min(-(-rows.stop // 32) * bits, view.shape[1])
-        codes = unpack_bits(view.raw[:, first * bits : stop], bits)
+        codes = unpack_bits(view.integers(np.s_[:, first * bits : stop]), bits)
         if is_awq:
             codes = codes.reshape(len(codes), -1, 2, 4).swapaxes(2, 3).reshape(len(codes), -1)
         return codes[:, rows.start - first * 32 : rows.stop - first * 32].T
@@ -95,9 +95,9 @@ def _matrix(module: str, views: Mapping[str, View], packing: Packing) -> Stored:
         bits,
         group,
         lambda r: (
-            by_output(words, r) if is_awq else unpack_bits(words.raw[:, r.start : r.stop].T, bits)
+            by_output(words, r) if is_awq else unpack_bits(words.integers(np.s_[:, r]).T, bits)
         ),
-        lambda r: scales.floats((slice(None), slice(r.start, r.stop))).T,
+        lambda r: scales.floats(np.s_[:, r]).T,
         lambda r: by_output(zeros, r) + np.uint8(lowered) & (1 << bits) - 1,
         _order(views.get(f"{module}.g_idx"), width, group),
     )
@@ -107,7 +107,7 @@ def _order(view: View | None, width: int, group: int) -> Array | None:
     """The inputs sorted by their groups, unless they are so already."""
     if view is None:
         return None
-    groups, plain = view.raw[...], np.arange(width) // group
+    groups, plain = view.integers(slice(None)), np.arange(width) // group
     if groups.shape != plain.shape or not np.array_equal(np.sort(groups), plain):
         raise SourceError(f"{view.name} does not put {width} inputs into groups of {group}")
     return None if np.array_equal(groups, plain) else np.argsort(groups, kind="stable")

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
+from io import BufferedReader
 from typing import Any
 
 import numpy as np
@@ -11,65 +11,79 @@ from safetensors import SafetensorError, safe_open
 from lmcast.errors import SourceError
 from lmcast.files import refuse_lfs_pointer
 from lmcast.formats import FLOATS, Array, Stored
+from lmcast.sources.file import FileArray, SourceFile
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_FLOATS = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "u2"}
+_INTEGERS = {"I64": "i8", "I32": "i4", "I16": "i2"}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
 @dataclass(frozen=True)
 class View:
-    """A tensor in a file. Indexing `raw` reads a part of it, in its own type."""
+    """A tensor in a file."""
 
     name: str
-    raw: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.raw.get_shape())
-
-    @property
-    def dtype(self) -> str:
-        return str(self.raw.get_dtype())
+    dtype: str
+    shape: tuple[int, ...]
+    file: SourceFile
+    offset: int
 
     def stored(self) -> Stored:
         return Stored(self.shape, self.floats, FLOATS.get(self.dtype.lower()))
 
-    def floats(self, part: slice | tuple[slice, ...]) -> Array:
-        if self.dtype not in _FLOATS:
-            raise SourceError(
-                f"{self.name} is stored as {self.dtype}; lmcast reads {', '.join(_FLOATS)}"
-            )
-        if self.dtype == "BF16":
-            import ml_dtypes  # noqa: F401  (teaches NumPy the type)
+    def floats(self, part: slice | tuple[slice, slice]) -> Array:
+        values = self._array(_FLOATS)[part]
+        if self.dtype == "BF16":  # it is the upper half of a float32
+            return np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
         with np.errstate(over="ignore"):
-            return np.asarray(self.raw[part if self.shape else ...], np.float32)
+            return values.astype(np.float32, copy=False)
+
+    def integers(self, part: slice | tuple[slice, slice]) -> Array:
+        return self._array(_INTEGERS)[part]
+
+    def _array(self, types: dict[str, str]) -> FileArray:
+        if self.dtype not in types:
+            raise SourceError(
+                f"{self.name} is stored as {self.dtype}; lmcast reads {', '.join(types)}"
+            )
+        return FileArray(self.file, self.offset, np.dtype(types[self.dtype]), self.shape)
 
 
-def open_safetensors(path: Path) -> dict[str, View]:
-    try:
-        file: Any = safe_open(path, framework="numpy")
-    except SafetensorError as cause:
-        raise SourceError(f"{path} {_diagnose(path, cause)}; download it again") from cause
-    except OSError as cause:
-        raise SourceError(f"cannot read {path}: {cause}") from cause
-    return {name: View(name, file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
-
-
-def _diagnose(path: Path, cause: SafetensorError) -> str:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(64)
-        refuse_lfs_pointer(path, start, SourceError)
-        length = int.from_bytes(start[:8], "little")
-        if size <= 8 or (start[8:9] == b"{" and size < 8 + length <= _LARGEST_HEADER):
-            return f"is cut off: it ends inside its header, after {size:,} bytes"
+def open_safetensors(source: SourceFile) -> dict[str, View]:
+    with source.opened() as file:
         try:
-            file.seek(8)
-            header = json.loads(file.read(min(length, _LARGEST_HEADER)))
-            ends = (entry["data_offsets"][1] for k, entry in header.items() if k != "__metadata__")
-            whole = 8 + length + max(ends)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            whole = 0
+            # The library checks the header against the file. It would map the tensors, though.
+            safe_open(source.path, framework="numpy")
+        except SafetensorError as cause:
+            finding = _diagnose(source, file, cause)
+            raise SourceError(f"{source.path} {finding}; download it again") from cause
+        first, entries = _header(file)
+        return {
+            name: View(name, e["dtype"], tuple(e["shape"]), source, first + e["data_offsets"][0])
+            for name, e in sorted(entries.items())
+        }
+
+
+def _header(file: BufferedReader) -> tuple[int, dict[str, Any]]:
+    """Where the data begin, and the entry of each tensor."""
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    entries = json.loads(file.read(min(length, _LARGEST_HEADER)))
+    entries.pop("__metadata__", None)
+    return 8 + length, entries
+
+
+def _diagnose(source: SourceFile, file: BufferedReader, cause: SafetensorError) -> str:
+    size, start = source.size, file.read(64)
+    refuse_lfs_pointer(source.path, start, SourceError)
+    length = int.from_bytes(start[:8], "little")
+    if size <= 8 or (start[8:9] == b"{" and size < 8 + length <= _LARGEST_HEADER):
+        return f"is cut off: it ends inside its header, after {size:,} bytes"
+    try:
+        first, entries = _header(file)
+        whole = first + max(entry["data_offsets"][1] for entry in entries.values())
+    except (ValueError, LookupError, TypeError, AttributeError):
+        whole = 0
     if size < whole:
         return f"is cut off: it has {size:,} of {whole:,} bytes"
     return f"is not a valid safetensors file ({cause})"

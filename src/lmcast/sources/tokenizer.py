@@ -8,6 +8,7 @@ import tokenizers
 
 from lmcast.errors import SourceError
 from lmcast.files import read_json, read_text
+from lmcast.sources.folder import Folder
 from lmcast.text.template import ChatTemplate
 from lmcast.text.tokenizer import Tokenizer
 
@@ -22,8 +23,10 @@ TOKENIZER_FILES = (
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_tokenizer(folder: Path) -> Tokenizer | None:
+def read_tokenizer(source: Folder, model: Mapping[str, Any]) -> Tokenizer | None:
     """None if there is no `tokenizer.json`. Such a model takes token ids alone."""
+    source.files(list(filter(source.has, TOKENIZER_FILES)))
+    folder = source.path
     path = folder / "tokenizer.json"
     if not path.exists():
         return None
@@ -38,8 +41,8 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     except Exception as cause:  # the library raises nothing narrower
         raise SourceError(f"{path} is not a valid tokenizer: {cause}") from cause
     _add_listed_tokens(inner, config, special_tokens, folder)
-    source = _template_source(folder, config)
-    template = ChatTemplate(source, special_tokens) if source else None
+    text = _template_source(folder, config)
+    template = ChatTemplate(text, special_tokens) if text else None
     return Tokenizer(inner.to_str(), special_tokens, template)
 
 

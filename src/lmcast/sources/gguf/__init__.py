@@ -1,20 +1,19 @@
 """A GGUF file as a checkpoint, with its splits and its `mmproj`."""
 
-import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 from lmcast.errors import SourceError
-from lmcast.sources.checkpoint import Checkpoint, stamps
+from lmcast.sources.checkpoint import Checkpoint
+from lmcast.sources.gguf.chat import end_tokens
 from lmcast.sources.gguf.config import ROPE_TENSORS, text_config
-from lmcast.sources.gguf.file import MAGIC, SPLIT, File, read_file
+from lmcast.sources.gguf.corrections import TOWER_PREFIXES, corrected
+from lmcast.sources.gguf.file import MAGIC, SPLIT, read_file
+from lmcast.sources.gguf.pairing import tower_beside
 from lmcast.sources.gguf.tensors import from_gguf
-from lmcast.sources.gguf.vision import PROJECTORS, projector_of, read_tower
-from lmcast.sources.gguf.vocabulary import end_tokens, read_vocabulary
-
-# What the names of a model and of its mmproj need not share.
-_NOISE = re.compile(r"mmproj|model|\.gguf$|(?<![a-z0-9])(b?f16|f32|i?q\d\w*|ud)(?![a-z0-9])")
+from lmcast.sources.gguf.vision import read_tower
+from lmcast.sources.gguf.vocabulary import read_vocabulary
 
 
 def find_gguf(path: Path) -> Path | None:
@@ -41,11 +40,14 @@ def open_gguf(path: Path, mmproj: Path | None) -> Checkpoint:
     file = read_file(path)
     if file.get("general.type", str, "") in ("mmproj", "projector") or file.architecture == "clip":
         raise SourceError(f"{path} is an image tower; give the model, and this file with --mmproj")
+    if file.get("general.type", str, "") == "adapter":
+        raise SourceError(f"{path} is an adapter, and not a model; lmcast reads PEFT's adapters")
+    file = corrected(file)
     config, tokenizer = text_config(file), read_vocabulary(file)
     own = {name: tensor for name, tensor in file.tensors.items() if name not in ROPE_TENSORS}
-    tower = read_file(mmproj) if mmproj else _tower_beside(file)
-    if file.get(f"{file.architecture}.vision.block_count", int, 0):  # Ollama keeps all in one file
-        own = {name: tensor for name, tensor in own.items() if not name.startswith(("v.", "mm."))}
+    tower = read_file(mmproj) if mmproj else tower_beside(file)
+    if any(name.startswith(TOWER_PREFIXES) for name in own):  # Ollama keeps all in one file
+        own = {name: tensor for name, tensor in own.items() if not name.startswith(TOWER_PREFIXES)}
         if not (tower := tower or (file if file.architecture == "mllama" else None)):
             warnings.warn(f"only the text model of {path.name} is used", stacklevel=1)
     tensors, processor = from_gguf(own, file.architecture, config), dict[str, Any]()
@@ -56,36 +58,13 @@ def open_gguf(path: Path, mmproj: Path | None) -> Checkpoint:
     return Checkpoint(
         name=str(file.paths[0].absolute()),
         revision=None,
-        fingerprint=stamps([*file.paths, *(second.paths if second else ())]),
         config=config,
         tokenizer=tokenizer,
         end_tokens=end_tokens(file, tokenizer),
         open_tensors=lambda: tensors,
+        weight_files=lambda: [*file.parts, *(second.parts if second else ())],
         processor=processor,
         config_name=f"the metadata of {path.name}",
         is_converted=True,
         mmproj=str(second.paths[0].absolute()) if second else None,
     )
-
-
-def _tower_beside(model: File) -> File | None:
-    """An mmproj with the model's name or with none, if it suits the model: the smallest such."""
-
-    def label(path: Path) -> str:
-        return re.sub(r"[\W_]", "", _NOISE.sub("", SPLIT.sub("", path.name.lower())))
-
-    own, width = model.paths[0], model.get(f"{model.architecture}.embedding_length", int)
-    found = (path for path in own.parent.glob("*mmproj*.gguf") if path.is_file() and path != own)
-    for path in sorted(found, key=lambda path: (not label(path), path.stat().st_size, path)):
-        if label(path) in ("", label(own)):
-            try:
-                tower = read_file(path)
-            except SourceError as error:
-                warnings.warn(f"the image tower is left out: {error}", stacklevel=1)
-                continue
-            suits = PROJECTORS.get(projector_of(tower)) == model.architecture
-            if suits and tower.get("clip.vision.projection_dim", int, width) == width:
-                if not label(path):
-                    warnings.warn(f"taking {path.name} as the image tower", stacklevel=1)
-                return tower
-    return None

@@ -4,12 +4,12 @@ The `gguf` package's reader checks none of them, and takes many seconds over a l
 """
 
 import math
-import mmap
 import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -18,6 +18,7 @@ import numpy as np
 from lmcast.errors import SourceError
 from lmcast.files import refuse_lfs_pointer
 from lmcast.formats import Array, Coded, Stored
+from lmcast.sources.file import FileArray, SourceFile
 from lmcast.sources.gguf.blocks import TYPES, TensorType, type_name
 
 MAGIC = b"GGUF"
@@ -36,9 +37,13 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class File:
-    paths: tuple[Path, ...]
+    parts: tuple[SourceFile, ...]
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Stored]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [part.path for part in self.parts]
 
     @property
     def architecture(self) -> str:
@@ -90,19 +95,19 @@ def read_file(path: Path) -> File:
         tensors |= part.tensors
     if len(tensors) != (whole := parts[0].get("split.tensors.count", int, len(tensors))):
         raise SourceError(f"the splits of {path} hold {len(tensors)} of its {whole} tensors")
-    return File(tuple(part.paths[0] for part in parts), parts[0].metadata, tensors)
+    return File(tuple(part.parts[0] for part in parts), parts[0].metadata, tensors)
 
 
 def _read_one(path: Path) -> File:
-    try:
-        with path.open("rb") as file:
-            refuse_lfs_pointer(path, start := file.read(64), SourceError)
-            if not MAGIC.startswith(start[:4]):
-                raise SourceError(f"{path} is not a GGUF file: it does not begin with GGUF")
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else b""
-    except OSError as cause:
-        raise SourceError(f"cannot read {path}: {cause.strerror}") from cause
-    header = _Header(path, data)
+    with (source := SourceFile.at(path)).opened() as file:
+        refuse_lfs_pointer(path, start := file.peek(64), SourceError)
+        if not MAGIC.startswith(start[:4]):
+            raise SourceError(f"{path} is not a GGUF file: it does not begin with GGUF")
+        return _parse(source, _Header(source, file))
+
+
+def _parse(source: SourceFile, header: "_Header") -> File:
+    path = source.path
     if (version := header.numbers("I", 2)[1]) not in (2, 3):
         kind = "big-endian" if version >> 16 else f"of version {version}"
         raise SourceError(f"{path} is a GGUF {kind}; lmcast reads little-endian versions 2 and 3")
@@ -110,26 +115,26 @@ def _read_one(path: Path) -> File:
     metadata = {header.text(): header.value(header.numbers("I")[0]) for _ in range(keys)}
     entries = [header.tensor() for _ in range(tensors)]
 
-    alignment = File((path,), metadata, {}).get("general.alignment", int, 32)
+    alignment = File((source,), metadata, {}).get("general.alignment", int, 32)
     if alignment <= 0 or alignment & (alignment - 1):
         header.fail(f"its alignment, {alignment}, is not a power of two")
     first, found = header.at + -header.at % alignment, dict[str, Stored]()
     for name, shape, type, offset in entries:
         size = math.prod(shape) // type.size * type.layout.itemsize
-        if (end := first + offset + size) > len(data):
+        if (end := first + offset + size) > source.size:
             raise SourceError(
                 f"{path} is cut off or damaged: {name} would end at byte {end:,}, "
-                f"and the file has {len(data):,}; download it again"
+                f"and the file has {source.size:,}; download it again"
             )
         if offset % alignment or name in found:
             header.fail(f"{name} is misaligned, or there twice")
-        rows = np.frombuffer(data, np.uint8, size, first + offset).reshape(shape[0], -1)
+        rows = FileArray(source, first + offset, np.dtype(np.uint8), (shape[0], size // shape[0]))
         format = type.format if len(shape) == 2 else None
         found[name] = Stored(shape, partial(_fetch, rows, type, shape), format)
-    return File((path,), metadata, found)
+    return File((source,), metadata, found)
 
 
-def _fetch(data: Array, type: TensorType, shape: tuple[int, ...], rows: slice) -> Array | Coded:
+def _fetch(data: FileArray, type: TensorType, shape: tuple[int, ...], rows: slice) -> Array | Coded:
     if len(shape) == 2:
         return type.unpack(data[rows])
     found = type.unpack(data[rows])
@@ -137,17 +142,17 @@ def _fetch(data: Array, type: TensorType, shape: tuple[int, ...], rows: slice) -
 
 
 class _Header:
-    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
-        self.path, self.data, self.at = path, data, 0
+    def __init__(self, source: SourceFile, file: BufferedReader) -> None:
+        self.path, self.size, self.file, self.at = source.path, source.size, file, 0
 
     def fail(self, finding: str) -> NoReturn:
         raise SourceError(f"{self.path} is damaged: {finding}; download it again")
 
     def require(self, size: int) -> None:
-        if self.at + size > len(self.data):
+        if self.at + size > self.size:
             raise SourceError(
                 f"{self.path} is cut off or damaged: its header claims {size:,} more bytes at "
-                f"byte {self.at:,}, and the file has {len(self.data):,}; download it again"
+                f"byte {self.at:,}, and the file has {self.size:,}; download it again"
             )
         if self.at + size > _LARGEST_HEADER:
             self.fail(f"its header is longer than {_LARGEST_HEADER:,} bytes")
@@ -155,7 +160,7 @@ class _Header:
     def take(self, size: int) -> bytes:
         self.require(size)
         self.at += size
-        return self.data[self.at - size : self.at]
+        return self.file.read(size)
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(f"<{code}")))

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from lmcast.errors import SourceError, needing_extra
-from lmcast.files import read_json
-from lmcast.sources.checkpoint import Checkpoint, stamps
+from lmcast.sources.checkpoint import Checkpoint
+from lmcast.sources.folder import Folder
 from lmcast.sources.tokenizer import end_tokens, read_tokenizer
 
 _CONFIG = "genai_config.json"
@@ -16,27 +16,30 @@ def is_genai_folder(path: Path) -> bool:
     return path.is_dir() and (path / _CONFIG).exists() and not any(path.glob("*.safetensors"))
 
 
-def open_genai(folder: Path) -> Checkpoint:
+def open_genai(path: Path) -> Checkpoint:
     with needing_extra("onnx", "onnx", "reading ONNX"):
         from lmcast.sources.onnx.config import read_settings, text_config
         from lmcast.sources.onnx.graph import read_graph
         from lmcast.sources.onnx.tensors import read_tensors
-    fields = read_json(folder / _CONFIG, SourceError)
-    settings = read_settings(fields, folder / _CONFIG)
-    graph = read_graph(folder, settings.decoder.filename)
-    decoder, tokenizer = settings.decoder, read_tokenizer(folder)
+    folder = Folder(path, str(path.resolve()))
+    fields = folder.json(_CONFIG)
+    settings = read_settings(fields, path / _CONFIG)
+    graph = read_graph(path, settings.decoder.filename)
+    decoder = settings.decoder
     counts = decoder.num_attention_heads, *[decoder.num_key_value_heads] * 2
     tensors = read_tensors(graph, settings.type, [count * decoder.head_size for count in counts])
     config = text_config(graph, settings, tensors)
     graph.check_all_used()
+    tokenizer = read_tokenizer(folder, config)
     return Checkpoint(
-        name=str(folder.resolve()),
+        name=folder.name,
         revision=None,
-        fingerprint=stamps(path for path in folder.iterdir() if path.is_file()),
         config=config,
         tokenizer=tokenizer,
-        end_tokens=end_tokens({folder / _CONFIG: fields["model"]}, tokenizer),
+        end_tokens=end_tokens({path / _CONFIG: fields["model"]}, tokenizer),
         open_tensors=lambda: tensors,
+        weight_files=lambda: list(graph.files.values()),
+        other_files=list(folder.used.values()),
         config_name=f"{_CONFIG} or the graph",
         is_converted=True,
     )

@@ -1,4 +1,4 @@
-"""An ONNX file's nodes and constants. External data is mapped, and held to the size of its file."""
+"""An ONNX file's nodes and constants. External data is read on demand, and held to the size of its file."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from lmcast.errors import SourceError
 from lmcast.files import refuse_lfs_pointer
 from lmcast.formats import Array
+from lmcast.sources.file import FileArray, SourceFile
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class Node:
 
 
 class Graph:
-    def __init__(self, path: Path, proto: onnx.GraphProto) -> None:
-        self.path, self.nodes = path, list(map(_node, proto.node))
+    def __init__(self, file: SourceFile, proto: onnx.GraphProto) -> None:
+        self.path, self.nodes = file.path, list(map(_node, proto.node))
         self.producers = {output: node for node in self.nodes for output in node.outputs}
-        self._constants, self._files = dict(_constants(proto)), dict[str, Array]()
+        self._constants, self.files = dict(_constants(proto)), {file.path.name: file}
         # Integers are shapes and axes.
         self._unused = {t.name for t in proto.initializer if t.data_type != onnx.TensorProto.INT64}
 
@@ -46,6 +47,11 @@ class Graph:
         return name in self._constants
 
     def constant(self, name: str) -> Array:
+        values = self.weights(name)
+        return values[:] if isinstance(values, FileArray) else values
+
+    def weights(self, name: str) -> Array | FileArray:
+        """A constant, which is not read yet if it is in another file."""
         if name not in self._constants:
             self.refuse(f"{name or 'an input'} is not a constant")
         self._unused.discard(name)
@@ -58,50 +64,47 @@ class Graph:
             start, size = int(where.get("offset", 0)), math.prod(shape) * dtype.itemsize
             if start < 0 or min(shape, default=1) <= 0 or int(where.get("length", size)) != size:
                 raise ValueError("its shape, offset and length disagree")
-            data = self._file(where["location"])
+            file = self._file(where["location"])
         except (ValueError, KeyError, TypeError) as cause:
             raise SourceError(f"in {self.path}, {name} cannot be read: {cause}") from cause
-        if start + size > len(data):
+        if start + size > file.size:
             raise SourceError(
-                f"{self.path.with_name(where['location'])} is cut off: {name} would end at byte "
-                f"{start + size:,}, and the file has {len(data):,}; copy it again"
+                f"{file.path} is cut off: {name} would end at byte "
+                f"{start + size:,}, and the file has {file.size:,}; copy it again"
             )
-        return data[start : start + size].view(dtype).reshape(shape)
+        return FileArray(file, start, dtype, tuple(shape))
 
     def check_all_used(self) -> None:
         if self._unused:
             self.refuse(f"lmcast does not know the part that {min(self._unused)} plays")
 
-    def _file(self, name: str) -> Array:
-        if name not in self._files:
-            path = beside(self.path.parent, name)
-            mapped = np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, "u1")
-            self._files[name] = np.asarray(mapped)
-        return self._files[name]
+    def _file(self, name: str) -> SourceFile:
+        if name not in self.files:
+            self.files[name] = _beside(self.path.parent, name)
+        return self.files[name]
 
 
 def read_graph(folder: Path, name: str) -> Graph:
-    path = beside(folder, name)
-    try:
-        model = onnx.load_model(path, format="protobuf", load_external_data=False)
-        graph = Graph(path, model.graph)
-    except (DecodeError, ValueError) as cause:
-        raise SourceError(f"{path} is cut off, or is not an ONNX file; copy it again") from cause
+    with (source := _beside(folder, name)).opened() as file:
+        try:
+            model = onnx.load_model(file, format="protobuf", load_external_data=False)
+            graph = Graph(source, model.graph)
+        except (DecodeError, ValueError) as cause:
+            raise SourceError(
+                f"{source.path} is cut off, or is not an ONNX file; copy it again"
+            ) from cause
     if model.producer_name == "lmcast":
         graph.refuse("lmcast exported it; compile the checkpoint that it came from")
     return graph
 
 
-def beside(folder: Path, name: str) -> Path:
+def _beside(folder: Path, name: str) -> SourceFile:
     """A file that another one names."""
     if Path(name).name != name:
         raise SourceError(f"{folder} refers to {name!r}, which is not a file beside the others")
-    try:
-        with (folder / name).open("rb") as file:
-            refuse_lfs_pointer(folder / name, file.read(64), SourceError)
-    except OSError as cause:
-        raise SourceError(f"cannot read {folder / name}: {cause.strerror}") from cause
-    return folder / name
+    with (source := SourceFile.at(folder / name)).opened() as file:
+        refuse_lfs_pointer(source.path, file.read(64), SourceError)
+    return source
 
 
 def _node(proto: onnx.NodeProto) -> Node:

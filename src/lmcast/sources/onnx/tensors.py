@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from lmcast.formats import FLOATS, Array, Stored
+from lmcast.sources.file import FileArray
 from lmcast.sources.integers import integer_matrix, unpack_bits
 from lmcast.sources.onnx.graph import Graph, Node
 
@@ -55,11 +56,15 @@ def _is_lookup(node: Node) -> bool:
 
 
 def _floats(graph: Graph, name: str, transposed: bool = False) -> Stored:
-    values = graph.constant(name).T if transposed else graph.constant(name)
+    values = graph.weights(name)
     format = next((each for each in FLOATS.values() if each.dtype == values.dtype), None)
-    if format is None or not values.ndim:
+    if format is None or not values.shape or (transposed and len(values.shape) != 2):
         graph.refuse(f"{name} is {values.dtype} of shape {list(values.shape)}")
-    return Stored(values.shape, lambda rows: values[rows].astype(np.float32, order="C"), format)
+
+    def fetch(rows: slice) -> Array:
+        return (values[:, rows].T if transposed else values[rows]).astype(np.float32, order="C")
+
+    return Stored(values.shape[::-1] if transposed else values.shape, fetch, format)
 
 
 def _quantised(graph: Graph, node: Node) -> Stored:
@@ -73,8 +78,8 @@ def _quantised(graph: Graph, node: Node) -> Stored:
         graph.refuse(f"{node.name} has a bias or a column order of its own")
     groups = -(-width // group)
 
-    def rows(index: int, each: int, are_codes: bool = True) -> Array:
-        values = graph.constant(node.input(index))
+    def rows(index: int, each: int, are_codes: bool = True) -> Array | FileArray:
+        values = graph.weights(node.input(index))
         if values.size != count * each or (values.dtype == np.uint8) != are_codes:
             graph.refuse(f"the size or type of {node.input(index)} does not suit {node.name}")
         return values.reshape(count, each)

@@ -1,0 +1,153 @@
+"""A repository on the Hugging Face hub, or on a mirror of it, as a folder.
+
+`config.json` is fetched by name, and all other files come from the commit that it came from. A
+mirror may be unable to list that commit, and then each file is asked for by name.
+"""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from lmcast.cache import key_of
+from lmcast.errors import SourceError
+from lmcast.files import cache_folder
+from lmcast.sources.file import SourceFile
+from lmcast.sources.folder import Folder
+
+_CONFIG = "config.json"
+_PARALLEL_DOWNLOADS = 8
+
+
+class HubFolder(Folder):
+    """Its files are fetched into the hub client's cache when they are first used."""
+
+    def __init__(self, repository: str) -> None:
+        try:
+            path = Path(hub.hf_hub_download(repository, _CONFIG, tqdm_class=_Silent)).parent
+        except Exception as cause:  # the client passes on its HTTP library's errors too
+            raise SourceError(_why_not_opened(repository, cause)) from cause
+        super().__init__(path, repository, path.name)
+        self._listing = _list_files(repository, path.name)
+
+    def has(self, name: str) -> bool:
+        return (
+            self._ask_for(name, download=False) if self._listing is None else name in self._listing
+        )
+
+    def matching(self, pattern: str) -> list[str]:
+        if self._listing is None:
+            return super().matching(pattern)
+        return sorted(name for name in self._listing if fnmatchcase(name, pattern))
+
+    def file(self, name: str) -> SourceFile:
+        if not self._ask_for(name, download=True):
+            raise SourceError(f"{self.name} should have {name}, but the hub does not serve it")
+        return super().file(name)
+
+    def files(self, names: list[str]) -> list[SourceFile]:
+        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+        try:
+            return list(pool.map(self.file, names))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _ask_for(self, name: str, download: bool) -> bool:
+        """Whether the repository has the file. Only a 404 says that it has not."""
+        if (self.path / name).exists():
+            return True
+        known = hub.try_to_load_from_cache(self.name, name, revision=self.revision)
+        if known is hub._CACHED_NO_EXIST and self._listing is None:
+            return False
+        # The client remembers the hub's own 404s but not a mirror's, which are noted here.
+        note = cache_folder() / "absent" / key_of(self.name, self.revision, name)
+        for revision in (self.revision, "main"):  # some mirrors serve only the branch
+            try:
+                commit = _request(self.name, name, revision, download)
+            except Exception as cause:
+                if _status(cause) == 404:
+                    continue
+                if _status(cause) is None and note.exists():  # there is no network
+                    return False
+                raise SourceError(_why_not_fetched(self.name, name, cause)) from cause
+            if commit != self.revision:
+                raise SourceError(f"{self.name} changed while it was being fetched; try again")
+            return True
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+        return False
+
+
+def _request(repository: str, name: str, revision: str | None, download: bool) -> str:
+    """Asks for a file, and returns the commit that the hub serves it from."""
+    if not download:
+        return hub.hf_hub_download(repository, name, revision=revision, dry_run=True).commit_hash
+    bar = None if name.endswith(".safetensors") else _Silent
+    path = hub.hf_hub_download(repository, name, revision=revision, tqdm_class=bar)
+    return Path(path).parents[name.count("/")].name
+
+
+class _Silent(tqdm):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **{**keywords, "disable": True})  # type: ignore[no-untyped-call]
+
+
+def _list_files(repository: str, commit: str) -> frozenset[str] | None:
+    """The names of a commit's files, or None if the hub cannot say."""
+
+    def cached() -> frozenset[str]:
+        return frozenset(f.path for f in hub.get_cached_repo_tree(repository, revision=commit))
+
+    try:
+        try:
+            return cached()
+        except errors.CachedRepoTreeNotFoundError:
+            # A snapshot keeps its listing in the cache, which later serves without a network.
+            hub.snapshot_download(
+                repository, revision=commit, allow_patterns=[_CONFIG], tqdm_class=_Silent
+            )
+            return cached()
+    except Exception:  # whatever the cause, fetching by name will succeed or report it
+        return None
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, if the hub answered."""
+    while error is not None and not isinstance(error, errors.HfHubHTTPError):
+        error = error.__cause__
+    return None if error is None else int(error.response.status_code)
+
+
+def _why_not_opened(repository: str, cause: Exception) -> str:
+    if isinstance(cause, errors.RemoteEntryNotFoundError):
+        return (
+            f"{repository} has no {_CONFIG}, so it is not a checkpoint; "
+            "if it holds GGUF files, fetch one with `hf download` and give its path"
+        )
+    if _status(cause) in (401, 403, 404) and not isinstance(cause, errors.GatedRepoError):
+        return (
+            f"there is no folder {repository}, and Hugging Face has no public model of that "
+            "name; check the spelling, or if the model is private, run `hf auth login`"
+        )
+    return f"there is no folder {repository}, and {_why_not_fetched(repository, _CONFIG, cause)}"
+
+
+def _why_not_fetched(repository: str, name: str, cause: Exception) -> str:
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{repository} is gated; accept its terms on huggingface.co, and run `hf auth login`"
+    if hub.is_offline_mode():
+        reason = "it is not in the cache and HF_HUB_OFFLINE is set; unset it, or give a folder"
+    elif (status := _status(cause)) == 429:
+        reason = "the hub is limiting requests (429); wait, or run `hf auth login`, and try again"
+    elif status:
+        reason = f"the hub answered {status}; try again later"
+    else:
+        said = str(cause.__cause__ or cause).strip().partition("\n")[0]
+        reason = f"{said}; check the network and the disk, and try again"
+    return f"{name} of {repository} could not be fetched from Hugging Face: {reason}"
