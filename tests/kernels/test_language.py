@@ -38,14 +38,14 @@ def test_every_float16_widens_exactly(table):
 
 
 @every_width
-def test_narrowing_rounds_to_even_saturates_and_keeps_nan(table):
+def test_narrowing_rounds_to_even_and_gives_nan_for_what_is_too_large(table):
     exact = np.arange(0x7C00).astype(np.uint16).view(np.float16).astype(np.float32)
     ties = (exact + np.roll(exact, 1)) / 2
-    special = np.array([1e5, np.inf, np.nan, 1e-30] * 4, np.float32)
+    special = np.array([1e5, np.inf, np.nan, 1e-30, 65504, 65519, 65520, 3e38] * 2, np.float32)
     values = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9), special])
     values = np.concatenate([values, -values])
-    found = apply(table, arithmetic.saturated_f16, values, np.uint16)
-    expected = np.clip(values, -65504, 65504).astype(np.float16)
+    found = apply(table, arithmetic.checked_f16, values, np.uint16)
+    expected = np.where(np.abs(values) < 65520, values, np.nan).astype(np.float16)
     assert np.array_equal(found.view(np.float16), expected, equal_nan=True)
 
 

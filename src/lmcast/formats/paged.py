@@ -18,7 +18,11 @@ class Paged:
     """[blocks, heads, cells, size], stored as one *tile* for each block and head.
 
     A tile is [cells][size], or [size][cells] if it is `transposed`. An int8 tile ends with its
-    float16 scales, as [size ÷ GROUP][cells]. A value that is too large saturates.
+    float16 scales, as [size ÷ GROUP][cells].
+
+    A value or a scale that is too large is stored as NaN, which reaches the logits of every row
+    that attends to it, where the runtime reports it. Infinity would not do: a key's score could
+    become minus infinity, and its position would be left out in silence.
     """
 
     element: Plain
@@ -58,9 +62,9 @@ class Paged:
     def _codes(self, values: Array) -> tuple[Array, Array]:
         *outer, size = values.shape
         if self.element != I8:
-            return _saturated(self.element, values), np.empty((*outer, 0), F16.dtype)
+            return _checked(self.element, values), np.empty((*outer, 0), F16.dtype)
         groups = split_rows(values.reshape(-1, size), GROUP)
-        scales = _saturated(F16, np.abs(groups).max(axis=2) * np.float32(1 / 127))
+        scales = _checked(F16, np.abs(groups).max(axis=2) * np.float32(1 / 127))
         steps = scales.astype(np.float32)[..., None]
         inverse = np.divide(1, steps, out=np.zeros_like(steps), where=steps > 0)
         codes = np.rint(np.clip(np.nan_to_num(groups * inverse), -127, 127)).astype(np.int8)
@@ -73,6 +77,6 @@ class Paged:
         return values
 
 
-def _saturated(format: Plain, values: Array) -> Array:
-    limit = np.finfo(format.dtype).max
-    return format.encode(np.clip(values, -limit, limit))
+def _checked(format: Plain, values: Array) -> Array:
+    stored = format.encode(values)
+    return np.where(np.isinf(stored), np.nan, stored)

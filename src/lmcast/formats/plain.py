@@ -10,6 +10,9 @@ import numpy.typing as npt
 
 Array: TypeAlias = npt.NDArray[Any]
 
+# The least magnitude that rounds to no finite float16.
+F16_LIMIT = 65520.0
+
 
 @dataclass(frozen=True)
 class Plain:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from lmcast import formats
+from lmcast.formats.plain import F16_LIMIT
 from lmcast.kernels.expression import F32, I8, I32, U8, U16, U32, Expr, Type, where
 from lmcast.kernels.function import Function, primitive
 
@@ -121,8 +122,10 @@ def widen(format: formats.Format, stored: Expr) -> Expr:
     return stored if format == formats.F32 else stored.to(I32).to(F32)
 
 
-def saturated_f16(x: Expr) -> Expr:
-    return to_f16(minimum(65504.0, maximum(-65504.0, x)))
+def checked_f16(x: Expr) -> Expr:
+    """The nearest float16, or NaN if `x` is past its range."""
+    nan = (x.bits_as(I32) | 0x7FC00000).bits_as(F32)
+    return to_f16(where(magnitude(x) < F16_LIMIT, x, nan))
 
 
 _WIDEN = {"f16": from_f16, "bf16": from_bf16}

@@ -1,5 +1,6 @@
 """Runs programs: schedules a step, calls the program that fits, and hands out the results."""
 
+import math
 import threading
 import time
 from bisect import bisect_left
@@ -10,8 +11,9 @@ from typing import Protocol
 
 import numpy as np
 
+from lmcast.bundle.manifest import Manifest
 from lmcast.devices.cpu.session import EVERY_LAUNCH, Session
-from lmcast.errors import UsageError
+from lmcast.errors import LmcastError, UsageError
 from lmcast.formats import Array
 from lmcast.runtime.columns import Columns, cross_order
 from lmcast.runtime.prompts import Encoded
@@ -24,6 +26,7 @@ class Request(Protocol):
     sequence: Sequence
     layers: Array | None  # [layers, tokens, width], to be filled; every row must be wanted
     done: bool
+    error: LmcastError | None  # for the request's reader, not for whoever stepped
 
     def take(self, first: int, count: int) -> None:
         """Use the logits of the last rows that were computed. Then add a token, or be done."""
@@ -49,6 +52,22 @@ class Share:
     first_row: int
     first_wanted: int
     wanted: int
+
+
+def not_finite(results: str, manifest: Manifest) -> LmcastError:
+    """The error for some results that hold NaN or infinity, with the likeliest remedy first."""
+    settings, remedies = manifest.settings, []
+    if settings.kv != "f32":
+        remedies.append(
+            f"a key or a value may be too large for the {settings.kv} cache, so "
+            "compile with --kv f32"
+        )
+    if settings.quant != "f32":
+        remedies.append("try --quant f32")
+    if manifest.device:
+        remedies.append("find the op with `lmcast verify --against cpu`")
+    remedy = ", or else ".join(remedies) or "the model itself overflows float32 on this input"
+    return LmcastError(f"{results} are not finite; {remedy}")
 
 
 class _Turns:
@@ -78,6 +97,7 @@ class Engine:
     def __init__(self, session: Session, cache_tokens: int, guesser: Guesser | None = None) -> None:
         self.session, self._manifest = session, session.manifest
         self.logits = session.view("logits")
+        self._first_logits = self.logits[:, 0].data  # a NaN in any layer reaches every logit
         self.scheduler = open_scheduler(session, cache_tokens)
         self._cache_tokens, self._guesser = cache_tokens, guesser
         self._capacities = [program.rows for program in self._manifest.programs_of("step")]
@@ -86,7 +106,7 @@ class Engine:
         self._requests: dict[Sequence, Request] = {}
         self._changed: deque[Request] = deque()
         self._turn = _Turns()
-        self._is_torn = False  # whether Ctrl-C came in the middle of a change to the schedule
+        self._is_torn = False  # whether Ctrl-C cut a change to the schedule, or the state holds NaN
 
     @property
     def has_work(self) -> bool:
@@ -165,15 +185,18 @@ class Engine:
         return results
 
     def _hand_out(self, shares: list[Share]) -> None:
-        self._is_torn = True
+        self._is_torn, has_nan = True, False
         for share in shares:
-            request = share.request
+            request, first = share.request, share.first_wanted
             request.sequence.computed = share.stop
+            if not math.isfinite(sum(self._first_logits[first : first + share.wanted])):
+                request.error, request.done = not_finite("the model's logits", self._manifest), True
+                has_nan = True
             if share.wanted and not request.done:
-                request.take(share.first_wanted, share.wanted)
+                request.take(first, share.wanted)
             if request.done:
                 self._drop(request.sequence)
-        self._is_torn = False
+        self._is_torn = has_nan
 
     def _apply_changes(self) -> None:
         while self._changed:

@@ -81,7 +81,9 @@ class Pictures:
                 ]
             )
             if not np.isfinite(rows).all():
-                raise LmcastError("the image tower's results are not finite; try --quant f32")
+                raise LmcastError(
+                    "the image tower's results are not finite; compile with --kv f32, or else --quant f32"
+                )
         self._known[key] = rows
         while (
             len(self._known) > 1 and sum(r.nbytes for r in self._known.values()) > REMEMBERED_BYTES

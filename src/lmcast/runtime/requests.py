@@ -11,7 +11,7 @@ import numpy as np
 
 from lmcast.errors import LmcastError
 from lmcast.formats import Array
-from lmcast.runtime.engine import Engine
+from lmcast.runtime.engine import Engine, not_finite
 from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.sampling import Logprob, Sampler, Sampling, log_softmax, logprob_of
 from lmcast.runtime.sequence import NEVER, Sequence
@@ -63,7 +63,7 @@ class Generation:
         manifest = engine.session.manifest
         self.prompt, self.sequence = prompt, _sequence_of(prompt)
         self.pieces: deque[Piece] = deque()
-        self.error: LmcastError | None = None  # for this request's reader, not for whoever stepped
+        self.error: LmcastError | None = None
         self.prompt_logprobs: list[Logprob] = []  # of all its tokens but the first, if asked for
         self.first_token_time: float | None = None
         self.cached_tokens = self.guessed = self.kept = 0
@@ -74,7 +74,7 @@ class Generation:
         self._logits, self._top, self._constraint = engine.logits, sampling.logprobs, constraint
         self._sample = Sampler(sampling, engine.session, engine.logits)
         self.ends = frozenset(() if sampling.ignore_eos else manifest.end_tokens)
-        self._text, self._stops, self._device = text, stops, manifest.device
+        self._text, self._stops, self._manifest = text, stops, manifest
 
     def score_prompt(self) -> None:
         """Ask for `prompt_logprobs`, before it starts."""
@@ -146,12 +146,7 @@ class Generation:
         if self._constraint:
             self._constraint.mask(self._logits[row])
         if (token := self._sample(row, self.sequence.tokens)) < 0:
-            remedy = (
-                "find the op with `lmcast verify --against cpu`"
-                if self._device
-                else "try --quant f32"
-            )
-            raise LmcastError(f"the model's logits are not finite; {remedy}")
+            raise not_finite("the model's logits", self._manifest)
         if scores is not None:
             logprobs.append(logprob_of(scores, token, self._top or 0))
         return token, bool(self._constraint and self._constraint.accept(token))
@@ -162,6 +157,7 @@ class Scoring:
         manifest, count = engine.session.manifest, len(prompt.tokens)
         self.prompt, self.done = prompt, False
         self.sequence = _sequence_of(prompt, unscored=0)
+        self.error: LmcastError | None = None
         self._source = engine.logits
         self.logits = np.empty((count, manifest.vocabulary * logits), np.float32)
         shape = len(manifest.layers), count, manifest.tensors["embeddings"].shape[1]

@@ -128,14 +128,11 @@ class Runner:
         return encoded
 
     def logits(self, prompt: Prompt | Encoded) -> Array:
-        scoring = Scoring(self.engine, self.prepare(prompt), logits=True, layers=False)
-        self.finish([scoring])
-        return scoring.logits
+        return self._scored(prompt, logits=True, layers=False).logits
 
     def layers(self, prompt: Prompt | Encoded) -> Array:
         """The embedding and each layer's result, as [1 + layers, tokens, width]."""
-        scoring = Scoring(self.engine, self.prepare(prompt), logits=False, layers=True)
-        self.finish([scoring])
+        scoring = self._scored(prompt, logits=False, layers=True)
         assert scoring.layers is not None
         return scoring.layers
 
@@ -188,6 +185,13 @@ class Runner:
                     self.engine.step()
         if generation.error:
             raise generation.error
+
+    def _scored(self, prompt: Prompt | Encoded, logits: bool, layers: bool) -> Scoring:
+        scoring = Scoring(self.engine, self.prepare(prompt), logits, layers)
+        self.finish([scoring])
+        if scoring.error:
+            raise scoring.error
+        return scoring
 
     @contextlib.contextmanager
     def _running(self, requests: Sequence[Generation | Scoring]) -> Iterator[None]:

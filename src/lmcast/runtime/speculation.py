@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from lmcast.errors import LmcastError
 from lmcast.formats import Array
 from lmcast.runtime.engine import Engine
 from lmcast.runtime.prompts import Encoded
@@ -111,6 +112,7 @@ class _Drafting:
     """A request to the draft model, which lasts as long as the sequence that it follows."""
 
     layers: Array | None = None
+    error: LmcastError | None = None  # a draft that has failed just guesses no more
 
     def __init__(self, logits: Array, followed: Sequence) -> None:
         self.prompt, self.done = Encoded([]), False

@@ -10,8 +10,9 @@ from lmcast.devices.onnx.builder import Shape
 from lmcast.devices.onnx.feeds import SPARE_CELLS, Feed, Kind
 from lmcast.devices.onnx.translator import Translator
 from lmcast.devices.protocol import Files
-from lmcast.formats import Paged
-from lmcast.ir.paged import storage
+from lmcast.formats import Grouped, Paged
+from lmcast.ir.leaves import Input
+from lmcast.ir.paged import Attention, storage
 from lmcast.ir.segment import Segment, lasts, name_of
 from lmcast.ir.tensor import Tensor
 
@@ -45,6 +46,14 @@ class Pools(Translator):
         return self.dense(
             tensor, q, keys, values, self.b.input(f"{name}.mask", "f4", [rows, length])
         )
+
+    def project(self, tensor: Tensor, x: str) -> str:
+        """ONNX Runtime loses a NaN when it rounds activations, so one from a cache is put back."""
+        result, (rows, matrix) = super().project(tensor, x), tensor.inputs
+        rounds = self.segment.int8_activations and isinstance(matrix.format, Grouped)
+        if not (rounds and isinstance(rows.origin.op, Attention | Input)):
+            return result
+        return self.b("Add", result, self.b("Mul", self.b("ReduceSum", x, [1], keepdims=1), 0.0))
 
     def seen(self, cache: Tensor, feed: str, length: int | str) -> str:
         """The cells that attention reads."""

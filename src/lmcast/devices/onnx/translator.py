@@ -9,6 +9,7 @@ import onnx
 from lmcast.devices.onnx.builder import MICROSOFT, Builder, Shape
 from lmcast.devices.onnx.weights import bits_of
 from lmcast.formats import F16, Grouped, Paged, Plain
+from lmcast.formats.plain import F16_LIMIT
 from lmcast.ir import ops
 from lmcast.ir.leaves import Constant, Input, State
 from lmcast.ir.memory import shape_of
@@ -57,12 +58,17 @@ class Translator(ABC):
     def history(self, tensor: Tensor) -> list[str]:
         """For each tap of a convolution, the rows that it meets."""
 
+    def project(self, tensor: Tensor, x: str) -> str:
+        """The result of a `Matmul`."""
+        return self._matmul(x, tensor.inputs[1])
+
     def stored(self, cache: Tensor, x: str) -> str:
-        """Rows in a cache's number type."""
+        """Rows in a cache's number type, with NaN for what that cannot hold."""
         assert isinstance(cache.format, Paged)
         if cache.format.element != F16:
             return x
-        return self.b.cast(self.b("Clip", x, -65504.0, 65504.0), np.float16)
+        fits = self.b("Less", self.b("Abs", x), F16_LIMIT)
+        return self.b.cast(self.b("Where", fits, x, math.nan), np.float16)
 
     def dense(self, tensor: Tensor, q: str, keys: str, values: str, mask: str) -> str:
         """Attention to [heads, positions, size], with a mask that adds to [rows, positions]."""
@@ -135,7 +141,7 @@ class Translator(ABC):
                     result = b("Where", self._is(inputs[2], index + 1), own, result)
                 return result
             case ops.Matmul():
-                return self._matmul(inputs[0], tensor.inputs[1])
+                return self.project(tensor, inputs[0])
             case CacheWrite():
                 return self.write(tensor, inputs[1])
             case Attention():

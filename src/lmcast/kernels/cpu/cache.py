@@ -2,7 +2,7 @@
 
 from lmcast.formats.paged import GROUP
 from lmcast.kernels import arithmetic
-from lmcast.kernels.arithmetic import ROUNDER, from_f16, maximum, minimum, saturated_f16
+from lmcast.kernels.arithmetic import ROUNDER, checked_f16, from_f16, maximum, minimum
 from lmcast.kernels.cpu.loops import largest_magnitude, pieces
 from lmcast.kernels.expression import F32, I8, I32, I64, Expr, Operand, where
 from lmcast.kernels.function import Function
@@ -43,12 +43,12 @@ class Cache(Tiles):
         if self.element != I8:
             for i, count in pieces(f, self.size, lanes):
                 value = (source + i).load(lanes, count)
-                put(i, value if self.element == F32 else saturated_f16(value), count)
+                put(i, value if self.element == F32 else checked_f16(value), count)
             return
         for i, width in pieces(f, self.size, GROUP):
             counts = {start: min(lanes, width - start) for start in range(0, width, lanes)}
             values = [f.let("value", (source + i + at).load(lanes, n)) for at, n in counts.items()]
-            half = f.let("half", saturated_f16(largest_magnitude(f, values) * (1 / 127)))
+            half = f.let("half", checked_f16(largest_magnitude(f, values) * (1 / 127)))
             f.set(self.scale_address(tile)[i // GROUP * self.cells + cell], half)
             scale = f.let("scale", from_f16(half))
             inverse = f.let("inverse", where(scale > 0.0, 1.0 / scale, 0.0))

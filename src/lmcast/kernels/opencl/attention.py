@@ -77,7 +77,7 @@ def attention_kernel(region: Region) -> tuple[Group, int]:
         value = g.let("value", F32(0.0))
         with g.loop("slice", 0, slices) as slice:
             g.set(value, value + weights[slice * size + i])
-        g.set(g.row(tensor, g.y)[g.x * size + i], where(whole > 0.0, value / whole, 0.0))
+        g.set(g.row(tensor, g.y)[g.x * size + i], value / where(whole > 0.0, whole, 1.0))
     return g, q.dim(1)
 
 

@@ -4,11 +4,11 @@ from lmcast.formats.paged import GROUP
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import (
     ROUNDER,
+    checked_f16,
     from_f16,
     magnitude,
     maximum,
     minimum,
-    saturated_f16,
     widen,
 )
 from lmcast.kernels.expression import F32, I8, I32, I64, Expr, Operand, where
@@ -43,12 +43,12 @@ class Cache:
         g, tiles = self._g, self.tiles
         target = tiles.address(tile, cell, index)[0]
         if tiles.element != I8:
-            g.set(target, head[index] if tiles.element == F32 else saturated_f16(head[index]))
+            g.set(target, head[index] if tiles.element == F32 else checked_f16(head[index]))
             return
         first, largest = g.let("first", index // GROUP * GROUP), g.let("largest", F32(0.0))
         with g.loop("i", first, minimum(first + GROUP, tiles.size)) as i:
             g.set(largest, maximum(magnitude(head[i]), largest))
-        stored = g.let("stored", saturated_f16(largest * (1 / 127)))
+        stored = g.let("stored", checked_f16(largest * (1 / 127)))
         with g.when(index.equals(first)):
             g.set(tiles.scale_address(tile)[index // GROUP * tiles.cells + cell], stored)
         scale = g.let("scale", from_f16(stored))

@@ -26,7 +26,8 @@ enum {
     LMCAST_WRONG_CPU = -5,
     LMCAST_NEEDS_PYTHON = -6,
     LMCAST_FULL = -7,
-    LMCAST_NO_LOGITS = -8
+    LMCAST_NO_LOGITS = -8,
+    LMCAST_NOT_FINITE = -9
 };
 
 typedef struct lmcast_model lmcast_model;
@@ -67,7 +68,8 @@ int32_t lmcast_feed_tokens(lmcast_model *model, const int32_t *tokens, int32_t c
  * `rgb` is height x width x 3 bytes, resized to the size that lmcast_describe gives. */
 int32_t lmcast_feed_pixels(lmcast_model *model, const uint8_t *rgb, int32_t width, int32_t height);
 
-/* Compute all that has been fed since the last step. */
+/* Compute all that has been fed since the last step. LMCAST_NOT_FINITE means that a value has passed
+ * the range of its number format, so that there are no logits for this sequence. */
 int32_t lmcast_step(lmcast_model *model);
 
 /* The next token's logits, which the caller may change before sampling.

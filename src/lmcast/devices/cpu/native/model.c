@@ -25,6 +25,7 @@ const char *lmcast_error(int32_t status) {
     case LMCAST_NEEDS_PYTHON: return "the bundle has a device or shards, and so runs only from Python";
     case LMCAST_FULL: return "the sequence would pass the bundle's --context or --images";
     case LMCAST_NO_LOGITS: return "there are no finite logits; feed something, and then step";
+    case LMCAST_NOT_FINITE: return "the model's results are not finite; compile it with --kv f32, or else --quant f32";
     default: return status < 0 ? "an unknown error" : "no error";
     }
 }

@@ -1,4 +1,5 @@
 /* The pictures in a sequence. `runtime/columns.py` explains each column. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,6 +26,11 @@ int32_t lmcast_feed_pixels(lmcast_model *model, const uint8_t *rgb, int32_t widt
     put(model, s->tower_wanted_adapters, 0, s->results, model->adapter);
     lmcast_session_run(model->session, (int32_t)s->tower_program, (int32_t)s->patches, (int32_t)s->results, 0, INT32_MAX);
     memcpy(rows, (uint8_t *)model->buffers[LMCAST_OUTPUTS] + s->tower_results, (size_t)s->results * row_bytes());
+    for (int64_t row = 0; row < s->results; row++) {
+        if (isfinite(rows[row * s->width])) continue;
+        free(rows);
+        return LMCAST_NOT_FINITE;
+    }
 
     model->pictures[model->picture_count++] = (Picture){info->length, rows};
     for (int32_t i = 0; i < info->image_length; i++)

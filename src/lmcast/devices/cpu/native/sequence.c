@@ -1,4 +1,5 @@
 /* One sequence, in slot 0, whose block tables never change. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "model.h"
@@ -41,6 +42,7 @@ int32_t lmcast_step(lmcast_model *model) {
     if (!model) return LMCAST_BAD_ARGUMENT;
     int32_t length = model->info.length, most = (int32_t)compiled.programs[standalone.step_programs - 1].rows;
     if (!length) return LMCAST_NO_LOGITS;
+    if (model->computed == length) return 0;
     bool is_long = standalone.regime_length && length > standalone.regime_length;
     if (is_long && model->computed <= standalone.regime_length) model->computed = 0; /* LongRoPE switches */
     if (!model->computed) keep_pictures(model);
@@ -48,7 +50,9 @@ int32_t lmcast_step(lmcast_model *model) {
         int32_t end = length - model->computed < most ? length : model->computed + most;
         run_rows(model, between_pictures(model, end), is_long);
     }
-    return 0;
+    if (isfinite(*lmcast_logits(model))) return 0; /* a NaN in any layer reaches every logit */
+    model->computed = 0;
+    return LMCAST_NOT_FINITE;
 }
 
 float *lmcast_logits(lmcast_model *model) {

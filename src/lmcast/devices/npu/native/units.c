@@ -137,7 +137,7 @@ static int64_t narrow_size(int type, int64_t count) {
 }
 
 static void narrow_row(int type, const Float *x, int64_t count, uint8_t *to) {
-    for (int64_t i = 0; type == NARROW_F16 && i < count; i++) ((Half *)to)[i] = (_Float16)MIN(MAX(x[i], -65504.0f), 65504.0f);
+    for (int64_t i = 0; type == NARROW_F16 && i < count; i++) ((Half *)to)[i] = (_Float16)(fabsf(x[i]) < 65520.0f ? x[i] : NAN);
     for (int64_t i = 0; (type == NARROW_BF16 || type == NARROW_BF16_PAIR) && i < count; i++) {
         float left = x[i];
         for (int term = 0; term < terms_of(type); term++, to += 2) left -= from_brain(*(Brain *)to = to_brain(left));
@@ -147,7 +147,7 @@ static void narrow_row(int type, const Float *x, int64_t count, uint8_t *to) {
         for (int i = 0; i < BLOCK; i++) left[i] = start + i < count ? x[start + i] : 0;
         for (int term = 0; term < terms_of(type); term++, to += BLOCK + 4) {
             float largest = 0;
-            for (int i = 0; i < BLOCK; i++) largest = MAX(largest, fabsf(left[i]));
+            for (int i = 0; i < BLOCK; i++) largest = isnan(largest) ? largest : MAX(largest, fabsf(left[i])); /* the scale carries a NaN on */
             float scale = *(Float *)(to + BLOCK) = largest / 127, inverse = largest > 1e-30f ? 127 / largest : 0;
             for (int i = 0; i < BLOCK; i++) left[i] -= (((int8_t *)to)[i] = (int8_t)lrintf(left[i] * inverse)) * scale;
         }
