@@ -70,9 +70,7 @@ def test_a_bad_option_is_refused_by_name(tiny, tmp_path, option):
         lmcast.compile(tiny, tmp_path / "out", **option)
 
 
-@pytest.mark.parametrize(
-    ("value", "cause"), [(np.nan, "NaN"), (np.inf, "infinity"), (1e9, "too large")]
-)
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (np.inf, "infinity")])
 def test_a_bad_weight_is_named_and_the_old_bundle_stays(checkpoint, bundle, value, cause):
     before, name = contents(bundle), "model.layers.1.mlp.up_proj.weight"
     with editing_tensors(checkpoint) as tensors:

@@ -24,6 +24,7 @@ from lmcast.passes.choose_formats import Formats
 from lmcast.passes.narrow import narrow
 from lmcast.passes.partition import Reasons
 from lmcast.passes.quantise import quantise, round_activations, substitute
+from lmcast.passes.rescale_caches import rescale_caches
 from lmcast.passes.shard import shard
 from lmcast.passes.split import last_mixed
 from lmcast.sources import Checkpoint
@@ -104,18 +105,20 @@ def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowe
     settings = options.settle(limits, sum(map(math.prod, shapes)), checkpoint.keeps_values)
 
     adapters = read_adapters(options.lora, checkpoint, model.graphs.values())
+    has_weights = checkpoint.tensors is not None
+    plain = rescale_caches(model.graphs) if has_weights else model.graphs
 
     def narrowed(whole: Tensor | None) -> dict[str, Graph]:
-        graphs = {**model.graphs, STEP: narrow(model.graphs[STEP], whole)}
+        graphs = {**plain, STEP: narrow(plain[STEP], whole)}
         format = F32 if settings.quant == "f32" else F16
         return {n: adapt(n, g, adapters, format) if adapters else g for n, g in graphs.items()}
 
     graphs = narrowed(None)
-    formats = weight_formats(graphs, settings, options.formats, tuning.costs)
+    formats = weight_formats(graphs, settings, options.formats, tuning.costs, has_weights)
     if options.formats or options.size:
         settings = settings.changed(quant=MIXED)
     if options.split:  # only now, so that it has the weights of an unsplit model
-        graphs = narrowed(last_mixed(model.graphs[STEP]))
+        graphs = narrowed(last_mixed(plain[STEP]))
     graphs = {n: quantise(substitute(g, tuning.constants), formats) for n, g in graphs.items()}
 
     images = vision and Images(

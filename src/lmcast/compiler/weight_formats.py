@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeAlias, cast
@@ -16,6 +16,7 @@ from lmcast.errors import UsageError
 from lmcast.formats import F32, Grouped, WeightFormat, weight_format
 from lmcast.formats.levels import NL
 from lmcast.formats.panels import Panels
+from lmcast.formats.ranges import holding
 from lmcast.ir.graph import CROSS, STEP, TOWER, Graph
 from lmcast.ir.leaves import Constant
 from lmcast.passes import choose_formats as choose
@@ -44,8 +45,17 @@ def ladder(group: int) -> list[Grouped]:
 
 
 def weight_formats(
-    graphs: Mapping[str, Graph], settings: Settings, recipe: Mapping[str, str], costs: Costs
+    graphs: Mapping[str, Graph],
+    settings: Settings,
+    recipe: Mapping[str, str],
+    costs: Costs,
+    has_weights: bool,
 ) -> Formats:
+    """With the weights at hand, a matrix gets float32 where float16 would not hold it."""
+
+    def fit(matrix: Constant, format: WeightFormat) -> WeightFormat:
+        return holding(format, matrix.stored) if has_weights else format
+
     constants = {name: op for graph in graphs.values() for name, op in graph.constants.items()}
     formats: Formats = {}
     for name, graph in graphs.items():
@@ -55,12 +65,12 @@ def weight_formats(
             chosen = _DEFAULTS[name](graph, settings.quant, settings.group)
             formats |= {m: _unless_wider(constants[m], format) for m, format in chosen.items()}
     pinned = _from_recipe(recipe, list(formats), settings.group)
-    formats |= pinned
+    formats = {m: fit(constants[m], format) for m, format in (formats | pinned).items()}
     if settings.size is not None:
         free = [constants[name] for name in choose.matrices(graphs[STEP]) if name not in pinned]
         others = (op for op in constants.values() if op not in free)
         taken = sum(_bytes(op, formats.get(op.name)) for op in others)
-        choices = _rungs(free, ladder(settings.group), costs)
+        choices = _rungs(free, ladder(settings.group), costs, fit)
         if (least := taken + sum(rungs[0].size for rungs in choices.values())) > settings.size:
             named = f", with the {len(pinned)} matrices that the recipe fixes," * bool(pinned)
             raise UsageError(
@@ -125,7 +135,10 @@ def _spend(left: int, choices: Mapping[str, list[_Rung]]) -> Formats:
 
 
 def _rungs(
-    matrices: list[Constant], formats: list[Grouped], costs: Costs
+    matrices: list[Constant],
+    formats: list[Grouped],
+    costs: Costs,
+    fit: Callable[[Constant, WeightFormat], WeightFormat],
 ) -> dict[str, list[_Rung]]:
     """A matrix that was not measured counts as a typical one. A bit takes ¾ off the error."""
     counts = {matrix.name: math.prod(matrix.stored.shape) for matrix in matrices}
@@ -137,7 +150,8 @@ def _rungs(
     for matrix in matrices:
         name, own = matrix.name, matrix.stored.format
         prices = costs.get(name) or {f: cost * counts[name] for f, cost in typical.items()}
-        found[name] = [_Rung(f, _bytes(matrix, f), prices[f.name]) for f in formats]
+        fitted = {f.name: cast(Grouped, fit(matrix, f)) for f in formats}
+        found[name] = [_Rung(f, _bytes(matrix, f), prices[rung]) for rung, f in fitted.items()]
         if isinstance(own, Grouped):  # nothing is better than the values that it has
             top = _Rung(own, _bytes(matrix, own), 0)
             lower = (r for r in found[name] if r.format.bits < own.bits and r.size < top.size)

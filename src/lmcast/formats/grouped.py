@@ -92,7 +92,7 @@ class Grouped:
         """[rows, width] with the least squared error, which may be weighted for each column."""
         columns = self._columns(values)
         weights = None if importance is None else self._columns(importance[None])
-        fields = self._fields(*self.levels.search(columns, weights))
+        fields = self._fields(*self._search(columns, weights))
         steps, bases = self.lines(fields)
         codes = self.levels.codes(self.levels.nearest(columns, steps, bases, out=columns))
         return Coded(self, join_rows(codes.transpose(1, 2, 0), values.shape[1]), fields)
@@ -119,6 +119,14 @@ class Grouped:
         """[group, rows, groups], so that every sum over a group adds long vectors."""
         return split_rows(values, self.group).transpose(2, 0, 1).copy()
 
+    def _search(self, columns: Array, weights: Array | None) -> tuple[Array, Array | None]:
+        """The search squares the weights, so those that need float32 scales are brought near 1."""
+        if self.scale == F16:
+            return self.levels.search(columns, weights)
+        exponents = np.frexp(np.abs(columns).max(axis=0))[1]
+        steps, bases = self.levels.search(np.ldexp(columns, -exponents), weights)
+        return np.ldexp(steps, exponents), None if bases is None else np.ldexp(bases, exponents)
+
     def _fields(self, steps: Array, bases: Array | None) -> dict[str, Array]:
         fields = self._store(steps, "scale", "factor")
         if bases is not None and self.offset == "m":
@@ -135,7 +143,8 @@ class Grouped:
         most = 63 if self.offset else 127
         spans = split_rows(numbers, SPAN // self.group)
         # Half of float16's least step keeps a small scale from being rounded down.
-        scales = self.scale.encode(np.abs(spans).max(axis=2) / most + np.float32(2**-25))
+        lift = np.float32(2**-25 if self.scale == F16 else 0)
+        scales = self.scale.encode(np.abs(spans).max(axis=2) / most + lift)
         factors = Levels(8, -128).nearest(spans, scales.astype(np.float32)[..., None], None)
         factors = join_rows(np.clip(factors, -most, most), numbers.shape[1])
         return {name: scales * sign, factor: factors.astype(np.int8)}

@@ -5,18 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import cast
 
 import numpy as np
 
 from lmcast.errors import SourceError
+from lmcast.formats.activations import BLOCK
 from lmcast.formats.grouped import Coded, Grouped
 from lmcast.formats.panels import PADDING
-from lmcast.formats.plain import Array, Plain
+from lmcast.formats.plain import Array, Plain, split_rows
 
 # Values in a slab: 1 MiB of float32, so that NumPy's passes over it stay in the CPU's cache.
 _SLAB = 1 << 18
+
+# The rows that stand for a matrix of more than one slab.
+_SAMPLE = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +66,18 @@ class Stored:
         for start in range(0, self.shape[0], step):
             yield slice(start, min(start + step, self.shape[0]))
 
+    def peaks(self, rows: slice) -> Array:
+        """The largest magnitude in each run of 32 weights of some rows."""
+        return np.asarray(np.abs(split_rows(self.read(rows), BLOCK)).max(axis=2))
+
+    @cached_property
+    def sampled_peaks(self) -> Array:
+        """The `peaks` of rows that are spread evenly over a matrix, or of all of a small one."""
+        if math.prod(self.shape) <= _SLAB:
+            return self.peaks(slice(0, self.shape[0]))
+        rows = ((2 * index + 1) * self.shape[0] // (2 * _SAMPLE) for index in range(_SAMPLE))
+        return np.concatenate([self.peaks(slice(row, row + 1)) for row in rows])
+
     def encoded(self, rows: slice, format: Plain | Grouped, name: str) -> Array | Coded:
         """In a format: as they are if they have it, and else rounded. Every number is finite."""
         found = self.fetch(rows) if format == self.format else self.read(rows)
@@ -73,7 +90,7 @@ class Stored:
         if not _is_finite(result):
             raise SourceError(
                 f"{name} holds {np.abs(found).max():g}, which is too large for {format.name}; "
-                "use bf16 or f32"
+                "choose bf16 or f32"
             )
         return result
 

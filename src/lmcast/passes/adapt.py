@@ -8,6 +8,7 @@ import numpy as np
 
 from lmcast.formats import I32, Array, Plain, Stored
 from lmcast.formats.panels import PANEL
+from lmcast.formats.ranges import holding
 from lmcast.ir.graph import STEP, Graph
 from lmcast.ir.leaves import AdapterWeights, Input, constant
 from lmcast.ir.ops import Adapt, Add, Choose, Embed, Matmul, matrix_of
@@ -42,7 +43,8 @@ def adapt(
     made: dict[str, Tensor] = {}
 
     def weights(name: str, stored: Stored) -> Tensor:
-        return made.setdefault(name, AdapterWeights(name, Type(stored.shape, format), stored)())
+        type = Type(stored.shape, holding(format, stored))
+        return made.setdefault(name, AdapterWeights(name, type, stored)())
 
     @cache
     def lowered(module: str, x: Tensor) -> Tensor:

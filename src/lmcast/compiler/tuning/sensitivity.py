@@ -6,6 +6,7 @@ a few of a matrix's rows, drawn by how much they matter, stand for all of them.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from lmcast.compiler.tuning.gradients import backpropagate
 from lmcast.compiler.tuning.rounding import Feedback
 from lmcast.compiler.tuning.stages import Pass, Stage, Values, rows_of
 from lmcast.compiler.weight_formats import Costs
-from lmcast.formats import Array, Grouped
+from lmcast.formats import Array, Grouped, Stored
+from lmcast.formats.ranges import holding
 from lmcast.ir.interpreter import evaluate
 from lmcast.ir.ops import Embed, Matmul, matrix_of
 from lmcast.ir.tensor import Tensor
@@ -90,7 +92,8 @@ def _measure(run: Pass, stage: Stage, formats: list[Grouped], calibrated: bool) 
         gradients, importance = (
             (own.residual(gradients), own.importance) if own else (gradients, None)
         )
-        errors = (format.encode(rows, importance).decode() - rows for format in formats)
+        fitted = (cast(Grouped, holding(format, Stored.of(rows))) for format in formats)
+        errors = (format.encode(rows, importance).decode() - rows for format in fitted)
         return [np.square(error * gradients).sum(dtype=np.float64) for error in errors]
 
     found = np.array(run.parallel(costs, range(len(uses)), memory=0)).reshape(
