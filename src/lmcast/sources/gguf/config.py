@@ -1,9 +1,7 @@
 """A text model's config, from a GGUF's metadata and from which tensors it has."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from lmcast.sources.gguf.file import File
@@ -76,9 +74,8 @@ def text_config(file: File) -> Fields:
             f"the architecture {file.architecture!r} is not supported; "
             f"lmcast reads: {', '.join(_FAMILIES)}"
         )
-    keys = _Keys(_respelt(file))
-    if not keys.count("attention.causal", True):
-        file.fail("attention is not causal, and lmcast compiles only models that generate text")
+    keys = _Keys(file)
+    _refuse_other_arithmetic(keys)
     is_tied = "output.weight" not in file.tensors
     shared = {
         "model_type": file.architecture,
@@ -100,27 +97,35 @@ def text_config(file: File) -> Fields:
     return shared | _FAMILIES[file.architecture](keys, shared)
 
 
-def _respelt(file: File) -> File:
-    """Ollama's Gemma 3 has other keys for its RoPEs, and leaves out what all such models share."""
-    if file.architecture != "gemma3" or "gemma3.rope.freq_base" in file.metadata:
-        return file
-    keys = {
-        "rope.freq_base": file.get("gemma3.rope.global.freq_base", float, 1e6),
-        "rope.freq_base_swa": file.get("gemma3.rope.local.freq_base", float, 1e4),
-        "rope.scaling.factor": 8 if file.get("gemma3.context_length", int) >= 131_072 else 1,
-        "attention.layer_norm_rms_epsilon": 1e-6,
+def _refuse_other_arithmetic(keys: _Keys) -> None:
+    if not keys.count("attention.causal", True):
+        keys.file.fail(
+            "attention is not causal, and lmcast compiles only models that generate text"
+        )
+    if "prism.hadamard.version" in keys.file.metadata:
+        keys.file.fail("the weights are under a Hadamard transform, which is not supported")
+    neutral = {
+        "attention.scale": keys.head**-0.5,
+        "attention.clamp_kqv": 0,
+        "attention.max_alibi_bias": 0,
+        "embedding_scale": 1,
+        "logit_scale": 1,
+        "nextn_predict_layers": 0,
+        "residual_scale": 1,
     }
-    return replace(file, metadata={f"gemma3.{k}": v for k, v in keys.items()} | dict(file.metadata))
+    for key, value in neutral.items():
+        if (found := keys.number(key, 0)) and not math.isclose(found, value, rel_tol=1e-5):
+            keys.file.fail(f"{key} is {found:g}, which {keys.file.architecture} does not have")
 
 
 def _rope(keys: _Keys) -> Fields:
     """The defaults are llama.cpp's."""
     if not keys.has("rope.freq_base"):
-        message = (
-            f"{keys.file.paths[0].name} has no rope.freq_base; taking 10000, as llama.cpp does"
+        keys.file.fail(
+            "rope.freq_base is missing, and models of this kind differ in it; "
+            "convert the model again with a current llama.cpp, or give its checkpoint"
         )
-        warnings.warn(message, stacklevel=1)
-    rope: Fields = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base", 10_000)}
+    rope: Fields = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base")}
     rope |= rotated_share(keys.count("rope.dimension_count", keys.head), keys.head)
     kind = keys.text("rope.scaling.type", "linear")
     factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1)) or 1
@@ -129,15 +134,17 @@ def _rope(keys: _Keys) -> Fields:
     scale = keys.number("rope.scaling.attn_factor", 1)
     both, short, long = map(keys.factors, ROPE_TENSORS)
     if both or short or long:
+        if kind == "yarn" and factor != 1:
+            keys.file.fail("YaRN on top of a factor for each frequency is not supported")
         lists = ([factor * each for each in own or both] for own in (short, long))
         return rope | by_factors(next(lists), next(lists), scale, original)
     if kind == "yarn":
-        sharpening = (1 + 0.1 * math.log(max(factor, 1))) * scale
+        # yarn_attn_factor is not read. It is a copy of a field that transformers ignores too.
         return rope | {
             "rope_type": "yarn",
             "factor": factor,
             "original_max_position_embeddings": original,
-            "attention_factor": keys.number("rope.scaling.yarn_attn_factor", sharpening),
+            "attention_factor": (1 + 0.1 * math.log(max(factor, 1))) * scale,
             "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 32),
             "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1),
             "truncate": bool(keys.count("rope.scaling.yarn_truncate", True)),
@@ -176,6 +183,9 @@ def _phi3(keys: _Keys, shared: Fields) -> Fields:
 
 
 def _gemma(keys: _Keys, full_rope: Fields) -> Fields:
+    head = keys.count("attention.key_length_swa", keys.head)
+    if keys.count("rope.dimension_count_swa", head) != head:
+        keys.file.fail("the sliding layers rotate a part of each head, which is not supported")
     local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10_000)}
     return _windows(keys, period=6) | {
         "model_type": f"{keys.file.architecture}_text",
@@ -197,14 +207,21 @@ def _gemma3(keys: _Keys, shared: Fields) -> Fields:
 def _gemma4(keys: _Keys, shared: Fields) -> Fields:
     factors = keys.factors(ROPE_TENSORS[0])
     moving = factors.count(1)
-    if not moving or any(factor < STILL / 2 for factor in factors[moving:]):
+    is_plain = shared["rope_parameters"].get("short_factor") == factors
+    is_plain &= shared["rope_parameters"].get("attention_factor") == 1
+    is_whole = 2 * len(factors) == keys.head == keys.count("rope.dimension_count", keys.head)
+    if not (moving and is_plain and is_whole) or any(each < STILL / 2 for each in factors[moving:]):
         keys.file.fail("the global layers' RoPE is not of the proportional kind")
     rope = {"rope_type": "proportional", "rope_theta": shared["rope_parameters"]["rope_theta"]}
     fields = _gemma(keys, rope | rotated_share(2 * moving, keys.head))
+    if fields["layer_types"][-1] != FULL:
+        keys.file.fail("the last layer slides, which Gemma 4's never does")
     kv_heads = dict(
-        zip(fields["layer_types"], keys.by_layer("attention.head_count_kv"), strict=True)
+        zip(
+            fields["layer_types"], keys.by_layer("attention.head_count_kv", keys.heads), strict=True
+        )
     )
-    first_full = [*fields["layer_types"], FULL].index(FULL)
+    first_full = fields["layer_types"].index(FULL)
     own_width = keys.count("embedding_length_per_layer_input", 0)
     return fields | {
         "head_dim": keys.count("attention.key_length_swa"),

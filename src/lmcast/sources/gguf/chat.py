@@ -1,0 +1,82 @@
+"""A GGUF's chat template, and the tokens that end an answer."""
+
+import re
+
+from lmcast.sources.gguf.file import File
+from lmcast.text.tokenizer import Tokenizer
+
+# A file names one or two end tokens, and often not the one that ends a turn.
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<end_of_utterance>", "<|eot|>"),
+    *("<|return|>", "<|call|>", "<EOT>", "▁<EOT>", "<\uff5cend▁of▁sentence\uff5c>"),
+)
+
+# In place of a template, a file may give the name of one.
+_BY_NAME = {
+    "chatml": r"""
+{%- for message in messages %}
+    {{- '<|im_start|>' ~ message.role ~ '\n' ~ message.content ~ '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt else '' }}""",
+    "gemma3": r"""{{ bos_token }}
+{%- set system = messages[0].content ~ '\n\n' if messages[0].role == 'system' else '' %}
+{%- for message in (messages[1:] if system else messages) %}
+    {%- if message.role != loop.cycle('user', 'assistant') %}
+        {{- raise_exception('the user and the assistant must take turns') }}
+    {%- endif %}
+    {{- '<start_of_turn>' ~ loop.cycle('user', 'model') ~ '\n' ~ (system if loop.first else '') }}
+    {{- message.content | trim ~ '<end_of_turn>\n' }}
+{%- endfor %}
+{{- '<start_of_turn>model\n' if add_generation_prompt else '' }}""",
+}
+
+_WITH_BOS = (
+    "{# Begins with one BOS. #}{% set whole_prompt %}\n",
+    "{% endset %}{{ '' if whole_prompt.lstrip().startswith(bos_token) else bos_token }}"
+    "{{ whole_prompt }}",
+)
+
+_BEGINS_WITH_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}")
+
+
+def template_source(file: File, bos: str | None) -> str | None:
+    """The file's templates as one. If `bos` is given, a chat begins with it once.
+
+    llama.cpp adds that token to every prompt, so some tools take it out of the template.
+    """
+    default, for_tools = (
+        _source(file, f"tokenizer.chat_template{ending}") for ending in ("", ".tool_use")
+    )
+    source = default or for_tools
+    if default and for_tools:
+        branches = (each.removesuffix("\n") for each in (for_tools, default))
+        source = "{{% if tools %}}\n{}{{% else %}}\n{}{{% endif %}}".format(*branches)
+    if not source or not bos:
+        return source
+    if source.startswith((bos, _WITH_BOS[0])) or _BEGINS_WITH_BOS.match(source):
+        return source
+    return source.removesuffix("\n").join(_WITH_BOS)  # Jinja drops a template's last newline
+
+
+def _source(file: File, key: str) -> str | None:
+    """A name that is not known gives None. As a template, it would leave out every message."""
+    source = file.get(key, str, "")
+    return source if "{{" in source or "{%" in source else _BY_NAME.get(source)
+
+
+def end_texts(tokens: set[str]) -> set[str]:
+    """Those of the tokens that are known by their text to end an answer."""
+    ends = tokens.intersection(_ENDS)
+    # In the Harmony format, <|end|> only parts the messages of one answer.
+    return ends - {"<|end|>"} if {"<|return|>", "<|call|>"} <= ends else ends
+
+
+def end_tokens(file: File, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    ids = [file.get(f"tokenizer.ggml.{word}_token_id", int, -1) for word in ("eos", "eot", "eom")]
+    ids += file.each("tokenizer.ggml.eos_token_ids", int, [])
+    if tokenizer:
+        texts = end_texts(set(tokenizer.added_tokens))
+        found = map(tokenizer.token_id, (*texts, tokenizer.special_tokens.get("eos_token", "")))
+        ids += [id for id in found if id is not None]
+    return tuple(sorted({id for id in ids if 0 <= id < 2**31}))

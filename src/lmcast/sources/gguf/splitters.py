@@ -1,0 +1,89 @@
+"""The ways in which byte-level tokenizers cut text, by the names that GGUF has for them."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from lmcast.sources.gguf.file import File
+
+Json: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """How a byte-level tokenizer cuts text before it merges. A file gives only its name."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a piece that is a token is taken without merging; BOS is added
+    composes: bool = False  # to NFC
+
+    @property
+    def definition(self) -> Json:
+        split = {"type": "Split", "behavior": "Isolated", "invert": False}
+        splits = [split | {"pattern": {"Regex": pattern}} for pattern in self.patterns]
+        return {"type": "Sequence", "pretokenizers": [*splits, BYTES]}
+
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_SUFFIXES = "'s|'t|'re|'ve|'m|'ll|'d"
+_GPT2 = _SUFFIXES + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _by_word(digits: str) -> tuple[str]:
+    return (rf"(?i:{_SUFFIXES})|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
+def _by_case(digits: str, suffix: str) -> tuple[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
+_SPLITTERS = {
+    "gpt-2 phi-2 granite-docling": Splitter((_GPT2,)),
+    "mpt olmo": Splitter((_GPT2,), composes=True),
+    "smollm starcoder refact": Splitter((r"\p{N}", _GPT2)),
+    "llama-bpe llama3 llama-v3 lfm2 falcon3": Splitter(_by_word(r"\p{N}{1,3}"), whole_words=True),
+    "dbrx smaug-bpe": Splitter(_by_word(r"\p{N}{1,3}")),
+    "qwen2 deepseek-r1-qwen": Splitter(_by_word(r"\p{N}"), composes=True),
+    "tekken pixtral": Splitter(_by_case(r"\p{N}", ""), whole_words=True),
+    "gpt-4o": Splitter(_by_case(r"\p{N}{1,3}", f"(?i:{_SUFFIXES})?")),
+}
+SPLITTERS = {name: splitter for names, splitter in _SPLITTERS.items() for name in names.split()}
+
+# Published vocabularies, each by its splitter and by tokens that no other has at these ids.
+_LANDMARKS: list[tuple[str, dict[int, str]]] = [
+    ("llama-bpe", {40_000: "/resources", 100_256: "ĠÙ"}),
+    ("llama-bpe", {128_009: "<|eot_id|>"}),
+    ("qwen2", {40_000: "Ġcurse", 100_000: "ä¹Łæĺ¯"}),
+    ("qwen2", {151_643: "<|endoftext|>", 151_644: "<|im_start|>"}),
+    ("gpt-2", {40_000: "Ġnewfound", 50_255: "Ġgazed"}),
+    ("mpt", {20_000: "ĠPeace", 50_253: "ĠOutcomes"}),
+    ("starcoder", {40_000: "ReadInt", 49_151: "sdb"}),
+    ("refact", {40_000: "ĠINSTANCE", 49_151: "getOptions"}),
+    ("smollm", {40_000: "Ġneoliberal", 49_151: "ectable"}),
+]
+
+
+def splitter_of(file: File, tokens: list[str]) -> Splitter:
+    """The one that the file names or, if it names none, the one that its vocabulary has."""
+    name = file.get("tokenizer.ggml.pre", str, "")
+    if name in ("", "default"):
+        name = _recognised(file, tokens)
+    if name not in SPLITTERS:
+        file.fail(
+            f"the pre-tokenizer {name!r} is not supported; lmcast has: {', '.join(SPLITTERS)}"
+        )
+    return SPLITTERS[name]
+
+
+def _recognised(file: File, tokens: list[str]) -> str:
+    for name, landmarks in _LANDMARKS:
+        if all(tokens[id : id + 1] == [token] for id, token in landmarks.items()):
+            return name
+    if not file.each("tokenizer.ggml.merges", str, []):
+        return "gpt-2"  # with no merges, the cuts make no difference
+    file.fail(
+        "tokenizer.ggml.pre does not say how text is split, and the vocabulary is not one that "
+        "lmcast knows; convert the model again with a current llama.cpp, or give its checkpoint"
+    )
