@@ -25,6 +25,9 @@ def export(
         ),
     ] = None,
     only: Only = None,
+    inexact: Annotated[
+        bool, Option("--inexact", help="Write a GGUF even if llama.cpp would run it otherwise.")
+    ] = False,
 ) -> None:
     """Write a source for llama.cpp or ONNX Runtime."""
     if format.lower() not in ("gguf", "onnx"):
@@ -32,6 +35,8 @@ def export(
     if format.lower() == "onnx":
         if type:
             raise UsageError("--type is GGUF's; for ONNX, choose the formats with --quant")
+        if inexact:
+            raise UsageError("--inexact is GGUF's; leave it out for ONNX")
         from lmcast.tools.export.onnx import export_onnx  # each imports the whole compiler
 
         export_onnx(source, expanded(output), options | {"only": only}, show=True)
@@ -41,5 +46,5 @@ def export(
         raise UsageError("--only picks some of an ONNX export's programs; a GGUF file is whole")
     from lmcast.tools.export.gguf import export_gguf
 
-    for path in export_gguf(source, expanded(output), type, options, show=True):
+    for path in export_gguf(source, expanded(output), type, options, show=True, inexact=inexact):
         note(f"Wrote {path}: {in_units(path.stat().st_size)}")

@@ -18,6 +18,7 @@ from lmcast.ir.graph import STEP, TOWER
 from lmcast.models import named_tensors, read_config, read_vision
 from lmcast.runtime.own_text import sample
 from lmcast.tools.export.gguf.metadata import text_metadata
+from lmcast.tools.export.gguf.prompts import prompt_differences
 from lmcast.tools.export.gguf.tensors import FILE_TYPES, TextTensors, tower_tensors
 from lmcast.tools.export.gguf.tower import tower_metadata
 from lmcast.tools.export.gguf.vocabulary import vocabulary_metadata
@@ -26,24 +27,39 @@ from lmcast.tools.export.gguf.writer import Contents, check_destination, write_f
 _BY_QUANT = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 # The other options shape a bundle.
-_OPTIONS = {"quant", "calibrate", "mmproj", "images", "jobs", "recipe"}
+_OPTIONS = {"quant", "calibrate", "context", "lora", "mmproj", "images", "jobs", "recipe"}
 
 
 def export_gguf(
-    source: str, output: Path, type: str | None, given: Mapping[str, object], show: bool
+    source: str,
+    output: Path,
+    type: str | None,
+    given: Mapping[str, object],
+    show: bool,
+    inexact: bool = False,
 ) -> list[Path]:
-    """Gives the model's file and, if it has a tower, that of the mmproj."""
+    """Gives the model's file and, if it has a tower, that of the mmproj.
+
+    A model that llama.cpp would run otherwise than lmcast is refused, unless it may be `inexact`.
+    """
     options = read_options(given)
+    if options.lora:
+        raise UsageError(
+            "a GGUF export holds no adapter; merge it into the model with PEFT and export that, "
+            "or convert it with llama.cpp's convert_lora_to_gguf.py"
+        )
     type = _file_type(type, options)
     checkpoint = checkpoint_of(source, options.mmproj)
     check_destination(output, checkpoint)
     config, vision = read_config(checkpoint), read_vision(checkpoint) if options.images else None
-    model = text_metadata(config)
-    tower = vision and tower_metadata(vision, config.hidden_size)
+    model = text_metadata(config, options.context)
+    tower = vision and tower_metadata(vision, config)
     paths = [output, output.with_name(f"mmproj-{output.name}")][: 1 + bool(tower)]
     for path in paths[1:]:
         check_destination(path, checkpoint)
     metadata = model.metadata | vocabulary_metadata(checkpoint, config, model.architecture)
+    differences = model.differences + prompt_differences(checkpoint, model.architecture, metadata)
+    _require_same(differences + (tower.differences if tower else []), inexact)
 
     graphs, stored = float_model(checkpoint, options).graphs, named_tensors(checkpoint)
     assert stored is not None
@@ -65,9 +81,19 @@ def export_gguf(
             kind = "F32" if type == "F32" else "F16"
             tensors = tower_tensors(tower.projector, kind, graphs[TOWER], stored)
             keys = tower.metadata | {"general.file_type": FILE_TYPES[kind]}
+            keys["general.name"] = metadata["general.name"]
             files.append(Contents("clip", keys, tensors))
         write_files(dict(zip(paths, files, strict=True)), workers)
     return paths
+
+
+def _require_same(differences: list[str], inexact: bool) -> None:
+    if not differences:
+        return
+    finding = f"llama.cpp would not run this model as lmcast does: it {'; it '.join(differences)}"
+    if not inexact:
+        raise UsageError(f"{finding}. With --inexact, the file is written all the same")
+    warnings.warn(finding, stacklevel=1)
 
 
 def _file_type(type: str | None, options: Options) -> str | None:

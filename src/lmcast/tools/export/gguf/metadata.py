@@ -1,7 +1,6 @@
 """A text model's config as GGUF metadata. What llama.cpp would compute otherwise is refused."""
 
 import math
-import warnings
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -29,6 +28,7 @@ class TextModel:
     keys: dict[str, object]  # under the architecture's name
     rope_factors: dict[str, Array] = field(default_factory=dict)
     query_gain: float = 1  # for the weights of the queries' norm
+    differences: list[str] = field(default_factory=list)  # clauses about llama.cpp
 
     @property
     def metadata(self) -> dict[str, object]:
@@ -39,17 +39,19 @@ class TextModel:
         raise UsageError(f"this model cannot be exported: llama.cpp's {self.architecture} {what}")
 
 
-def text_metadata(config: Config) -> TextModel:
+def text_metadata(config: Config, context: int | None) -> TextModel:
+    """The file is for sequences as long as `context`, or as the model's own if that is None."""
     if config.model_type not in _ARCHITECTURES:
         raise UsageError(
             f"lmcast knows no GGUF layout for {config.model_type}, and cannot export it"
         )
     count, kv_heads, size = config.heads(last := config.num_hidden_layers - 1)
+    context = context or config.rope_parameters.context
     model = TextModel(
         _ARCHITECTURES[config.model_type],
         {
             "block_count": last + 1,
-            "context_length": config.rope_parameters.context,
+            "context_length": context,
             "vocab_size": config.vocab_size,
             "embedding_length": config.hidden_size,
             "feed_forward_length": config.intermediate_size,
@@ -64,8 +66,10 @@ def text_metadata(config: Config) -> TextModel:
     activation = getattr(config, "hidden_activation" if is_gemma else "hidden_act", "silu")
     if ACTIVATIONS[activation] != (GeluTanh() if is_gemma else Silu()):  # type: ignore[index]
         model.refuse(f"does not have the activation {activation}")
-    _rope(model, config, size)
-    _windows(model, config)
+    if model.architecture in ("lfm2", "phi3", "qwen2") and count * size != config.hidden_size:
+        model.refuse("has heads that are together as wide as the model")
+    _rope(model, config, size, context)
+    _windows(model, config, context)
     if isinstance(config, GemmaConfig):
         _gemma(model, config)
     if isinstance(config, Gemma3Config):
@@ -82,7 +86,7 @@ def text_metadata(config: Config) -> TextModel:
     return model
 
 
-def _rope(model: TextModel, config: Config, head: int) -> None:
+def _rope(model: TextModel, config: Config, head: int, context: int) -> None:
     rope, architecture = config.rope_parameters, model.architecture
     rotation, kind = rope.rotation(head), rope.rope_type
     size, original = 2 * len(rotation.frequencies), rope.original_max_position_embeddings
@@ -95,7 +99,7 @@ def _rope(model: TextModel, config: Config, head: int) -> None:
             np.divide(rope.plain(size), frequencies, out=still, where=frequencies > 0)
         )
 
-    long = rotation.long_frequencies
+    long = rotation.long_frequencies if context > original else None
     is_fixed = long is None and rotation.scale == 1
     if architecture == "gemma4" and (kind != "proportional" or rope.factor != 1):
         model.refuse("has only the proportional RoPE on its global layers")
@@ -104,17 +108,25 @@ def _rope(model: TextModel, config: Config, head: int) -> None:
     elif kind == "yarn" and (rope.beta_fast, rope.beta_slow, rope.truncate) != (32, 1, True):
         model.refuse("has only YaRN's default beta_fast, beta_slow and truncate")
     elif kind == "yarn":
+        gain = rotation.scale / (1 + 0.1 * math.log(max(1, rope.stretch)))
+        if architecture == "gemma3" and not math.isclose(gain, 1):
+            model.refuse("would apply YaRN's attention_factor to the sliding layers too")
         scaling = {
             "type": "yarn",
             "factor": float(rope.stretch),
             "original_context_length": original,
-            "attn_factor": rotation.scale / (1 + 0.1 * math.log(max(1, rope.stretch))),
+            "attn_factor": gain,
         }
     elif kind != "default" and is_fixed and architecture in ("gemma4", "llama"):
         model.rope_factors[ROPE_TENSORS[0]] = factors(rotation.frequencies)
     elif kind != "default" and architecture in ("llama", "phi3"):
         both = rotation.frequencies, rotation.frequencies if long is None else long
         model.rope_factors |= dict(zip(ROPE_TENSORS[1:], map(factors, both), strict=True))
+        if long is not None:
+            model.differences.append(
+                "takes LongRoPE's long factors even for a short text, unless you export with "
+                f"--context {original}"
+            )
         scaling = {"type": "longrope"} if architecture == "llama" else {}
         scaling |= {"original_context_length": original, "attn_factor": float(rotation.scale)}
     elif kind != "default":
@@ -122,19 +134,19 @@ def _rope(model: TextModel, config: Config, head: int) -> None:
     model.keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
 
 
-def _windows(model: TextModel, config: Config) -> None:
+def _windows(model: TextModel, config: Config, context: int) -> None:
     windows = [config.window(layer) for layer in range(config.num_hidden_layers)]
     if not (window := max(each or 0 for each in windows)):
         return
-    model.keys |= {
-        "attention.sliding_window": window,
-        "attention.sliding_window_pattern": list(map(bool, windows)),
-    }
-    if not isinstance(config, GemmaConfig) and window < config.rope_parameters.context:
-        warnings.warn(
-            f"llama.cpp ignores this model's sliding window, so past {window} tokens its answers "
-            "will differ from the source's",
-            stacklevel=1,
+    slides = list(map(bool, windows))
+    period = [*slides, False].index(False) + 1
+    is_periodic = slides == [(layer + 1) % period > 0 for layer in range(len(slides))]
+    # Older builds of llama.cpp read only a period for Gemma 3, and take 6 in place of a list.
+    pattern = period if model.architecture == "gemma3" and is_periodic else slides
+    model.keys |= {"attention.sliding_window": window, "attention.sliding_window_pattern": pattern}
+    if not isinstance(config, GemmaConfig) and window < context:
+        model.differences.append(
+            f"ignores the sliding window, which matters unless you export with --context {window}"
         )
 
 
