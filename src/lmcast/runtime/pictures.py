@@ -82,7 +82,8 @@ class Pictures:
             )
             if not np.isfinite(rows).all():
                 raise LmcastError(
-                    "the image tower's results are not finite; compile with --kv f32, or else --quant f32"
+                    "the image tower's results are not finite; "
+                    "compile with --kv f32, or else --quant f32"
                 )
         self._known[key] = rows
         while (
