@@ -75,6 +75,15 @@ class ChatTemplate:
         return environment.from_string(self.source)
 
 
+def with_tool_template(default: str, for_tools: str | None) -> str:
+    """One template that renders as `for_tools` does if there are tools, and else as `default`."""
+    if not for_tools:
+        return default
+    # Jinja drops a template's last newline, and the spaces before a tag that begins a line.
+    first, second = (source.removesuffix("\n") + "{{ '' }}" for source in (for_tools, default))
+    return "{% if tools %}\n" + first + "{% else %}\n" + second + "{% endif %}"
+
+
 def _plain(index: int, message: Message) -> dict[str, Any]:
     """A message without the fields that are null."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):

@@ -1,4 +1,4 @@
-"""An ONNX file's nodes and constants. External data is read on demand, and held to the size of its file."""
+"""An ONNX file's nodes and constants. External data is read on demand."""
 
 import math
 from collections.abc import Iterator, Mapping

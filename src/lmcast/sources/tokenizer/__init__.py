@@ -1,0 +1,115 @@
+"""A checkpoint's tokenizer, gathered from its files as `transformers` 5 gathers it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from lmcast.errors import SourceError
+from lmcast.sources.folder import Folder
+from lmcast.sources.tokenizer.classes import TokenizerClass, class_of, fix_mistral_regex
+from lmcast.sources.tokenizer.template import read_template
+from lmcast.sources.tokenizer.tokens import add_tokens, read_token_lists
+from lmcast.text.template import ChatTemplate
+from lmcast.text.tokenizer import Tokenizer
+
+_SETTINGS = "tokenizer_config.json"
+
+
+def read_tokenizer(folder: Folder, config: Mapping[str, Any]) -> Tokenizer | None:
+    """None if the folder has no vocabulary. Such a model takes token ids alone."""
+    settings = folder.json(_SETTINGS)
+    if settings.get("split_special_tokens"):
+        raise SourceError(
+            f"{folder.path / _SETTINGS} sets split_special_tokens, under which no chat "
+            "template can write a special token; remove it"
+        )
+    if folder.has(name := _definition_name(settings)):
+        saved, has_definition = _read_definition(folder, name), True
+    elif folder.has("vocab.json") and folder.has("merges.txt"):
+        saved, has_definition = _read_merges(folder), False
+    else:
+        return None
+    kind = class_of(folder.name, config, settings, saved)
+    if not (has_definition or kind.rebuild):
+        return None
+    lists = read_token_lists(folder, kind.default_tokens | settings, saved)
+    inner = _built(kind, saved, settings | lists.texts)
+    add_tokens(inner, lists, kind.resets_special_tokens)
+    fix_mistral_regex(inner, config, settings)
+    if not has_definition:  # with tokenizer.json, only its own post-processor adds tokens
+        inner.post_processor = _post_processor(inner, settings, lists.texts)
+    source = read_template(folder, settings, has_processor="vision_config" in config)
+    return Tokenizer(
+        inner.to_str(), lists.texts, ChatTemplate(source, lists.texts) if source else None
+    )
+
+
+def end_tokens(configs: Mapping[Path, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """All that the configs and the tokenizer name."""
+    ids = []
+    for path, outer in configs.items():
+        parts = (part for part in (outer, outer.get("text_config")) if isinstance(part, dict))
+        found = (part.get("eos_token_id") for part in parts)
+        ids += [id for x in found for id in (x if isinstance(x, list) else [x]) if id is not None]
+        if not all(isinstance(id, int) for id in ids):
+            raise SourceError(f"in {path}, eos_token_id must be a token id or a list of them")
+    if tokenizer:
+        texts = (tokenizer.special_tokens.get(role) for role in ("eos_token", "eot_token"))
+        ids += [id for text in texts if text and (id := tokenizer.token_id(text)) is not None]
+    return tuple(sorted(set(ids)))
+
+
+def _definition_name(settings: Mapping[str, Any]) -> str:
+    """A checkpoint may keep one for each version of `transformers`, as in tokenizer.4.0.json."""
+    listed = settings.get("fast_tokenizer_files")
+    names = map(str, listed) if isinstance(listed, list) else ()
+    known = (n for n in names if "tokenizer.0" <= n < "tokenizer.6" and Path(n).name == n)
+    return max(known, default="tokenizer.json")
+
+
+def _read_definition(folder: Folder, name: str) -> tokenizers.Tokenizer:
+    definition = folder.text(name)
+    try:
+        return tokenizers.Tokenizer.from_str(definition)
+    except Exception as cause:  # the library raises nothing narrower
+        raise SourceError(f"{folder.path / name} is not a valid tokenizer: {cause}") from cause
+
+
+def _read_merges(folder: Folder) -> tokenizers.Tokenizer:
+    """The two files in which byte-level vocabularies were saved before `tokenizer.json`."""
+    vocabulary, lines = folder.json("vocab.json"), folder.text("merges.txt").split("\n")
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    try:
+        saved = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    except Exception as cause:  # the library raises nothing narrower
+        raise SourceError(
+            f"in {folder.path}, vocab.json and merges.txt are not a valid tokenizer: {cause}"
+        ) from cause
+    saved.decoder = tokenizers.decoders.ByteLevel()
+    return saved
+
+
+def _built(
+    kind: TokenizerClass, saved: tokenizers.Tokenizer, settings: Mapping[str, Any]
+) -> tokenizers.Tokenizer:
+    """A class keeps only the file's vocabulary, merges and post-processor."""
+    if not kind.rebuild:
+        return saved
+    saved.model.dropout, saved.model.ignore_merges = None, False
+    inner = tokenizers.Tokenizer(saved.model)
+    inner.post_processor = saved.post_processor
+    kind.rebuild(inner, settings)
+    return inner
+
+
+def _post_processor(
+    inner: tokenizers.Tokenizer, settings: Mapping[str, Any], texts: Mapping[str, str]
+) -> tokenizers.processors.PostProcessor:
+    before, after = (
+        [texts[role]] if settings.get(f"add_{role}") and role in texts else []
+        for role in ("bos_token", "eos_token")
+    )
+    ids = [(text, inner.token_to_id(text)) for text in before + after]
+    return tokenizers.processors.TemplateProcessing([*before, "$A", *after], special_tokens=ids)

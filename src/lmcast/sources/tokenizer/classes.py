@@ -1,0 +1,128 @@
+"""The tokenizer classes of `transformers` 5 that do not take `tokenizer.json` as it is.
+
+Each builds its own normaliser, pre-tokenizer and decoder around the file's vocabulary.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+Settings = Mapping[str, Any]
+
+_SPACE = "▁"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass(frozen=True)
+class TokenizerClass:
+    rebuild: Callable[[Tokenizer, Settings], None] | None = None
+    is_byte_level: bool = False
+    default_tokens: dict[str, Any] = field(default_factory=dict)
+    resets_special_tokens: bool = False  # so that none of them takes the spaces around it
+
+
+def _llama(inner: Tokenizer, settings: Settings) -> None:
+    """Only the old, `legacy` way puts a space after each special token too."""
+    has_prefix = settings.get("add_prefix_space") is not False
+    scheme = "never" if not has_prefix else "always" if settings.get("legacy") else "first"
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    _as_sentencepiece(inner, None, has_prefix)
+
+
+def _code_llama(inner: Tokenizer, settings: Settings) -> None:
+    _llama(inner, {**settings, "legacy": False})
+
+
+def _gemma(inner: Tokenizer, settings: Settings) -> None:
+    inner.normalizer = normalizers.Replace(" ", _SPACE)
+    _as_sentencepiece(inner, settings.get("unk_token"), has_prefix=False)
+
+
+def _as_sentencepiece(inner: Tokenizer, unknown: str | None, has_prefix: bool) -> None:
+    inner.model.unk_token, inner.model.fuse_unk, inner.model.byte_fallback = unknown, True, True
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
+
+
+def _gpt2(inner: Tokenizer, settings: Settings) -> None:
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
+    inner.decoder = decoders.ByteLevel()
+
+
+def _qwen2(inner: Tokenizer, settings: Settings) -> None:
+    words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+    symbols = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")), use_regex=False)
+    inner.normalizer = normalizers.NFC()
+    inner.pre_tokenizer = pre_tokenizers.Sequence([words, symbols])
+    inner.decoder = decoders.ByteLevel()
+
+
+def fix_mistral_regex(inner: Tokenizer, config: Settings, settings: Settings) -> None:
+    """Mistral's large vocabulary was first published with a wrong way to split words."""
+    if (
+        settings.get("fix_mistral_regex")
+        and config.get("model_type") in ("mistral", "ministral")
+        and str(config.get("transformers_version") or "4") < "5"
+        and inner.get_vocab_size() > 100_000
+        and isinstance(inner.pre_tokenizer, pre_tokenizers.Sequence)
+    ):
+        inner.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_TEKKEN_WORDS), "isolated")
+
+
+def _roles(**texts: str) -> dict[str, str]:
+    return {f"{role}_token": text for role, text in texts.items()}
+
+
+_END = "<|endoftext|>"
+_LLAMA_TOKENS = _roles(unk="<unk>", bos="<s>", eos="</s>")
+_GEMMA_TOKENS = _roles(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
+_AS_SAVED = TokenizerClass()
+_CLASSES = {
+    "LlamaTokenizer": TokenizerClass(_llama, False, _LLAMA_TOKENS),
+    "CodeLlamaTokenizer": TokenizerClass(_code_llama, False, _LLAMA_TOKENS),
+    "GemmaTokenizer": TokenizerClass(_gemma, False, _GEMMA_TOKENS),
+    "GPT2Tokenizer": TokenizerClass(_gpt2, True, _roles(unk=_END, bos=_END, eos=_END)),
+    "Qwen2Tokenizer": TokenizerClass(_qwen2, True, _roles(unk=_END, eos=_END, pad=_END), True),
+}
+
+# By model type, the class that is used if the checkpoint names none.
+_USUAL = {
+    "gemma3": "GemmaTokenizer",
+    "gemma3_text": "GemmaTokenizer",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+}
+
+# By model type, the class that is used whatever the checkpoint names, since many name a wrong one.
+_FIXED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
+    ("mistral", "ministral", "phi3", "smolvlm"), ""
+)
+
+# These repositories name LlamaTokenizer, and have another.
+_MISNAMED = ("deepseek-ai/deepseek-r1-distill-llama-", "deepseek-ai/deepseek-coder-")
+
+
+def class_of(name: str, config: Settings, settings: Settings, saved: Tokenizer) -> TokenizerClass:
+    """The class that `AutoTokenizer` would choose for the checkpoint with this name and config.
+
+    One that is made for another alphabet than the vocabulary's would garble text, and is not used.
+    """
+    model_type = str(config.get("model_type"))
+    named = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    chosen = str(named or _USUAL.get(model_type)).removesuffix("Fast")
+    if "AutoTokenizer" not in str(settings.get("auto_map")):
+        chosen = "" if name.lower().startswith(_MISNAMED) else _FIXED.get(model_type, chosen)
+    kind = _CLASSES.get(chosen, _AS_SAVED)
+    is_byte_level = "ByteLevel" in repr((saved.pre_tokenizer, saved.decoder))
+    suits = isinstance(saved.model, models.BPE) and kind.is_byte_level == is_byte_level
+    return kind if suits else _AS_SAVED

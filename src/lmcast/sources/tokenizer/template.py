@@ -1,0 +1,47 @@
+"""A checkpoint's chat template, from whichever of its files `transformers` would take it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmcast.errors import SourceError
+from lmcast.sources.folder import Folder
+from lmcast.text.template import with_tool_template
+
+_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+
+
+def read_template(folder: Folder, settings: Mapping[str, Any], has_processor: bool) -> str | None:
+    """A vision model's processor has a template of its own, which outranks the tokenizer's."""
+
+    def in_file(name: str) -> dict[str, str]:
+        return _by_name(folder.json(name).get("chat_template"), folder, name)
+
+    templates = (
+        (has_processor and (in_file("processor_config.json") or in_file("chat_template.json")))
+        or {role: folder.text(name) for role, name in _FILES.items() if folder.has(name)}
+        or _by_name(settings.get("chat_template"), folder, "tokenizer_config.json")
+        or in_file("chat_template.json")
+    )
+    if not templates:
+        return None
+    if "default" not in templates:
+        raise SourceError(
+            f"{folder.name} has no default chat template, only {', '.join(templates)}; "
+            f"save the one to use as {_FILES['default']}"
+        )
+    return with_tool_template(templates["default"], templates.get("tool_use"))
+
+
+def _by_name(value: object, folder: Folder, file: str) -> dict[str, str]:
+    """The `chat_template` of a JSON file is one template, or several with names."""
+    if not value:
+        return {}
+    if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        value = {str(entry.get("name")): entry.get("template") for entry in value}
+    named = value if isinstance(value, dict) else {"default": value}
+    if not all(isinstance(source, str) for source in named.values()):
+        raise SourceError(f"in {folder.path / file}, chat_template is not a template")
+    return named

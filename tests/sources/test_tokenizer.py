@@ -1,0 +1,235 @@
+"""A folder gives the tokens and the chat that `transformers` gives for it."""
+
+import json
+from functools import cache
+from pydoc_data.topics import topics
+
+import pytest
+import transformers
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+from lmcast import SourceError
+from lmcast.sources import open_source
+
+TEXTS = [
+    "the value</s>the result",
+    "<s> the </s> value <s>\n",
+    "  if  12 or 345:\n    return 'é' + 'e\u0301'  日本",
+    "a <new> b<new>c <other> d<|endoftext|>e<eos>",
+]
+MESSAGES = [{"role": "user", "content": "hi"}]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+NAMED = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+@cache
+def definition(alphabet):
+    """As `transformers` 4 saved Llama 2's tokenizer, or one that works on bytes."""
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=alphabet == "pieces"))
+    special, symbols = ["<unk>", "<s>", "</s>"], []
+    if alphabet == "pieces":
+        special += [f"<0x{byte:02X}>" for byte in range(256)]
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    else:
+        steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        symbols = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, special_tokens=special, initial_alphabet=symbols, show_progress=False
+    )
+    tokenizer.train_from_iterator([topics["assignment"]], trainer)
+    tokenizer.decoder = decoders.ByteLevel()
+    if alphabet == "pieces":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(steps), None
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    content = json.loads(tokenizer.to_str())
+    return content | {"added_tokens": content["added_tokens"][:3]}
+
+
+def write(folder, alphabet="bytes", model_type="llama", files=None, **settings):
+    own = {
+        "config.json": {"model_type": model_type},
+        "tokenizer.json": definition(alphabet),
+        "tokenizer_config.json": settings,
+    }
+    for name, content in (own | (files or {})).items():
+        if content is not None:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def assert_same_tokens(folder):
+    own, reference = (
+        open_source(folder).tokenizer,
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    assert own.special_tokens == reference.special_tokens_map
+    for text in TEXTS:
+        ids = reference.encode(text, add_special_tokens=False)
+        assert own.encode(text, add_special=False) == ids
+        assert own.decode(ids) == reference.decode(ids, skip_special_tokens=True)
+    assert own.encode("the") == reference.encode("the")
+
+
+@pytest.mark.parametrize(
+    ("alphabet", "model_type", "settings"),
+    [
+        ("pieces", "llama", {}),
+        ("pieces", "llama", {"tokenizer_class": "LlamaTokenizer"}),
+        ("pieces", "llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": False}),
+        ("pieces", "llama", {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
+        ("pieces", "llama", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+        ("pieces", "llama", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False}),
+        ("pieces", "llama", {"tokenizer_class": "PreTrainedTokenizerFast", "legacy": False}),
+        ("pieces", "mistral", {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
+        ("pieces", "phi3", {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
+        ("pieces", "gemma3_text", {}),
+        ("pieces", "gemma3_text", {"tokenizer_class": "LlamaTokenizer"}),
+        ("pieces", "gemma4_text", {}),
+        ("pieces", "gemma4_text", {"tokenizer_class": "GemmaTokenizer"}),
+        ("bytes", "llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
+        ("bytes", "llama", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("bytes", "llama", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+        ("bytes", "llama", {"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": True}),
+        ("bytes", "llama", {"tokenizer_class": "NoSuchTokenizer"}),
+        ("bytes", "qwen2", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("bytes", "qwen3", {}),
+        ("bytes", "qwen3", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("bytes", "lfm2", {}),
+        ("bytes", "smolvlm", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("bytes", "idefics3", {"tokenizer_class": "GPT2Tokenizer"}),
+    ],
+)
+def test_the_class_and_its_settings_decide_the_tokens(tmp_path, alphabet, model_type, settings):
+    assert_same_tokens(write(tmp_path, alphabet, model_type, **NAMED, **settings))
+
+
+def listed(*tokens):
+    entries = [{"content": text, "special": True, "normalized": False} for text in NAMED.values()]
+    return dict(zip((1, 2, 0, 600, 601), [*entries, *tokens], strict=False))
+
+
+@pytest.mark.parametrize("name", ["TokenizersBackend", "Qwen2Tokenizer"])
+@pytest.mark.parametrize(
+    ("settings", "files"),
+    [
+        ({}, {}),
+        ({}, {"special_tokens_map.json": NAMED}),
+        (NAMED, {"special_tokens_map.json": {"eos_token": {"content": "<new>", "lstrip": True}}}),
+        (NAMED, {"special_tokens_map.json": {"additional_special_tokens": ["<new>"]}}),
+        (NAMED, {"added_tokens.json": {"<other>": 601, "<new>": 600}}),
+        (NAMED | {"pad_token": "<other>", "image_token": "<new>"}, {}),
+        (NAMED | {"additional_special_tokens": ["<other>", "<new>"]}, {}),
+        (NAMED | {"extra_special_tokens": {"boi_token": "<new>"}}, {}),
+        (NAMED | {"added_tokens_decoder": listed({"content": "<new>", "rstrip": True})}, {}),
+        (
+            NAMED | {"added_tokens_decoder": listed() | {2: {"content": "</s>", "rstrip": True}}},
+            {
+                "special_tokens_map.json": {"eos_token": "<new>"},
+                "added_tokens.json": {"<new>": 600},
+            },
+        ),
+    ],
+)
+def test_tokens_are_taken_from_each_file_in_its_order(tmp_path, name, settings, files):
+    assert_same_tokens(write(tmp_path, files=files, tokenizer_class=name, **settings))
+
+
+@pytest.mark.parametrize("adds", [{}, {"add_bos_token": True}, {"add_eos_token": True}])
+def test_a_vocabulary_and_merges_serve_without_a_tokenizer_json(tmp_path, adds):
+    model = definition("bytes")["model"]
+    merges = "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in model["merges"])
+    files = {"tokenizer.json": None, "vocab.json": model["vocab"], "merges.txt": merges}
+    assert_same_tokens(write(tmp_path, "bytes", "qwen2", files, **NAMED, **adds))
+
+
+def test_a_tokenizer_saved_for_this_version_of_transformers_is_preferred(tmp_path):
+    files = {"tokenizer.4.0.json": definition("pieces"), "tokenizer.9.0.json": definition("bytes")}
+    assert_same_tokens(write(tmp_path, files=files, fast_tokenizer_files=list(files), **NAMED))
+
+
+def test_mistrals_way_to_split_words_is_corrected_if_the_settings_ask(tmp_path):
+    large = json.loads(json.dumps(definition("bytes")))
+    large["model"]["vocab"] |= {f"unused{id}": id for id in range(600, 100_100)}
+    write(tmp_path, "bytes", "mistral", {"tokenizer.json": large}, fix_mistral_regex=True)
+    assert_same_tokens(tmp_path)
+    assert r"\\p{Lu}" in open_source(tmp_path).tokenizer.definition
+
+
+def test_a_class_for_another_alphabet_does_not_garble_text(tmp_path):
+    tokenizer = open_source(write(tmp_path, "bytes", "gemma3_text", **NAMED)).tokenizer
+    assert tokenizer.decode(tokenizer.encode("the value é")) == "the value é"
+
+
+def named(**templates):
+    return [{"name": name, "template": source} for name, source in templates.items()]
+
+
+@pytest.mark.parametrize(
+    ("setting", "files"),
+    [
+        ("config {{ eos_token }}", {}),
+        ("config", {"chat_template.jinja": "file\n", "chat_template.json": {"chat_template": "j"}}),
+        (named(rag="rag", default="\n  {% if true %}a{% endif %}  ", tool_use="\nb\n\n"), {}),
+        (
+            named(default="config", tool_use="config"),
+            {
+                "chat_template.jinja": "{% macro m() %}plain{% endmacro %}{{ m() }}\n",
+                "additional_chat_templates/tool_use.jinja": "{{ tools[0].function.name }}\n",
+            },
+        ),
+    ],
+)
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_the_template_is_the_one_that_transformers_takes(tmp_path, setting, files, tools):
+    write(tmp_path, files=files, chat_template=setting, **NAMED)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        MESSAGES, tools=tools, tokenize=False, add_generation_prompt=True
+    )
+    template = open_source(tmp_path).tokenizer.template
+    assert template.render(MESSAGES, variables={"tools": tools}) == expected
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_vision_models_template_is_its_processors(tmp_path, count):
+    places = {
+        "chat_template.jinja": "file",
+        "chat_template.json": {"chat_template": "older file"},
+        "processor_config.json": {"chat_template": "processor"},
+    }
+    files = {"config.json": {"model_type": "idefics3", "vision_config": {}}}
+    write(tmp_path, files=files | dict(list(places.items())[:count]), chat_template="tokenizer")
+    settings, _ = transformers.ProcessorMixin.get_processor_dict(tmp_path)
+    assert open_source(tmp_path).tokenizer.template.source == settings["chat_template"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"chat_template": named(rag="x")}, "no default chat template, only rag"),
+        ({"chat_template": 5}, "chat_template is not a template"),
+        ({"split_special_tokens": True}, "sets split_special_tokens"),
+        ({"added_tokens_decoder": {"x": {}}}, "lists a bad token"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(tmp_path, settings, cause):
+    with pytest.raises(SourceError, match=cause):
+        open_source(write(tmp_path, **settings))
+
+
+def test_a_broken_link_is_not_an_absent_template(tmp_path):
+    (write(tmp_path) / "chat_template.jinja").symlink_to(tmp_path / "gone")
+    with pytest.raises(SourceError, match=r"cannot read .*chat_template\.jinja"):
+        open_source(tmp_path)
