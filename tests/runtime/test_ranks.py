@@ -1,6 +1,7 @@
 """Sharded bundles, on real MPI processes."""
 
 import contextlib
+import ipaddress
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import lmcast
@@ -91,8 +93,9 @@ def test_a_killed_rank_ends_the_job_and_leaves_nothing(built, tmp_path, victim):
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen([*RUN, bundle], **pipes) as chat:
         assert chat.stderr.readline().startswith("load")
-        (other,) = set(running(str(bundle))) - {chat.pid}
-        os.kill(chat.pid if victim == "first" else other, signal.SIGKILL)
+        (launcher,) = psutil.Process(chat.pid).children()
+        (other,) = launcher.children()
+        os.kill(chat.pid if victim == "first" else other.pid, signal.SIGKILL)
         assert chat.wait(60) != 0
         assert victim == "first" or "error: rank 1" in chat.stderr.read()
     for _ in range(600):
@@ -100,6 +103,29 @@ def test_a_killed_rank_ends_the_job_and_leaves_nothing(built, tmp_path, victim):
             return
         time.sleep(0.1)
     pytest.fail("a rank is still running")
+
+
+def listening(processes):
+    """The address of each TCP socket that listens, and of each UDP socket."""
+    sockets = (each for process in processes for each in process.net_connections("inet"))
+    return {each.laddr.ip for each in sockets if not each.raddr}
+
+
+@pytest.mark.parametrize("is_launched", [False, True], ids=["by lmcast", "by mpiexec"])
+def test_shards_on_one_host_listen_on_the_loopback_only(built, is_launched):
+    command = [*RUN, built("qwen2", "f32", chunk=50, shards=2)]
+    launcher = [Path(sysconfig.get_path("scripts"), "mpiexec.gforker"), "-n", "2"] * is_launched
+    # An earlier test may have left its settings here. The usual mpiexec has a port of its own.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("UCX_", "FI_", "MPIR_"))}
+    env |= {"MPI_LOCALNRANKS": "2"} if is_launched else {"MPIEXEC_USE_PORT": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with psutil.Popen([*launcher, *command], env=env, **pipes) as chat:
+        assert chat.stderr.readline().startswith("load")
+        job = [chat, *chat.children(recursive=True)]
+        addresses = listening(job)
+        chat.communicate("", 60)
+    assert (len(job), chat.returncode) == (3, 0)
+    assert [each for each in addresses if not ipaddress.ip_address(each).is_loopback] == []
 
 
 def test_compiling_again_replaces_the_ranks_folders_but_not_a_users_file(family, built, tmp_path):

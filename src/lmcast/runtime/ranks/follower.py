@@ -1,4 +1,4 @@
-"""A rank that the first has started: `follower PROCESS BUNDLE OPENING`, with the last as JSON."""
+"""A rank that the first has started: `follower PROCESS PORT BUNDLE OPENING`, the last as JSON."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ from lmcast.runtime.ranks.team import Team
 from lmcast.runtime.sessions import Opening
 
 if __name__ == "__main__":
-    end_with(int(sys.argv[1]))
-    opening = Opening(**json.loads(sys.argv[3]))
-    open_ranks(Team.spawned(), Path(sys.argv[2]), opening.threads, opening.open)
+    first, port, folder, settings = sys.argv[1:]
+    end_with(int(first))
+    opening = Opening(**json.loads(settings))
+    open_ranks(Team.spawned(port), Path(folder), opening.threads, opening.open)

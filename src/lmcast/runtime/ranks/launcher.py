@@ -1,83 +1,93 @@
-"""The surroundings in which MPI starts ranks on this host."""
+"""Starts ranks on this host, with no port that another host can reach.
+
+`MPI_Comm_spawn` and MPICH's usual `mpiexec` each listen on every address, and no setting changes
+that. So the ranks are started by MPICH's launcher for one host, which talks to them over socket
+pairs, and they then connect to the first.
+"""
 
 import contextlib
 import os
 import shlex
 import shutil
 import signal
-import sys
+import subprocess
 import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TypeVar
 
 from lmcast.errors import DeviceError
-from lmcast.files import cache_folder
 
-Started = TypeVar("Started")
+Met = TypeVar("Met")
 
 # Seconds, for the ranks to start Python and meet. They load their weights later.
 _PATIENCE = 120
 
-_DETACH = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
+_LAUNCHER = "mpiexec.gforker"
+
+
+def keep_to_loopback() -> None:
+    """Before MPI starts. Its transports would otherwise listen on each of the host's networks."""
+    for name in ("UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE"):
+        os.environ.setdefault(name, "lo")
 
 
 def prefer_shared_memory() -> None:
-    """Before MPI starts. Of the wheel's transports, only UCX finds it between spawned processes."""
+    """Before MPI starts. Of the wheel's transports, only UCX finds it between separate jobs."""
     libraries = Path(sysconfig.get_path("data"), "lib")
     if any(libraries.glob("mpich/**/libucp*")):
         os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ucx")
-        os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
 
-def supervised(start: Callable[[list[str]], Started], command: Sequence[str]) -> Started:
-    """`start` spawns a command with MPI, which would wait for ever for a rank that died early."""
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        (listed := Path(folder, "processes")).touch()
-        note = f"echo $$ >>{shlex.quote(str(listed))}"
-        started, deadline = Future[Started](), time.monotonic() + _PATIENCE
+def launch(command: Sequence[str], count: int, meet: Callable[[], Met]) -> Met:
+    """Start so many ranks and `meet` them, which would wait for ever for one that died early."""
+    with tempfile.NamedTemporaryFile("r") as listed:
+        noted = ["/bin/sh", "-c", f'echo $$ >>{shlex.quote(listed.name)}; exec "$@"', "sh"]
+        launcher = _start([*noted, *command], count)
+        met, deadline = Future[Met](), time.monotonic() + _PATIENCE
 
         def run() -> None:
             try:
-                started.set_result(start(["/bin/sh", "-c", f'{note}; exec "$@"', "sh", *command]))
+                met.set_result(meet())
             except Exception as cause:
-                started.set_exception(cause)
+                met.set_exception(cause)
 
-        with _detached_mpiexec(Path(folder), note):
-            threading.Thread(target=run, daemon=True).start()
-            try:
-                while not wait([started], 0.1).done:
-                    processes = map(int, listed.read_text().split())
-                    if not all(map(is_alive, processes)) or time.monotonic() > deadline:
-                        raise DeviceError("a rank ended or hung while it was starting")
-                return started.result()
-            except BaseException:
-                end(map(int, listed.read_text().split()))
-                raise
+        def processes() -> list[int]:
+            return [*map(int, Path(listed.name).read_text().split()), launcher]
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            while not wait([met], 0.1).done:
+                if not all(map(is_alive, processes())) or time.monotonic() > deadline:
+                    raise DeviceError("a rank ended or hung while it was starting")
+            return met.result()
+        except BaseException:
+            end(processes())
+            raise
 
 
-@contextlib.contextmanager
-def _detached_mpiexec(folder: Path, first: str) -> Iterator[None]:
-    """MPICH runs the first `mpiexec` on the path, and that kills its process group if a rank dies.
-
-    So it gets a session of its own, which also keeps it away from the terminal and from Ctrl-C.
-    """
-    before = os.environ.get("PATH", "")
-    found = shutil.which("mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), before]))
-    command = shlex.join([sys.executable, "-I", "-S", "-c", _DETACH, found or "mpiexec"])
-    script = folder / "mpiexec"
-    script.write_text(f'#!/bin/sh\n{first}; exec {command} "$@" </dev/null >/dev/null\n')
-    script.chmod(0o700)
-    os.environ["PATH"] = os.pathsep.join([str(folder), before]) if found else before
-    try:
-        yield
-    finally:
-        os.environ["PATH"] = before
+def _start(command: Sequence[str], count: int) -> int:
+    """The launcher's process id. A session of its own keeps it from the terminal and Ctrl-C."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if not (program := shutil.which(_LAUNCHER, path=folders)):
+        raise DeviceError(
+            f"starting ranks needs MPICH's {_LAUNCHER}; install lmcast's `mpi` extra, "
+            f"or run this under `mpiexec -n {count + 1}`"
+        )
+    process = subprocess.Popen(
+        [program, "-n", str(count), *command],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        # These are for the user's own jobs, and would have it open a port or set a time limit.
+        env={name: text for name, text in os.environ.items() if not name.startswith("MPIEXEC_")},
+        start_new_session=True,
+    )
+    threading.Thread(target=process.wait, daemon=True).start()
+    return process.pid
 
 
 def end(processes: Iterable[int]) -> None:

@@ -13,10 +13,19 @@ from typing import Any
 
 from lmcast.devices.cpu import host
 from lmcast.errors import DeviceError, UsageError, needing_extra
-from lmcast.runtime.ranks.launcher import end, is_alive, prefer_shared_memory, supervised
+from lmcast.runtime.ranks.launcher import (
+    end,
+    is_alive,
+    keep_to_loopback,
+    launch,
+    prefer_shared_memory,
+)
 
 if not host.launched_ranks():
     prefer_shared_memory()
+# MPICH's `mpiexec` says how many of its ranks are on this host.
+if host.launched_ranks() in (0, int(os.environ.get("MPI_LOCALNRANKS", 0))):
+    keep_to_loopback()
 
 with needing_extra("mpi", "mpi4py mpich", "a bundle with shards"):
     import mpi4py
@@ -63,8 +72,9 @@ class Team:
     def spawn(cls, ranks: int, arguments: Sequence[str]) -> "Team":
         """This process is the first, and the others run `follower`."""
 
-        def start(command: list[str]) -> Team:
-            children = MPI.COMM_SELF.Spawn(command[0], command[1:], ranks - 1)
+        def meet() -> Team:
+            children = MPI.COMM_SELF.Accept(port)
+            MPI.Close_port(port)
             return cls(children.Merge(False), children)
 
         if _Job.is_broken:
@@ -74,7 +84,8 @@ class Team:
         follower = [sys.executable, "-P", "-m", "lmcast.runtime.ranks.follower", str(os.getpid())]
         _Job.is_broken = True
         try:
-            team = supervised(start, [*follower, *arguments])
+            port = MPI.Open_port()
+            team = launch([*follower, port, *arguments], ranks - 1, meet)
         except MPI.Exception as cause:
             message = f"MPI cannot start the ranks; run this under `mpiexec -n {ranks}`"
             raise DeviceError(message) from cause
@@ -82,8 +93,9 @@ class Team:
         return team
 
     @classmethod
-    def spawned(cls) -> "Team":
-        parent = MPI.Comm.Get_parent()
+    def spawned(cls, port: str) -> "Team":
+        """Joins the first rank, which waits at one of MPI's ports."""
+        parent = MPI.COMM_WORLD.Connect(port)
         return cls(parent.Merge(True), parent)
 
     def default_threads(self) -> int:
