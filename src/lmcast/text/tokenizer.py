@@ -67,15 +67,18 @@ class Tokenizer:
         return text
 
     def bytes_of(self, id: int) -> bytes:
-        """What a token stands for, which may be a part of a character."""
-        token = self.token(id) or ""
-        if token in self.added_tokens:
-            return token.encode()
+        """What a token decodes to in the middle of a text, which may be a part of a character."""
+        token, decoder = self.token(id) or "", self._inner.decoder
         if self._is_byte_level:
-            return bytes(_BYTES.get(symbol, ord("?")) for symbol in token)
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            is_spelt = all(symbol in _BYTES for symbol in token)
+            return bytes(map(_BYTES.__getitem__, token)) if is_spelt else token.encode()
+        if self._has_byte_tokens and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", token)):
             return bytes.fromhex(byte[1])
-        return token.replace("▁", " ").encode()
+        if decoder is None:
+            return token.replace("▁", " ").encode()
+        # A decoder may take the space off the first token, so another goes before this one.
+        text: str = decoder.decode(["a", token])
+        return text.removeprefix("a").encode()
 
     def shares_tokens_with(self, other: "Tokenizer") -> bool:
         """Models of one family often differ in their added tokens, which does no harm."""
@@ -112,6 +115,10 @@ class Tokenizer:
     @cached_property
     def _is_byte_level(self) -> bool:
         return "ByteLevel" in repr(self._inner.decoder)
+
+    @cached_property
+    def _has_byte_tokens(self) -> bool:
+        return self._inner.decoder is None or "ByteFallback" in repr(self._inner.decoder)
 
     @cached_property
     def _mending(self) -> tokenizers.Tokenizer:
