@@ -16,6 +16,7 @@ from benchmarks.limits import Limits, bandwidth_gauge, probe
 from benchmarks.report import describe, figure, print_table
 from benchmarks.shapes import compile_for_timing, with_layers
 from lmcast.api import manifest_of
+from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling
 from lmcast.tools.profile.totals import Totals
@@ -71,7 +72,8 @@ def _shares(bundle: Path, settings: Settings, limits: Limits, ops: bool) -> list
 
     def stream(runner: Runner, seed: int, length: int = _PROMPT) -> tuple[float, float]:
         ids, start = np.random.default_rng(seed).integers(1000, size=length), perf_counter()
-        generation = runner.generation(ids.tolist(), Sampling(max_tokens=_STEPS, ignore_eos=True))
+        prompt = Encoded(ids.tolist())  # unchecked, since a random id may be a placeholder
+        generation = runner.generation(prompt, Sampling(max_tokens=_STEPS, ignore_eos=True))
         times = [perf_counter() for _ in runner.pieces(generation)]
         return times[0] - start, float(np.median(np.diff(times)))
 

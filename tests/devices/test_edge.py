@@ -87,6 +87,7 @@ def test_c_gives_pythons_logits_from_pixels(built, case):
     if case == "idefics3":  # its processor would resize the pictures twice
         tiler = model._runner.pictures.tiler
         object.__setattr__(tiler, "resize", lambda image, *sizes: image)
+    assert native.feed([1, placeholder]) == native.feed([-1]) < 0 == native.info.length
     for image in images:
         native.feed(ids[native.info.length : ids.index(placeholder, native.info.length)])
         assert native.call("feed_pixels", image.tobytes(), width, height) == 0

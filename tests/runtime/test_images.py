@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from lmcast import EncodedImage, UsageError
 from lmcast.runtime.chat import Chat
 from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling
+from lmcast.tools.bench import bench
 from lmcast.tools.verify import verify
-from tests.checkpoints import reference_logits, relative_error
+from tests.checkpoints import editing_json, reference_logits, relative_error
 from tests.graphs import planned
 from tests.vision import IMAGE, VISION, asking, data_url, picture, processed
 
@@ -226,8 +228,42 @@ def test_bos_follows_the_pictures_that_open_a_raw_prompt_for_cross_attention(exa
     with lmcast.load(exact("mllama")) as model:
         ids = model.tokenize(asking(SMALL, TALL, "a")[0]["content"])
         assert ids == [IMAGE, IMAGE, *model.tokenize("<s>a")]
-        with pytest.warns(UserWarning, match="carry no picture"):
-            model.logits(ids)
+
+
+@pytest.mark.parametrize("case", VISION)
+def test_token_ids_with_a_placeholder_are_refused(exact, case):
+    with lmcast.load(exact(case)) as model:
+        ids = model.tokenize(asking(SMALL, "?"))
+        for call in (model.generate, model.stream, model.logits, model.hidden_states):
+            for prompt in (ids, np.array(ids)):
+                with pytest.raises(UsageError, match=f"id {IMAGE} stands for .* send images"):
+                    call(prompt)
+
+
+def test_the_placeholders_of_towers_that_were_left_out_are_no_tokens_either(family, tmp_path):
+    source = shutil.copytree(family("gemma4-causal"), tmp_path / "source")
+    with editing_json(source / "config.json") as config:
+        config["audio_token_id"] = IMAGE + 3
+    with lmcast.load(lmcast.compile(source, tmp_path / "out", quant="f32", images=0)) as model:
+        for id in (IMAGE, IMAGE + 3):
+            with pytest.raises(UsageError, match=f"id {id} stands for .* only text"):
+                model.generate([1, id, 2])
+            text = model._runner.tokenizer.token(id)
+            assert len(model.tokenize(text)) == len(model.tokenize("x" * len(text)))
+
+
+def test_a_picture_that_a_template_would_leave_out_is_refused(exact):
+    with lmcast.load(exact("idefics3")) as model:
+        for fields, cause in [
+            ({"content": "?", "images": [SMALL]}, "images is not read"),
+            ({"content": {"type": "image", "image": SMALL}}, "not one part"),
+        ]:
+            with pytest.raises(UsageError, match=cause):
+                model.generate([{"role": "user", **fields}])
+
+
+def test_a_benchmarks_random_tokens_may_be_placeholders(exact):
+    assert bench(Runner(exact("idefics3")), 500, 0, 0, 3).prefill.tokens == 500
 
 
 def test_an_image_token_past_the_embedding_table_is_refused(family, tmp_path):

@@ -13,6 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.adapters import write_adapter
 from tests.checkpoints import random_ids
 from tests.serving import serving
+from tests.vision import IMAGE
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 HI = [{"role": "user", "content": "hi"}]
@@ -180,6 +181,10 @@ def image(url):
         ({"messages": HI, "tools": [tool(AHEAD, strict=True)]}, 400, "tool find, .*look-ahead"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
+        ({"prompt": "a", "image_data": [{"id": 1}]}, 400, "image_data is not supported"),
+        ({"messages": HI, "grammar": 'root ::= "a"'}, 400, "grammar is not supported"),
+        ({"messages": HI, "continue_final_message": True}, 400, "message is not supported"),
+        ({"messages": [HI[0] | {"images": ["AAAA"]}]}, 400, "images is not supported"),
         ({"prompt": "a", "logit_bias": {"301": 1}}, 400, "out of range"),
         ({"prompt": "a", "logit_bias": {"3": 101}}, 400, "logit_bias"),
         ({"prompt": ["a"] * 9, "n": 100}, 400, "more than 128"),
@@ -207,6 +212,14 @@ def test_a_bad_request_gets_openais_error_body(server, body, status, cause):
     found, text = server.fetch("/v1/completions" if is_text else "/v1/chat/completions", body)
     assert found == status and re.search(cause, text)
     assert json.loads(text)["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_token_ids_with_an_image_placeholder_are_a_400(built):
+    with serving(built("idefics3", "f32", chunk=50)) as server:
+        for body in ({"prompt": [1, IMAGE]}, {"prompt": [[1], [IMAGE, 2]], "stream": True}):
+            status, text = server.fetch("/v1/completions", body)
+            assert status == 400 and f"token id {IMAGE} stands for" in text
+        assert server.fetch("/v1/completions", {"prompt": [1], "grammar": ""})[0] == 200
 
 
 def test_the_key_guards_every_route_but_health_and_the_page(server):

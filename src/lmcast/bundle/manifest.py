@@ -55,10 +55,11 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 class Source(Entry, frozen=True, kw_only=True):
-    name: str  # a Hugging Face id, or an absolute path
+    name: str  # a Hugging Face id if there is a revision, and else the last part of a path
     mmproj: str | None
     revision: str | None
     family: str
+    digests: dict[str, str] = {}  # the SHA-256 of each file of weights, and of the config
 
 
 class Settings(Entry, frozen=True, kw_only=True):
@@ -296,6 +297,7 @@ class Manifest(Entry, frozen=True, kw_only=True):
     programs: list[ProgramEntry]
     launches: list[LaunchEntry]
     tensors: dict[str, TensorEntry]
+    placeholders: list[int] = []  # tokens that stand for images, video or audio, tower or not
     pieces: list[PieceEntry] = []  # of a split bundle
     device: DeviceEntry | None = None
     shard: Shard | None = None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, cast
 
 from lmcast.bundle import manifest as entries
@@ -21,26 +22,27 @@ from lmcast.ir.memory import shape_of, size_of
 from lmcast.ir.ops import Embed, matrix_of
 from lmcast.ir.paged import CacheWrite, storage, table_of
 from lmcast.ir.tensor import Capacity, Columns, Tensor
+from lmcast.models.multimodal import placeholders
 from lmcast.sources import Checkpoint
 from lmcast.version import __version__
 
 
 def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str] = ()) -> Manifest:
-    """All but the libraries and the files. The `identities` are those of the other ranks."""
+    """All but the libraries, files and digests. The `identities` are those of the other ranks."""
     plan, lowered, entry = planned.plan, planned.lowered, _Entries(planned)
     pieces = planned.arrangement.parts.values() if lowered.settings.split else ()
-    family = checkpoint.config["model_type"]
+    family, device = checkpoint.config["model_type"], _device_entry(planned)
     regimes = (tensor.op for tensor in plan.places if isinstance(tensor.op, Regimes))
     tables = (matrix_of(t) for t in plan.graphs[STEP].tensors if t.op == Embed())
     return Manifest(
         producer=f"lmcast {__version__}",
         source=entries.Source(
-            name=checkpoint.name,
-            mmproj=checkpoint.mmproj,
+            name=checkpoint.name if checkpoint.revision else Path(checkpoint.name).name,
+            mmproj=checkpoint.mmproj and Path(checkpoint.mmproj).name,
             revision=checkpoint.revision,
             family=family,
         ),
-        settings=lowered.settings,
+        settings=lowered.settings.changed(device=device.spelling) if device else lowered.settings,
         vocabulary=plan.logits.width,
         end_tokens=list(checkpoint.end_tokens),
         special_tokens=dict(checkpoint.tokenizer.special_tokens) if checkpoint.tokenizer else {},
@@ -49,6 +51,7 @@ def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str]
         files={},
         state=entry.state(),
         images=lowered.images,
+        placeholders=placeholders(checkpoint.config, plan.logits.width),
         needs_tokens=sum(not isinstance(table, AdapterWeights) for table in tables) > 1,
         regime_length=next((op.length for op in regimes), None),
         layers=entry.layers(),
@@ -59,7 +62,7 @@ def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str]
             for tensor, place in plan.places.items()
         },
         pieces=list(map(entry.piece, pieces)),
-        device=_device_entry(planned),
+        device=device,
         shard=_shard(planned, identities) if lowered.settings.shards > 1 else None,
     )
 

@@ -48,6 +48,13 @@ def text_config(fields: Mapping[str, Any]) -> dict[str, Any]:
     return inner | {"model_type": model_type, "tie_word_embeddings": tied, "tie_embedding": tied}
 
 
+def placeholders(fields: Mapping[str, Any], vocabulary: int) -> list[int]:
+    """The tokens whose rows a tower would fill, whether or not lmcast compiles that tower."""
+    media, spellings = ("image", "video", "audio"), ("id", "index")
+    ids = (fields.get(f"{kind}_token_{word}") for kind in media for word in spellings)
+    return sorted({id for id in ids if isinstance(id, int) and 0 <= id < vocabulary})
+
+
 def unwrapped(stored: Mapping[str, Item]) -> dict[str, Item]:
     """The text model's tensors as if it stood alone, and each tower's under its own name."""
 

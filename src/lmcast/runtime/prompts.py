@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -105,17 +104,20 @@ class Prompts:
             raise UsageError(f"token id {id} is out of range: the vocabulary has 0 to {last}")
 
     def _ids(self, items: Sequence[Any]) -> list[int]:
-        images = self.manifest.images
         for id in items:
             if not isinstance(id, int | np.integer) or isinstance(id, bool):
                 raise UsageError(
                     f"the prompt holds {id!r}, which is neither a token id nor a message"
                 )
-        self.require_ids(items)
-        if images and images.placeholder in items:
-            warnings.warn(
-                "token ids carry no picture, so their placeholders are empty", stacklevel=1
+        images = self.manifest.images
+        placeholders = {*self.manifest.placeholders, *([images.placeholder] if images else [])}
+        for id in sorted(placeholders.intersection(items)):
+            raise UsageError(
+                f"token id {id} stands for a part of an image or other media, which token ids "
+                "cannot carry; "
+                + ("send images in messages" if images else "this model reads only text")
             )
+        self.require_ids(items)
         return [int(id) for id in items]
 
     def _embeddings(self, values: Array) -> Encoded:
@@ -133,7 +135,8 @@ class Prompts:
             raise UsageError(
                 "this model's checkpoint had no tokenizer.json, so it takes only token ids"
             )
-        marks = Placeholders(tokenizer, images.placeholder if images else None)
+        own = images.placeholder if images else None
+        marks = Placeholders(tokenizer, own, self.manifest.placeholders)
         text, sources, is_raw = read_parts(prompt, tokenizer, marks, variables)
         if images and images.attention == "cross" and len(sources) > self.manifest.settings.images:
             raise TooManyImages(

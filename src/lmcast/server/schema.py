@@ -13,6 +13,7 @@ from pydantic import (
 
 from lmcast.runtime.sampling import Sampling, read_sampling
 from lmcast.runtime.structure import NOTES
+from lmcast.text.parts import MEDIA_FIELDS
 
 # Of one request.
 MOST_CHOICES = 128
@@ -26,9 +27,22 @@ Item = TypeVar("Item")
 Many: TypeAlias = Annotated[list[Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
+# Fields that would change the answer, with the values at which they do not.
+Unsupported: TypeAlias = dict[str, tuple[object, ...]]
+_EMPTY: tuple[object, ...] = ("", [], {})
+
 
 class Part(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
+    unsupported: ClassVar[Unsupported] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_supported(cls, fields: object) -> object:
+        for name, harmless in cls.unsupported.items():
+            if isinstance(fields, dict) and fields.get(name) not in (None, *harmless):
+                raise ValueError(f"{name} is not supported")
+        return fields
 
     @model_validator(mode="before")
     @classmethod
@@ -65,16 +79,12 @@ class Body(Part):
     # As vLLM spells it. An empty one is more likely a lost secret than a wish to share.
     cache_salt: str | None = Field(default=None, min_length=1)
 
-    # Fields that would change the answer, with the values at which they do not.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_supported(cls, fields: object) -> object:
-        for name, harmless in cls.unsupported.items() if isinstance(fields, dict) else ():
-            if isinstance(fields, dict) and fields.get(name) not in (None, *harmless):
-                raise ValueError(f"{name} is not supported")
-        return fields
+    # Other servers take these as input, or as a promise about the answer.
+    unsupported: ClassVar[Unsupported] = {
+        **dict.fromkeys(("images", "image_data", "multi_modal_data", "prompt_embeds"), _EMPTY),
+        **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "lora"), _EMPTY),
+        **{f"guided_{kind}": _EMPTY for kind in ("json", "regex", "choice", "grammar")},
+    }
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -98,7 +108,7 @@ class TextBody(Body):
     echo: bool = False
     best_of: int | None = None
 
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"suffix": ("",)}
+    unsupported: ClassVar[Unsupported] = Body.unsupported | {"suffix": ("",)}
 
     @property
     def prompts(self) -> list[Any]:
@@ -161,6 +171,8 @@ class Message(Part):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
+    unsupported: ClassVar[Unsupported] = dict.fromkeys((*MEDIA_FIELDS, "function_call"), _EMPTY)
+
     @model_validator(mode="after")
     def _has_content(self) -> Self:
         if self.role != "assistant" and "content" not in self.model_fields_set:
@@ -218,11 +230,15 @@ class ChatBody(Body):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = Body.unsupported | {
         "audio": (),
         "modalities": (["text"],),
         "web_search_options": (),
         "functions": ([],),
+        "documents": _EMPTY,
+        "chat_template": _EMPTY,
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
     }
 
     @property

@@ -10,6 +10,9 @@ from lmcast.text.tokenizer import Tokenizer
 
 Part: TypeAlias = Mapping[str, Any]
 
+# Where other APIs put media, beside a message's content. A template would leave them out.
+MEDIA_FIELDS = ("image", "images", "image_url", "audio", "video", "videos")
+
 
 @dataclass(frozen=True)
 class Slots:
@@ -22,14 +25,18 @@ class Slots:
 
 
 class Placeholders:
-    """The token that stands for an image, if the model has one. Typed as text, it stays text."""
+    """The token that stands for an image, if the model takes any. Typed as text, it stays text.
 
-    def __init__(self, tokenizer: Tokenizer, id: int | None) -> None:
+    So do the `others`, which stand for what the model cannot be given.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, id: int | None, others: Iterable[int] = ()) -> None:
         self.id, self._tokenizer = id, tokenizer
         self.text = "" if id is None else tokenizer.token(id) or ""
+        self._hidden = frozenset([self.text, *(tokenizer.token(other) or "" for other in others)])
 
     def hide(self, text: str) -> str:
-        return self._tokenizer.as_text(text, frozenset([self.text]))
+        return self._tokenizer.as_text(text, self._hidden)
 
     def encode(
         self, text: str, images: Sequence[Sequence[str | int]], add_special: bool
@@ -105,6 +112,10 @@ def read_parts(
 
     def plain_message(message: object) -> Any:
         match message:
+            case Mapping() if beside := next(filter(message.get, MEDIA_FIELDS), None):
+                raise UsageError(f"a message's {beside} is not read; put images in its content")
+            case {"content": Mapping()}:
+                raise UsageError("a message's content is a str or a list of parts, not one part")
             case {"content": [*given], **others}:
                 parts = hide([plain(part) for part in given])
                 # A template joins the parts, perhaps trimmed, and so might complete a token.

@@ -9,6 +9,7 @@ import numpy as np
 
 from lmcast.devices.cpu import host
 from lmcast.errors import UsageError
+from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
 
@@ -67,7 +68,8 @@ def bench(
     def seconds(fed: int, drawn: int) -> float:
         new = random.integers(manifest.vocabulary, size=fed).tolist()
         sampling = Sampling(max_tokens=drawn + bool(depth), ignore_eos=True)
-        pieces = runner.pieces(generation := runner.generation(prefix or new, sampling))
+        prompt = Encoded(prefix or new)  # unchecked, since a random id may be a placeholder
+        pieces = runner.pieces(generation := runner.generation(prompt, sampling))
         if depth:  # untimed; the new tokens then take the place of the one that was drawn
             next(pieces)
             generation.sequence.tokens[depth:] = new

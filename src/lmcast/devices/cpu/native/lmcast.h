@@ -61,7 +61,8 @@ const lmcast_info *lmcast_describe(const lmcast_model *model);
 /* Start an empty sequence. `adapter` counts the --lora options from 1, and 0 is none. */
 int32_t lmcast_restart(lmcast_model *model, int32_t adapter);
 
-/* Add tokens to the sequence. Nothing is computed until the next step. */
+/* Add tokens to the sequence. Nothing is computed until the next step.
+ * An image's placeholder is a bad argument: lmcast_feed_pixels takes its place. */
 int32_t lmcast_feed_tokens(lmcast_model *model, const int32_t *tokens, int32_t count);
 
 /* Run the image tower, and add its results where a prompt has one tile's placeholders.

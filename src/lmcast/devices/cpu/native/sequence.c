@@ -15,8 +15,9 @@ int32_t lmcast_restart(lmcast_model *model, int32_t adapter) {
 int32_t lmcast_feed_tokens(lmcast_model *model, const int32_t *tokens, int32_t count) {
     if (!model || count < 0 || (count && !tokens)) return LMCAST_BAD_ARGUMENT;
     if (count > model->info.context - model->info.length) return LMCAST_FULL;
+    int64_t placeholder = standalone.results ? standalone.placeholder : -1; /* only pixels fill one */
     for (int32_t i = 0; i < count; i++)
-        if (tokens[i] < 0 || tokens[i] >= compiled.vocabulary) return LMCAST_BAD_ARGUMENT;
+        if (tokens[i] < 0 || tokens[i] >= compiled.vocabulary || tokens[i] == placeholder) return LMCAST_BAD_ARGUMENT;
     for (int32_t i = 0; i < count; i++) model->tokens[model->info.length++] = tokens[i];
     return 0;
 }
