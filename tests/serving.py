@@ -61,10 +61,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *options, key="secret"):
+def serving(model, *options, key="secret", python=sys.executable):
     """Whatever it logs after it has started fails the test."""
     keys = ["--api-key", key] if key else []
-    command = [sys.executable, "-m", "lmcast", "serve", model, "--port", 0, *keys, *options]
+    command = [python, "-m", "lmcast", "serve", model, "--port", 0, *keys, *options]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             lines = []

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from lmcast.errors import UsageError, needing_extra
 from lmcast.runtime.runner import Runner
 
-with needing_extra("serve", "fastapi uvicorn llguidance prometheus-client", "serve"):
+with needing_extra("serve", "fastapi starlette uvicorn llguidance prometheus-client", "serve"):
     import uvicorn
 
     from lmcast.server.app import make_app
