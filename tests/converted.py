@@ -7,6 +7,7 @@ from itertools import cycle
 import gguf
 import numpy as np
 from safetensors.numpy import load_file
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from tests.checkpoints import byte_tokenizer
 
@@ -54,6 +55,61 @@ def write_gguf(path, architecture, metadata, tensors, **options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+# Early merges win: "abc" is "ab" and "c", and would be "a" and "bc" if they were reversed.
+MERGES = [("▁", "▁"), ("▁▁", "▁▁"), ("a", "b"), ("b", "c"), ("▁", "ab")]
+
+
+def piece_tokenizer(scheme="never", special=("<turn>",), added=()):
+    """A few pieces over byte fallback. `scheme` is `Metaspace`'s, or "legacy" for Llama 2's way."""
+    marks = ["<unk>", "<s>", "</s>", *special]
+    tokens = [*marks, "\n", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += ["a", *map("".join, MERGES), "▁", "b", "c"]
+    ids = {token: id for id, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(ids, MERGES, unk_token="<unk>", byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * (scheme != "never"))
+    if scheme in ("first", "always"):
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    else:
+        prefix = [normalizers.Prepend("▁")] * (scheme == "legacy")
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(marks)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
+    return tokenizer
+
+
+def piece_keys(tokenizer, **changes):
+    """The keys that llama.cpp writes for a `piece_tokenizer`, given its SentencePiece file."""
+    tokens = list(map(tokenizer.id_to_token, range(tokenizer.get_vocab_size())))
+    marks = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    keys = {
+        "model": "llama",
+        "pre": "default",
+        "tokens": tokens,
+        "scores": [-1.0 - id for id in range(len(tokens))],
+        "token_type": [3 if t in marks else 6 if t.startswith("<0x") else 1 for t in tokens],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in (keys | changes).items()}
+
+
+def write_header(path, architecture, own=(), more=(), tensors=()):
+    """All the metadata of a model, and zeros for its table and for any other `tensors`, by shape.
+
+    `own` are keys under the architecture's name. A value of None leaves a key out.
+    """
+    config = {"num_hidden_layers": 2, "max_position_embeddings": 32768, "rms_norm_eps": 1e-5}
+    config |= {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config |= {"num_key_value_heads": 1, "rope_parameters": {"rope_theta": 500.0}}
+    metadata = _text_keys(architecture, config) | dict(more)
+    metadata |= {f"{architecture}.{key}": value for key, value in dict(own).items()}
+    shapes = {"token_embd.weight": (len(metadata["tokenizer.ggml.tokens"]), 32)} | dict(tensors)
+    arrays = {n: np.zeros(s, "f4") if isinstance(s, tuple) else s for n, s in shapes.items()}
+    stated = {key: value for key, value in metadata.items() if value is not None}
+    return write_gguf(path, architecture, stated, arrays)
 
 
 def _text_keys(architecture, config, more_tokens=()):

@@ -1,4 +1,4 @@
-"""The container, the tensor types and the vocabularies. `test_export` covers the families."""
+"""The container and the tensor types. `test_export` covers the families."""
 
 import json
 import struct
@@ -11,10 +11,8 @@ import lmcast
 from lmcast import SourceError, UsageError
 from lmcast.sources import open_source
 from lmcast.sources.gguf.blocks import TYPES, Blocks
-from lmcast.sources.gguf.file import read_file
-from lmcast.sources.gguf.vocabulary import read_vocabulary
 from tests.checkpoints import random_ids, relative_error
-from tests.converted import OLLAMA_TOKENS, random_blocks, write_blocky, write_gguf, write_ollama
+from tests.converted import OLLAMA_TOKENS, random_blocks, write_blocky, write_ollama
 from tests.graphs import constants_of, interpreted_logits, lowered
 from tests.vision import write_vision
 
@@ -64,22 +62,6 @@ def test_a_size_or_calibration_never_spoils_values_that_could_stay(tmp_path):
         lmcast.compile(path, tmp_path / "out", calibrate=True)
 
 
-def test_ollamas_gemma_3_gets_its_ropes_from_other_keys(tmp_path):
-    keys = {"rope.global.freq_base": 900.0, "rope.local.freq_base": 50.0, "context_length": 1 << 17}
-    keys = {f"gemma3.{key}": value for key, value in (keys | {"rope.freq_base": None}).items()}
-    config = open_source(write_blocky(tmp_path / "m", architecture="gemma3", **keys)).config
-    assert list(config["rope_parameters"].values()) == [
-        {"rope_type": "linear", "rope_theta": 900, "factor": 8},
-        {"rope_type": "default", "rope_theta": 50},
-    ]
-
-
-def test_a_damaged_mmproj_beside_a_model_is_left_out(tmp_path):
-    (tmp_path / "mmproj-m.gguf").write_bytes(b"GGUF")
-    with pytest.warns(match="tower is left out: .*cut off"):
-        assert open_source(write_blocky(tmp_path / "m.gguf")).mmproj is None
-
-
 def test_splits_read_like_one_file_and_a_missing_one_is_named(mixed, tmp_path):
     write_blocky(tmp_path / "m.gguf", split_max_tensors=10)
     splits = sorted(tmp_path.glob("*.gguf"))
@@ -127,6 +109,7 @@ def test_no_claim_in_the_header_is_trusted(mixed, tmp_path):
         ({"tokenizer.ggml.pre": "viking"}, "pre-tokenizer 'viking'"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer 't5'"),
         ({"general.type": "mmproj"}, "is an image tower"),
+        ({"general.type": "adapter"}, "is an adapter"),
     ],
 )
 def test_what_is_not_supported_is_named(tmp_path, changes, cause):
@@ -140,30 +123,6 @@ def test_a_git_lfs_pointer_and_a_missing_file_are_named(tmp_path):
         open_source(path)
     with pytest.raises(SourceError, match="there is no file"):
         open_source(tmp_path / "other.gguf")
-
-
-@pytest.mark.parametrize(
-    ("name", "after_mark"), [("llama", ["▁", "<0x0A>", "ab"]), ("Phi-3 mini", ["▁ab"])]
-)
-def test_sentencepiece_merges_by_score_and_spaces_as_its_source_does(tmp_path, name, after_mark):
-    pieces = {"ab": -1.0, "bc": -2.0, "▁ab": -3.0, "▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0}
-    tokens = ["<unk>", "<s>", "</s>", "<|user|>", *(f"<0x{n:02X}>" for n in range(256)), *pieces]
-    keys = {
-        "model": "llama",
-        "tokens": tokens,
-        "scores": [pieces.get(token, 0.0) for token in tokens],
-        "token_type": [2, 3, 3, 3] + [6] * 256 + [1] * len(pieces),
-    }
-    metadata = {"general.name": name} | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
-    tokenizer = read_vocabulary(read_file(write_gguf(tmp_path / "v.gguf", "llama", metadata, {})))
-
-    def cut(text):
-        return [tokens[id] for id in tokenizer.encode(text)]
-
-    assert cut("abc bcé") == ["<s>", "▁ab", "c", "▁", "bc", "<0xC3>", "<0xA9>"]
-    assert cut("<|user|>ab") == ["<s>", "<|user|>", "▁ab"]
-    assert cut("<|user|>\nab") == ["<s>", "<|user|>", *after_mark]
-    assert tokenizer.decode(tokenizer.encode(" abc\n日本")) == " abc\n日本"
 
 
 @pytest.mark.parametrize("is_older", [False, True])

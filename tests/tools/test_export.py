@@ -13,6 +13,7 @@ from lmcast.sources import open_source
 from lmcast.tools.export.gguf import export_gguf
 from tests.checkpoints import (
     divergence,
+    editing_json,
     random_ids,
     reference_logits,
     relative_error,
@@ -22,30 +23,32 @@ from tests.families import FULL, SLIDING, longrope, write_family, yarn
 from tests.graphs import constants_of, interpreted_logits, lowered
 from tests.vision import write_vision
 
-pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp ignores")
+pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp would not run")
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 # What llama.cpp has no place for.
 CHANGES = {
+    "qwen2": {"head_dim": 12},
     "qwen3": {"attention_bias": False},
     "lfm2": {"conv_bias": False},
     "gemma4-small": {"layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]},
 }
 
 
-def export(source, path, type="F32", **options):
-    return export_gguf(str(source), path, type, options, show=False)[0]
+def export(source, path, type="F32", inexact=False, **options):
+    return export_gguf(str(source), path, type, options, show=False, inexact=inexact)[0]
 
 
 def check_round_trip(source, folder):
-    path, ids = export(source, folder / "out.gguf"), random_ids(100)
+    path, ids = export(source, folder / "out.gguf", inexact=True), random_ids(100)
     found = interpreted_logits(lowered(path), ids)
     assert relative_error(found, reference_logits(source, ids)) < 1e-4
     before, after = open_source(source), open_source(path)
     assert before.tokenizer.encode("<s>Né 12</s>") == after.tokenizer.encode("<s>Né 12</s>")
     assert before.tokenizer.template.source == after.tokenizer.template.source
-    assert before.end_tokens == after.end_tokens
+    by_text = {after.tokenizer.token_id("<|endoftext|>")} - {None}  # Qwen's tokenizer adds it
+    assert {*before.end_tokens, *by_text} == set(after.end_tokens)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +77,7 @@ def test_a_tower_comes_back_from_the_mmproj_beside_its_model(tmp_path, case):
     tokens = ["<|image|>", "<|image>", "<image|>"] if "gemma" in case else ["<image>"]
     text = CHANGES.get({"lfm2-vl": "lfm2", "gemma4-causal": "gemma4-small"}.get(case), {})
     source = write_vision(tmp_path / "source", case, tokens, **text)
-    path = export(source, tmp_path / "tiny-F32.gguf")
+    path = export(source, tmp_path / "tiny-F32.gguf", inexact=case == "gemma4-causal")
     found, expected = constants_of(path), constants_of(source)
     assert found.keys() == expected.keys()
     assert all(np.allclose(found[name], expected[name], rtol=1e-6) for name in expected)
@@ -121,9 +124,10 @@ def test_calibration_lowers_the_divergence_of_a_file(tmp_path, case, type):
     source = write_family(tmp_path / "source", case, **sizes)
     (text := tmp_path / "text.txt").write_text("A few letters, again and again. " * 40)
     ids = open_source(source).tokenizer.encode("Letters, and a few again. ")
+    path = tmp_path / "a.gguf"
     plain, tuned = (
         divergence(
-            interpreted_logits(lowered(export(source, tmp_path / "a.gguf", type, **options)), ids),
+            interpreted_logits(lowered(export(source, path, type, context=64, **options)), ids),
             reference_logits(source, ids),
         )
         for options in ({}, {"calibrate": text})
@@ -136,10 +140,49 @@ def test_what_llama_cpp_would_run_otherwise_is_refused(family, tmp_path):
         "mllama": "no GGUF layout",
         "qwen3": "no place for .*bias",
         "gemma4-small": "shares",
+        "qwen2": "as wide as the model",
+        "mistral": "ignores the sliding window.* --context 37",
+        "phi3": "long factors even for a short text.* --context 70",
     }.items():
         with pytest.raises(UsageError, match=cause):
             export(family(case), tmp_path / "out.gguf")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_context_within_the_window_and_the_short_factors_is_exact(family, tmp_path):
+    path, ids = export(family("phi3"), tmp_path / "out.gguf", context=70), random_ids(70)
+    reader = gguf.GGUFReader(path)
+    assert reader.fields["phi3.context_length"].contents() == 70
+    short, long = (t.data for t in reader.tensors if t.name.startswith("rope_factors"))
+    assert np.array_equal(short, long)
+    found = interpreted_logits(lowered(path), ids)
+    assert relative_error(found, reference_logits(family("phi3"), ids)) < 1e-4
+
+
+def test_an_inexact_export_must_be_asked_for(family, tmp_path, cli):
+    command = "export", family("mistral"), "-o", (path := tmp_path / "out.gguf")
+    assert cli(*command).returncode != 0
+    assert not path.exists()
+    assert "ignores the sliding window" in cli(*command, "--inexact").stderr
+    assert path.exists()
+
+
+def test_an_adapter_is_refused_and_not_dropped(tiny, tmp_path):
+    with pytest.raises(UsageError, match="holds no adapter"):
+        export(tiny, tmp_path / "out.gguf", inexact=True, lora={"mine": tmp_path})
+    assert not list(tmp_path.iterdir())
+
+
+def test_images_that_llama_cpp_would_treat_otherwise_are_refused(tmp_path):
+    source = write_vision(tmp_path / "tiles", "idefics3", ["<image>"])
+    with editing_json(source / "preprocessor_config.json") as settings:
+        settings["do_image_splitting"] = False
+    with pytest.raises(UsageError, match="as if do_image_splitting were True"):
+        export(source, tmp_path / "out.gguf")
+    source = write_vision(tmp_path / "causal", "gemma4-causal", **CHANGES["gemma4-small"])
+    with pytest.raises(UsageError, match="attend both ways"):
+        export(source, tmp_path / "out.gguf")
 
 
 def test_only_another_gguf_is_ever_replaced(tiny, tmp_path, cli):

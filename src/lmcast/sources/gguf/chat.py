@@ -3,6 +3,7 @@
 import re
 
 from lmcast.sources.gguf.file import File
+from lmcast.text.template import with_tool_template
 from lmcast.text.tokenizer import Tokenizer
 
 # A file names one or two end tokens, and often not the one that ends a turn.
@@ -33,8 +34,8 @@ _BY_NAME = {
 
 _WITH_BOS = (
     "{# Begins with one BOS. #}{% set whole_prompt %}\n",
-    "{% endset %}{{ '' if whole_prompt.lstrip().startswith(bos_token) else bos_token }}"
-    "{{ whole_prompt }}",
+    "{{ '' }}{% endset %}"
+    "{{ '' if whole_prompt.lstrip().startswith(bos_token) else bos_token }}{{ whole_prompt }}",
 )
 
 _BEGINS_WITH_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}")
@@ -48,10 +49,7 @@ def template_source(file: File, bos: str | None) -> str | None:
     default, for_tools = (
         _source(file, f"tokenizer.chat_template{ending}") for ending in ("", ".tool_use")
     )
-    source = default or for_tools
-    if default and for_tools:
-        branches = (each.removesuffix("\n") for each in (for_tools, default))
-        source = "{{% if tools %}}\n{}{{% else %}}\n{}{{% endif %}}".format(*branches)
+    source = with_tool_template(default, for_tools) if default else for_tools
     if not source or not bos:
         return source
     if source.startswith((bos, _WITH_BOS[0])) or _BEGINS_WITH_BOS.match(source):

@@ -47,7 +47,7 @@ def vocabulary_metadata(
     keys["token_type"] = list(map(int, kinds))
     if style == "gpt2":
         keys["pre"] = _splitter(definition)
-        keys["normalizer.nfc"] = bool(_steps(definition["normalizer"], "NFC"))
+        keys["normalizer.nfc"] = bool(_steps(definition.get("normalizer"), "NFC"))
     else:
         ranks = {"".join(merge): -float(rank) for rank, merge in reversed(list(enumerate(merges)))}
         keys["scores"] = [ranks.get(token, _NO_SCORE) for token in tokens]
@@ -95,8 +95,8 @@ def _spacing(tokenizer: Tokenizer, definition: Json) -> dict[str, object]:
     """Where a SentencePiece tokenizer puts a space of its own."""
     first = tokenizer.token(tokenizer.encode("a", add_special=False)[0]) or ""
     keys: dict[str, object] = {"add_space_prefix": first.startswith(SPACE)}
-    for step in _steps(definition["pre_tokenizer"], "Metaspace"):
-        if keys["add_space_prefix"] and not _steps(definition["normalizer"], "Prepend"):
+    for step in _steps(definition.get("pre_tokenizer"), "Metaspace"):
+        if keys["add_space_prefix"] and not _steps(definition.get("normalizer"), "Prepend"):
             keys["metaspace.prepend_scheme"] = step.get("prepend_scheme", "always")
     return keys
 
@@ -136,7 +136,10 @@ def _splitter(definition: Json) -> str:
         cutter = tokenizers.Tokenizer.from_str(json.dumps(bare)).pre_tokenizer
         return cutter and [piece for piece, _ in cutter.pre_tokenize_str(PROBE)]
 
-    own, whole = pieces(definition["pre_tokenizer"]), bool(definition["model"].get("ignore_merges"))
+    own, whole = (
+        pieces(definition.get("pre_tokenizer")),
+        bool(definition["model"].get("ignore_merges")),
+    )
     alike = [name for name, each in SPLITTERS.items() if pieces(each.definition) == own]
     if not alike:
         raise UsageError("the tokenizer splits text in a way for which lmcast knows no GGUF name")
