@@ -7,6 +7,7 @@ from pathlib import Path
 import lmcast
 from benchmarks.report import print_table
 from benchmarks.shapes import random_checkpoint
+from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.options import read_options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.planning import plan_model
@@ -48,8 +49,8 @@ def compile_times(config: Path, with_weights: bool) -> None:
             f"{count} pieces tiled, allocated and scheduled in {time.perf_counter() - start:.0f} s"
         )
     if with_weights:
-        checkpoint = random_checkpoint(config)
+        inputs = Inputs(random_checkpoint(config), {})
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            compile_bundle(checkpoint, Path(folder), read_options(SPLIT), False, sample)
+            compile_bundle(inputs, Path(folder), read_options(SPLIT), False, sample)
             print(f"With random weights and check files: {time.perf_counter() - start:.0f} s")

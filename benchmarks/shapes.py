@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.libraries import Libraries
 from lmcast.compiler.options import read_options
 from lmcast.compiler.pipeline import compile_bundle
@@ -74,5 +75,7 @@ def compile_for_timing(config: Path, bundle: Path, **options: object) -> Path:
         return encoded[key]
 
     with mock.patch.object(Slab, "encode", once), mock.patch.object(Libraries, "_check"):
-        compile_bundle(random_checkpoint(config), bundle, read_options(options), False, sample)
+        compile_bundle(
+            Inputs(random_checkpoint(config), {}), bundle, read_options(options), False, sample
+        )
     return bundle

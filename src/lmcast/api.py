@@ -25,6 +25,7 @@ def compile(
     output: str | os.PathLike[str],
     *,
     progress: bool = False,
+    force: bool = False,
     **options: object,
 ) -> Path:
     """Compile a Hugging Face id, a folder or a GGUF file into the bundle folder `output`.
@@ -32,6 +33,7 @@ def compile(
     The options are those of `lmcast compile`, with `_` for `-`, and `jobs` for `-j`.
     """
     from lmcast.bundle.write import check_destination
+    from lmcast.compiler.inputs import Inputs
     from lmcast.compiler.options import read_options
     from lmcast.compiler.parts import COMPILE
     from lmcast.compiler.pipeline import compile_bundle
@@ -44,7 +46,7 @@ def compile(
         checkpoint = open_outline(_name(source), chosen.mmproj)
     else:
         checkpoint = checkpoint_of(source, chosen.mmproj)
-    compile_bundle(checkpoint, destination, chosen, progress, sample)
+    compile_bundle(Inputs.of(checkpoint, chosen), destination, chosen, progress, sample, force)
     return destination
 
 

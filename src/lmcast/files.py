@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from lmcast.errors import LmcastError, UsageError
 
 BACKSLASH_HINT = "; put a path with backslashes in single quotes"
@@ -145,6 +147,15 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     done = 0
     while done < len(data):
         done += os.pwrite(descriptor, data[done:], offset + done)
+
+
+def checksum_of(path: Path) -> str:
+    """A file's 64-bit XXH3, which tells damage and edits but does not resist tampering."""
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 def cache_folder() -> Path:

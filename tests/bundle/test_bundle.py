@@ -90,10 +90,10 @@ def test_a_mutated_manifest_is_refused_or_harmless_even_with_a_true_checksum(bun
 def test_verify_checks_every_file_without_the_source(cli, checkpoint, tmp_path):
     bundle = lmcast.compile(checkpoint, tmp_path / "out", quant="int4")
     shutil.rmtree(checkpoint)
-    sound = cli("verify", bundle)
-    assert (sound.returncode, "checksums" in sound.stdout, "is gone" in sound.stderr) == (0, 1, 1)
+    sound = cli("verify", bundle, "--against", "checksums")
+    assert (sound.returncode, "checksums" in sound.stdout) == (0, True)
     (bundle / "native.bin").write_bytes((bundle / "native.bin").read_bytes()[::-1])
-    damaged = cli("verify", bundle)
+    damaged = cli("verify", bundle, "--against", "checksums")
     assert (damaged.returncode, "native.bin does not match" in damaged.stderr) == (1, True)
 
 

@@ -22,6 +22,9 @@ from lmcast.text.tokenizer import Tokenizer
 # Small enough that a piece is still in cache when it is summed.
 _PIECE = 1 << 20
 
+_SOURCE_FILES = ("config.json", "genai_config.json", "pytorch_model.bin")
+_SOURCE_SUFFIXES = (".gguf", ".safetensors", ".onnx")
+
 
 class DamagedBundle(BundleError):
     def __init__(self, folder: Path, cause: str) -> None:
@@ -159,9 +162,17 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def looks_like_bundle(path: Path) -> bool:
-    """Whether a path is meant as a bundle, sound or not, and not as a checkpoint."""
+    """Whether a path is meant as a bundle, sound or not, and not as a checkpoint.
+
+    A bundle's code is run. Whoever fetches a source expects none to be, so a folder that holds
+    any part of a source is never taken for a bundle.
+    """
     try:
         has_part = any((path / name).exists() for name in (MANIFEST_FILE, entries.WEIGHTS_FILE))
-        return has_part and not (path / "config.json").exists()
+        return has_part and not any(map(_is_part_of_source, path.iterdir()))
     except OSError:
         return False
+
+
+def _is_part_of_source(path: Path) -> bool:
+    return path.name.lower() in _SOURCE_FILES or path.suffix.lower() in _SOURCE_SUFFIXES

@@ -5,41 +5,35 @@ import ctypes
 import os
 import shutil
 import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-import filelock
-import xxhash
 
 from lmcast.bundle.manifest import MANIFEST_FILE, RECIPE_FILE, File, rank_folder
 from lmcast.bundle.read import read_manifest
 from lmcast.errors import BundleError, UsageError
-
-_DRAFTS = ".lmcast-draft-"
+from lmcast.files import checksum_of
+from lmcast.outputs.drafts import drafting, sync
+from lmcast.outputs.privacy import restrict
 
 # What file browsers leave in a folder that they have shown.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 @contextlib.contextmanager
-def publishing(destination: Path, recipe: Path | None = None) -> Iterator[Path]:
-    """Gives an empty folder beside `destination`, which takes its place if the block succeeds."""
+def publishing(destination: Path, recipe: Path | None, inputs: Sequence[Path]) -> Iterator[Path]:
+    """Gives an empty folder beside `destination`, which takes its place if the block succeeds.
+
+    It is then as private as the `inputs` that it was made from.
+    """
     destination = destination.resolve()
     check_destination(destination, recipe)
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_drafts(destination.parent)
-    draft = Path(tempfile.mkdtemp(prefix=_DRAFTS, dir=destination.parent))
-    try:
-        with filelock.FileLock(draft / "lock"):
-            (draft / "new").mkdir()
-            yield draft / "new"
-            for path in (*(draft / "new").rglob("*"), draft / "new"):
-                _sync(path)
-            check_destination(destination, recipe)
-            _replace(draft / "new", destination)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with drafting(destination.parent) as draft:
+        yield draft
+        restrict(draft, inputs, destination)
+        for path in (*draft.rglob("*"), draft):
+            sync(path)
+        check_destination(destination, recipe)
+        _replace(draft, destination)
 
 
 def check_destination(destination: Path, recipe: Path | None) -> None:
@@ -77,11 +71,7 @@ def holds_recipe(folder: Path, recipe: Path | None) -> bool:
 
 
 def describe(path: Path) -> File:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return File(size=path.stat().st_size, xxh3=digest.hexdigest())
+    return File(size=path.stat().st_size, xxh3=checksum_of(path))
 
 
 def _replace(new: Path, destination: Path) -> None:
@@ -95,7 +85,7 @@ def _replace(new: Path, destination: Path) -> None:
             old.rename(destination)
             raise
         shutil.rmtree(old, ignore_errors=True)
-    _sync(destination.parent)
+    sync(destination.parent)
 
 
 def _exchange(a: Path, b: Path) -> bool:
@@ -103,18 +93,3 @@ def _exchange(a: Path, b: Path) -> bool:
     at_cwd, rename_exchange = -100, 2
     renameat2 = sys.platform == "linux" and getattr(ctypes.CDLL(None), "renameat2", None)
     return bool(renameat2 and renameat2(at_cwd, bytes(a), at_cwd, bytes(b), rename_exchange) == 0)
-
-
-def _remove_abandoned_drafts(parent: Path) -> None:
-    """A compile that was killed leaves its draft behind, and no longer holds the lock in it."""
-    for new in parent.glob(f"{_DRAFTS}*/new"):
-        with contextlib.suppress(OSError), filelock.FileLock(new.parent / "lock", timeout=0):
-            shutil.rmtree(new.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

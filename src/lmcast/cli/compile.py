@@ -24,10 +24,14 @@ def compile(
     stop_after: Annotated[
         str | None, Option(metavar="STAGE", help="Write that stage's files, and no bundle.")
     ] = None,
+    force: Annotated[
+        bool, Option("--force", help="With --only or --stop-after, replace edited files too.")
+    ] = False,
 ) -> None:
     """Compile a checkpoint into a bundle."""
     start, folder = time.perf_counter(), expanded(output).resolve()
-    api.compile(source, folder, progress=True, only=only, stop_after=stop_after, **options)
+    options |= {"only": only, "stop_after": stop_after}
+    api.compile(source, folder, progress=True, force=force, **options)
     if not looks_like_bundle(folder):
         note(f"Wrote the programs' files to {output} in {time.perf_counter() - start:.1f} s")
         return

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lmcast.cli.shared import Only, SourceArgument, note, with_compile_options
+from lmcast.cli.shared import Force, Only, SourceArgument, note, with_compile_options
 from lmcast.errors import UsageError
 from lmcast.files import expanded
 from lmcast.units import in_units
@@ -28,6 +28,7 @@ def export(
     inexact: Annotated[
         bool, Option("--inexact", help="Write a GGUF even if llama.cpp would run it otherwise.")
     ] = False,
+    force: Force = False,
 ) -> None:
     """Write a source for llama.cpp or ONNX Runtime."""
     if format.lower() not in ("gguf", "onnx"):
@@ -39,12 +40,15 @@ def export(
             raise UsageError("--inexact is GGUF's; leave it out for ONNX")
         from lmcast.tools.export.onnx import export_onnx  # each imports the whole compiler
 
-        export_onnx(source, expanded(output), options | {"only": only}, show=True)
+        export_onnx(source, expanded(output), options | {"only": only}, show=True, force=force)
         note(f"Wrote {output}")
         return
     if only:
         raise UsageError("--only picks some of an ONNX export's programs; a GGUF file is whole")
     from lmcast.tools.export.gguf import export_gguf
 
-    for path in export_gguf(source, expanded(output), type, options, show=True, inexact=inexact):
+    written = export_gguf(
+        source, expanded(output), type, options, show=True, inexact=inexact, force=force
+    )
+    for path in written:
         note(f"Wrote {path}: {in_units(path.stat().st_size)}")

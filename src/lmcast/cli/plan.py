@@ -10,7 +10,7 @@ from typer import Argument, Option
 from lmcast import api
 from lmcast.cli import shared
 from lmcast.errors import UsageError
-from lmcast.files import expanded, naming
+from lmcast.files import expanded
 
 
 @shared.with_compile_options
@@ -29,9 +29,11 @@ def plan(
     as_json: shared.Json = False,
     full: Annotated[bool, Option("--full", help="With --json, the whole manifest.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page.")] = None,
+    force: shared.Force = False,
 ) -> None:
     """Show a model's programs and memory, without fetching its weights."""
     # Imported here, so that other commands start without Pillow.
+    from lmcast.outputs.sealed import check_destination, write_text
     from lmcast.tools.plan import Report, lay_out
     from lmcast.tools.plan_page import plan_page
     from lmcast.tools.traffic import Link
@@ -43,10 +45,11 @@ def plan(
             raise UsageError(f"{flag} must be a positive number of GB/s")
     if not 0 <= link_latency < math.inf:
         raise UsageError("--link-latency must be 0 or more microseconds")
+    if html:
+        check_destination(expanded(html), force)
     manifest, link = api.manifest_of(model, options), Link(link_bandwidth * 1e9, link_latency / 1e6)
     layouts = lay_out(manifest, pictures or (), image_max_tokens)
     report = Report(manifest, bandwidth * 1e9, layouts, link)
     if html:
-        with naming(html):
-            expanded(html).write_text(plan_page(report), encoding="utf-8")
+        write_text(expanded(html), plan_page(report), force)
     print(json.dumps(report.as_json(full), indent=1) if as_json else "\n".join(report.lines()))

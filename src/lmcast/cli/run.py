@@ -12,7 +12,7 @@ from lmcast.cli import shared, terminal
 from lmcast.cli.ranks import mind_ranks
 from lmcast.cli.shared import note, unless_automatic
 from lmcast.errors import UsageError
-from lmcast.files import expanded, parse_json, read_json, read_text, writing
+from lmcast.files import expanded, parse_json, read_json, read_text
 from lmcast.runtime.chat import Chat
 from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import read_sampling
@@ -71,6 +71,7 @@ def run(
         Path | None,
         Option(metavar="FILE", help=f"Profile, with the Chrome trace here. Default: {_TRACE}."),
     ] = None,
+    force: shared.Force = False,
 ) -> None:
     """Answer a prompt, or chat."""
     sampling = read_sampling(
@@ -101,14 +102,19 @@ def run(
         raise UsageError("--raw continues the text of -p or -f, and takes no --system")
 
     variables = parse_json(chat_template_kwargs, "--chat-template-kwargs", UsageError)
+    trace = expanded(trace or _TRACE) if profile or trace else None
+    if trace:
+        from lmcast.outputs.sealed import check_destination
+
+        check_destination(trace, force)
 
     start = time.perf_counter()
     loading = Loading(
         unless_automatic(threads),
         image_max_tokens,
         lookup=lookup,
-        profile=profile or bool(trace),
-        map_weights=prompt is not None and not (profile or trace),
+        profile=bool(trace),
+        map_weights=prompt is not None and not trace,
     )
     runner = api.open_runner(shared.one_model(model, model_option), loading, True, options, draft)
     mind_ranks(runner)
@@ -122,21 +128,21 @@ def run(
         session.chat()
     else:
         session.answer(prompt, raw)
-    _report(runner, expanded(trace or _TRACE))
+    if trace:
+        _report(runner, trace, force)
 
 
-def _report(runner: Runner, trace: Path) -> None:
-    if not runner.profile:
-        return
+def _report(runner: Runner, trace: Path, force: bool) -> None:
+    assert runner.profile
     end = time.perf_counter()
+    from lmcast.outputs.sealed import write_text
     from lmcast.tools.profile import profile_lines
     from lmcast.tools.profile.chrome import chrome_trace
     from lmcast.tools.profile.totals import Totals
 
     runner.engine.session.flush_traces()
     note("\n".join(profile_lines(Totals(runner.profile, runner.manifest, end))))
-    with writing(trace):
-        trace.write_text(json.dumps(chrome_trace(runner.profile, runner.manifest)))
+    write_text(trace, json.dumps(chrome_trace(runner.profile, runner.manifest)), force)
     note(f"The trace is in {trace}, which Perfetto opens")
 
 

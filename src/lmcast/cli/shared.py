@@ -42,6 +42,9 @@ Only = Annotated[
     list[str] | None,
     Option(metavar="GLOB", help="Write only these programs' files. May be repeated."),
 ]
+Force = Annotated[
+    bool, Option("--force", help="Replace an output that was edited, or that is not lmcast's.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 _COMPILE_OPTIONS = {

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from lmcast import api
-from lmcast.bundle.read import looks_like_bundle, open_bundle
+from lmcast.bundle.read import Bundle, looks_like_bundle, open_bundle
 from lmcast.cli import shared
+from lmcast.devices.cpu import host
 from lmcast.errors import BundleError, DeviceError, LmcastError, UsageError
 from lmcast.files import read_text
 from lmcast.runtime.runner import Loading, Runner
@@ -30,7 +31,7 @@ def verify(
         str | None,
         Option(
             help="source, in transformers; cpu, to find a device's first wrong op; or checksums. "
-            "Default: source, or only checksums if it cannot be compared here."
+            "Default: source."
         ),
     ] = None,
     device: Annotated[str | None, Option(help="The bundle's, with another argument.")] = None,
@@ -49,15 +50,13 @@ def verify(
     if not looks_like_bundle(bundle):
         raise BundleError(f"{bundle} is not a bundle; make one with `lmcast compile`")
     opened = open_bundle(bundle)
-    files, asks_more = opened.check_all(), any((against, text, pictures, source, tolerance))
-    obstacle = None if asks_more else tool.obstacle(opened.manifest)
-    if against == "checksums" or obstacle:
+    files = opened.check_all()
+    if against == "checksums":
         found = {"against": "checksums", "files": files, "passed": True}
         print(json.dumps(found) if as_json else f"The checksums of {len(files)} files match.")
-        if obstacle:
-            shared.note(f"warning: nothing else was checked, because {obstacle}")
         return
     shared.note(f"The checksums of {len(files)} files match.")
+    _require_comparable(opened, against, source)
     content = read_text(text, UsageError) if text else None
     most_tokens = image_max_tokens or (1 if against == "cpu" else None)  # one tile has every op
     loading = Loading(shared.unless_automatic(threads), most_tokens)
@@ -68,18 +67,26 @@ def verify(
     report = tool.verify(runner, content, source, tolerance, pictures or ())
     print(json.dumps(asdict(report)) if as_json else "\n".join(_lines(report)))
     if not report.passed:
-        findings = []
-        if not report.kl <= report.tolerance:
-            findings.append(
-                f"the mean KL divergence, {report.kl:.3g}, "
-                f"is past the tolerance of {report.tolerance:g}"
-            )
-        if report.first_bad_layer:
-            findings.append(f"the bundle first leaves its source at {report.first_bad_layer}")
         raise LmcastError(
-            f"{', and '.join(findings)}; "
-            "check that the source has not changed, or try a finer --quant"
+            f"{', and '.join(report.findings)}; if the source has changed, compile it again, "
+            "and if only the numbers are off, try a finer --quant"
         )
+
+
+def _require_comparable(bundle: Bundle, against: str | None, source: str | None) -> None:
+    """Says what stands in the way before anything is loaded."""
+    from lmcast.tools.origin import find_source
+    from lmcast.tools.reference import require_transformers
+
+    here = host.machine(), host.system()
+    if all((each.machine, each.system) != here for each in bundle.manifest.libraries):
+        raise BundleError(
+            "the bundle is for another machine, and so cannot be compared here; "
+            "check only its files with --against checksums"
+        )
+    if against != "cpu":
+        require_transformers()
+    find_source(bundle, source)
 
 
 def _against_cpu(
@@ -117,6 +124,7 @@ def _lines(report: "Report") -> Iterator[str]:
         flag = "  <- the first past it" if layer.name == report.first_bad_layer else ""
         yield f"{layer.name:<12}{layer.error:10.2e}{layer.own_error:11.2e}{flag}"
     yield ""
+    yield f"also compared    {', '.join(report.checked) or 'nothing'}"
     yield f"tokens           {report.tokens}"
     yield f"KL divergence    {report.kl:.3g} (tolerance {report.tolerance:g})"
     yield f"top-1 agreement  {report.top1:.1%}"

@@ -12,7 +12,7 @@ from lmcast.devices.layout import Layout
 from lmcast.devices.protocol import Device, Files
 from lmcast.devices.registry import blaming, identity_of
 from lmcast.errors import DeviceError
-from lmcast.files import cache_folder
+from lmcast.files import private_cache_folder
 from lmcast.ir.segment import Segment, name_of
 from lmcast.progress import Workers
 
@@ -49,7 +49,7 @@ def compile_segments(
     device: Device, segments: Sequence[Segment], digests: Mapping[str, str], workers: Workers
 ) -> list[Files]:
     """A segment is compiled again only if its ops, its weights or the compiler have changed."""
-    cache, built = BuildCache(cache_folder() / "segments"), []
+    cache, built = BuildCache(private_cache_folder("segments")), []
     compiler = identity_of(device), compiler_digest()
 
     def build(segment: Segment) -> bytes:

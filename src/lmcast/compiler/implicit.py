@@ -1,11 +1,13 @@
 """Compiles a source into the user's cache, for commands that are given one in place of a bundle."""
 
+import contextlib
 import re
 import shutil
 from pathlib import Path
 
 from lmcast.bundle.manifest import CPU
 from lmcast.cache import compiler_digest, key_of
+from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.options import Options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.tuning.text import Sampler
@@ -13,9 +15,9 @@ from lmcast.devices.cpu import host
 from lmcast.devices.registry import find_device, identity_of
 from lmcast.errors import UsageError
 from lmcast.files import cache_folder, read_text
+from lmcast.models import read_config
+from lmcast.outputs.privacy import restrict
 from lmcast.sources import open_source
-from lmcast.sources.checkpoint import digests
-from lmcast.sources.lora import open_adapter
 
 
 def cached_bundle(
@@ -30,12 +32,12 @@ def cached_bundle(
         raise UsageError(f"this CPU cannot run {named}; that --target goes with `lmcast compile`")
     device = options.device != CPU and identity_of(find_device(options.device))
     checkpoint = open_source(source, options.mmproj)
+    read_config(checkpoint)  # a refusal comes before the weights are read for their digest
     chosen = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
-    adapters = [(n, digests(open_adapter(n, path).files)) for n, path in options.lora.items()]
-    inputs = checkpoint.name, checkpoint.fingerprint, chosen, list(options.formats), text, adapters
+    inputs = Inputs.of(checkpoint, options)
     key = key_of(
-        *inputs,
+        (checkpoint.name, inputs.fingerprint, chosen, list(options.formats), text),
         [table.identity for table in options.tables],
         host.machine(),
         options.systems,
@@ -47,5 +49,7 @@ def cached_bundle(
     if rebuild:
         shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
-        compile_bundle(checkpoint, folder, options, show, sample)
+        compile_bundle(inputs, folder, options, show, sample)
+    with contextlib.suppress(OSError):  # the cache may be another user's
+        restrict(folder, inputs.local_paths)  # the source may have been made private since
     return folder

@@ -10,7 +10,7 @@ from lmcast.bundle.manifest import DEVICE_WEIGHTS
 from lmcast.cache import key_of
 from lmcast.compiler.arrange import Part
 from lmcast.compiler.device_files import checked_files, compile_segments, write_weights
-from lmcast.compiler.folder import OutputFolder
+from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.planning import Planned
 from lmcast.devices.cpu.library import kernel_unit
 from lmcast.devices.cpu.toolchain import find_toolchain
@@ -20,9 +20,9 @@ from lmcast.devices.registry import blaming, identity_of
 from lmcast.errors import UsageError
 from lmcast.ir.graph import Region
 from lmcast.ir.segment import Cut, cut_out
+from lmcast.outputs.folder import Draft, OutputFolder
 from lmcast.passes.fuse import region_of
 from lmcast.progress import Workers
-from lmcast.sources import Checkpoint
 from lmcast.version import __version__
 
 GRAPH, SOURCE, COMPILE = "graph", "source", "compile"
@@ -44,11 +44,11 @@ def whole_cut(planned: Planned, part: Part) -> Cut:
     return cut_out(region_of(planned.lowered.graphs[part.graph], tensors))
 
 
-def output_folder(path: Path, checkpoint: Checkpoint, planned: Planned) -> OutputFolder:
+def output_folder(path: Path, inputs: Inputs, planned: Planned, force: bool) -> OutputFolder:
     lowered, formats = planned.lowered, {m: f.name for m, f in planned.lowered.formats.items()}
     device = identity_of(lowered.device) if lowered.device else planned.plan.table.identity
-    build = checkpoint.name, lowered.settings.plain(), formats, device, __version__
-    return OutputFolder(path, key_of(*build))
+    build = inputs.fingerprint, lowered.settings.plain(), formats, device, __version__
+    return OutputFolder(path, key_of(*build), force, inputs.local_paths)
 
 
 def checked_stage(planned: Planned, stage: str | None) -> str:
@@ -60,7 +60,7 @@ def checked_stage(planned: Planned, stage: str | None) -> str:
 
 
 def write_parts(
-    planned: Planned, parts: Sequence[Part], stage: str, folder: OutputFolder, workers: Workers
+    planned: Planned, parts: Sequence[Part], stage: str, folder: Draft, workers: Workers
 ) -> None:
     """A folder for each. In it, a launch's files begin with its number."""
     files = {
@@ -96,7 +96,7 @@ def _on_device(
     planned: Planned,
     regions: Sequence[tuple[Part, int, Region]],
     stage: str,
-    folder: OutputFolder,
+    folder: Draft,
     workers: Workers,
 ) -> dict[tuple[str, int], Files]:
     device, offloads = planned.lowered.device, planned.arrangement.offloads

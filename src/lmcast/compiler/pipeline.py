@@ -1,18 +1,21 @@
 """The stages of a compile, in order."""
 
 import contextlib
+import os
 import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from lmcast.bundle import manifest as entries
+from lmcast.bundle.origin import Origin, remember
 from lmcast.bundle.read import open_bundle
 from lmcast.bundle.write import describe as describe_file
 from lmcast.bundle.write import holds_recipe, publishing
 from lmcast.compiler.budget import plan_within_memory
 from lmcast.compiler.describe import describe
 from lmcast.compiler.device_files import write_device_files
+from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.libraries import Libraries
 from lmcast.compiler.lowering import UNTUNED, Tuning, lower
 from lmcast.compiler.options import Options
@@ -35,9 +38,15 @@ from lmcast.sources import Checkpoint
 
 
 def compile_bundle(
-    checkpoint: Checkpoint, destination: Path, options: Options, show: bool, sample: Sampler
+    inputs: Inputs,
+    destination: Path,
+    options: Options,
+    show: bool,
+    sample: Sampler,
+    force: bool = False,
 ) -> None:
-    workers = options.workers(show)
+    """`force` lets loose files replace edited ones. A bundle replaces nothing but a bundle."""
+    checkpoint, workers = inputs.checkpoint, options.workers(show)
     planned = plan_within_memory(checkpoint, options)  # refusals come first
     stage = checked_stage(planned, options.stop_after)
     chosen_parts(planned, options.only)
@@ -49,18 +58,21 @@ def compile_bundle(
         tuned(checkpoint, planned, options, workers, sample) as (planned, tuning),
     ):
         if not options.makes_bundle:
-            loose = output_folder(destination, checkpoint, planned)
-            write_parts(planned, chosen_parts(planned, options.only), stage, loose, workers)
+            with output_folder(destination, inputs, planned, force).writing() as draft:
+                write_parts(planned, chosen_parts(planned, options.only), stage, draft, workers)
+                inputs.require_unchanged()
             return
-        with publishing(destination, options.recipe) as folder:
+        with publishing(destination, options.recipe, inputs.local_paths) as folder:
             if options.size:
-                recipe = _recipe(options, planned, tuning)
+                recipe = _recipe(options, planned, tuning, destination)
                 (folder / entries.RECIPE_FILE).write_text(recipe, encoding="utf-8")
             elif holds_recipe(destination, options.recipe):
                 shutil.copy(destination / entries.RECIPE_FILE, folder)
             ranks = planned, *planned.others
             _require_room(folder, sum(rank.sizes["weights"] for rank in ranks), destination)
-            _write_bundle(checkpoint, planned, options, folder, workers)
+            manifest = _write_bundle(checkpoint, planned, options, folder, workers)
+            inputs.require_unchanged()
+    remember(destination, manifest, Origin(checkpoint.name, checkpoint.mmproj, options.device))
 
 
 @contextlib.contextmanager
@@ -96,14 +108,14 @@ def tuner_for(
     def compile_draft(folder: Path, context: int) -> None:
         options = Options(quant="int8", context=context, batch=BATCH, images=0, jobs=workers.jobs)
         with warnings.catch_warnings(action="ignore"):
-            compile_bundle(checkpoint, folder, options, workers.show, sample)
+            compile_bundle(Inputs(checkpoint, {}), folder, options, workers.show, sample)
 
     return open_tuner(checkpoint, OwnText(checkpoint, compile_draft, sample), workers)
 
 
 def _write_bundle(
     checkpoint: Checkpoint, planned: Planned, options: Options, folder: Path, workers: Workers
-) -> None:
+) -> entries.Manifest:
     libraries = Libraries.of(planned.plan, options, workers)  # a compiler's errors come early
     _write_weights(planned.plan, folder / entries.WEIGHTS_FILE, workers)
     identities = []
@@ -119,13 +131,17 @@ def _write_bundle(
     if planned.lowered.rank == 0:
         _write_tokenizer(checkpoint, folder)
     files = {path.name: describe_file(path) for path in sorted(folder.iterdir()) if path.is_file()}
-    manifest = manifest.changed(libraries=written, files=files)
+    source = manifest.source.changed(digests=checkpoint.digests)
+    manifest = manifest.changed(source=source, libraries=written, files=files)
     (folder / entries.MANIFEST_FILE).write_text(manifest.to_json())
+    return manifest
 
 
-def _recipe(options: Options, planned: Planned, tuning: Tuning) -> str:
+def _recipe(options: Options, planned: Planned, tuning: Tuning, bundle: Path) -> str:
     """All that decided the weights, with the formats in place of the size."""
     chosen = options.model_dump(include={"activations", "calibrate"}, exclude_defaults=True)
+    if isinstance(options.calibrate, Path):  # a whole path would tell others about this machine
+        chosen["calibrate"] = os.path.relpath(options.calibrate.resolve(), bundle.resolve())
     names = {matrix: format.name for matrix, format in planned.lowered.formats.items()}
     known = {m: costs[names[m]] for m, costs in tuning.costs.items() if names[m] in costs}
     return recipe_text(chosen | ({} if options.images else {"images": 0}), names, known)
@@ -153,8 +169,11 @@ def _write_weights(planned: Plan, path: Path, workers: Workers) -> None:
 
 def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
     if not (tokenizer := checkpoint.tokenizer):
-        lacks = "vocabulary" if Path(checkpoint.name).is_file() else "tokenizer.json"
+        is_file = Path(checkpoint.name).is_file()
+        lacks = "vocabulary" if is_file else "tokenizer.json"
         message = f"{checkpoint.name} has no {lacks}, so the bundle takes only token ids"
+        if not is_file:
+            message += "; the tokenizer's `save_pretrained` in transformers writes one"
         warnings.warn(message, stacklevel=1)
         return
     (folder / entries.TOKENIZER_FILE).write_bytes(tokenizer.compacted().encode())

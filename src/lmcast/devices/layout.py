@@ -36,7 +36,7 @@ class Layout:
     def entry(self) -> DeviceEntry:
         return DeviceEntry(
             name=self.device.name,
-            argument=self.device.argument,
+            argument=self.device.recorded_argument,
             buffers=dict(self.sizes),
             tensors={name_of(tensor): entry for tensor, entry in self.tensors.items()},
         )

@@ -91,6 +91,11 @@ class Device(ABC):
     def __init__(self, argument: str = "") -> None:
         self.argument = argument
 
+    @property
+    def recorded_argument(self) -> str:
+        """The argument as a bundle keeps it, and gives it to the device when it is run."""
+        return self.argument
+
     @abstractmethod
     def hardware(self) -> str:
         """What it runs on, in words. It raises if that is not there."""

@@ -13,8 +13,13 @@ from lmcast.sources.onnx import is_genai_folder, open_genai
 __all__ = ["Checkpoint", "open_outline", "open_source"]
 
 
-def open_source(source: str | Path, mmproj: Path | None = None, whole: bool = True) -> Checkpoint:
-    """If it need not be `whole`, the hub is not asked for its tokenizer."""
+def open_source(
+    source: str | Path, mmproj: Path | None = None, whole: bool = True, revision: str | None = None
+) -> Checkpoint:
+    """If it need not be `whole`, the hub is not asked for its tokenizer.
+
+    A repository is read at the commit `revision` if that is still served, and else at its latest.
+    """
     path = expanded(source)
     if str(source) and (file := find_gguf(path)):
         return open_gguf(file, mmproj)
@@ -22,7 +27,7 @@ def open_source(source: str | Path, mmproj: Path | None = None, whole: bool = Tr
         raise UsageError(f"--mmproj goes with a GGUF file, and {source} is not one")
     if str(source) and is_genai_folder(path):
         return open_genai(path)
-    return open_huggingface(source, whole)
+    return open_huggingface(source, whole, revision)
 
 
 def open_outline(source: str | Path, mmproj: Path | None = None) -> Checkpoint:
@@ -36,6 +41,8 @@ def open_outline(source: str | Path, mmproj: Path | None = None) -> Checkpoint:
         tensors = checkpoint.tensors if path.exists() else None
     except SourceError:
         tensors = None
+    if tensors is None:
+        checkpoint = replace(checkpoint, weight_files=tuple)
     return replace(checkpoint, open_tensors=lambda: tensors)
 
 

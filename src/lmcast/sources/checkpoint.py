@@ -1,15 +1,20 @@
 """What every kind of source becomes. Names of tensors and config fields are Hugging Face's."""
 
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lmcast.cache import key_of
 from lmcast.formats import Stored
 from lmcast.sources.file import SourceFile
 from lmcast.text.tokenizer import Tokenizer
+
+CONFIG_FILE = "config.json"
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Checkpoint:
     weight_files: Callable[[], Sequence[SourceFile]] = tuple  # the hub's are fetched by the call
     other_files: Sequence[SourceFile] = ()  # those that gave the config and the tokenizer
     processor: Mapping[str, Any] = field(default_factory=dict)  # the image processor's settings
-    config_name: str = "config.json"  # for messages
+    config_name: str = CONFIG_FILE  # for messages
     is_converted: bool = False  # whether someone has chosen its number formats for running it
     mmproj: str | None = None
 
@@ -48,6 +53,21 @@ class Checkpoint:
         """A key that changes whenever the content of a file does. It fetches no weights."""
         files = self.other_files if self.revision else self.files
         return key_of(self.revision, digests(files))
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """What a bundle records of it. A config counts as its values, however it was saved."""
+        found = dict(digests(self.weight_files()))
+        if self.config_name == CONFIG_FILE:
+            values = json.dumps(self.config, sort_keys=True)
+            found[CONFIG_FILE] = hashlib.sha256(values.encode()).hexdigest()
+        return found
+
+    @property
+    def local_paths(self) -> list[Path]:
+        """The user's own files and folder, whose permissions say who may read the model."""
+        paths = [] if self.revision else [file.path for file in self.files]
+        return [Path(self.name), *paths] if paths else []
 
 
 def digests(files: Iterable[SourceFile]) -> list[tuple[str, str]]:

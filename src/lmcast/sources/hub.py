@@ -17,19 +17,19 @@ from huggingface_hub.utils.tqdm import tqdm
 from lmcast.cache import key_of
 from lmcast.errors import SourceError
 from lmcast.files import cache_folder
+from lmcast.sources.checkpoint import CONFIG_FILE
 from lmcast.sources.file import SourceFile
 from lmcast.sources.folder import Folder
 
-_CONFIG = "config.json"
 _PARALLEL_DOWNLOADS = 8
 
 
 class HubFolder(Folder):
     """Its files are fetched into the hub client's cache when they are first used."""
 
-    def __init__(self, repository: str) -> None:
+    def __init__(self, repository: str, revision: str | None) -> None:
         try:
-            path = Path(hub.hf_hub_download(repository, _CONFIG, tqdm_class=_Silent)).parent
+            path = _fetch_config(repository, revision).parent
         except Exception as cause:  # the client passes on its HTTP library's errors too
             raise SourceError(_why_not_opened(repository, cause)) from cause
         super().__init__(path, repository, path.name)
@@ -84,6 +84,16 @@ class HubFolder(Folder):
         return False
 
 
+def _fetch_config(repository: str, revision: str | None) -> Path:
+    try:
+        path = hub.hf_hub_download(repository, CONFIG_FILE, revision=revision, tqdm_class=_Silent)
+    except Exception as cause:
+        if revision and _status(cause) == 404:
+            return _fetch_config(repository, None)
+        raise
+    return Path(path)
+
+
 def _request(repository: str, name: str, revision: str | None, download: bool) -> str:
     """Asks for a file, and returns the commit that the hub serves it from."""
     if not download:
@@ -110,7 +120,7 @@ def _list_files(repository: str, commit: str) -> frozenset[str] | None:
         except errors.CachedRepoTreeNotFoundError:
             # A snapshot keeps its listing in the cache, which later serves without a network.
             hub.snapshot_download(
-                repository, revision=commit, allow_patterns=[_CONFIG], tqdm_class=_Silent
+                repository, revision=commit, allow_patterns=[CONFIG_FILE], tqdm_class=_Silent
             )
             return cached()
     except Exception:  # whatever the cause, fetching by name will succeed or report it
@@ -127,7 +137,7 @@ def _status(error: BaseException | None) -> int | None:
 def _why_not_opened(repository: str, cause: Exception) -> str:
     if isinstance(cause, errors.RemoteEntryNotFoundError):
         return (
-            f"{repository} has no {_CONFIG}, so it is not a checkpoint; "
+            f"{repository} has no {CONFIG_FILE}, so it is not a checkpoint; "
             "if it holds GGUF files, fetch one with `hf download` and give its path"
         )
     if _status(cause) in (401, 403, 404) and not isinstance(cause, errors.GatedRepoError):
@@ -135,7 +145,9 @@ def _why_not_opened(repository: str, cause: Exception) -> str:
             f"there is no folder {repository}, and Hugging Face has no public model of that "
             "name; check the spelling, or if the model is private, run `hf auth login`"
         )
-    return f"there is no folder {repository}, and {_why_not_fetched(repository, _CONFIG, cause)}"
+    return (
+        f"there is no folder {repository}, and {_why_not_fetched(repository, CONFIG_FILE, cause)}"
+    )
 
 
 def _why_not_fetched(repository: str, name: str, cause: Exception) -> str:

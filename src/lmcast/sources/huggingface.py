@@ -9,30 +9,29 @@ from typing import Any
 from lmcast.errors import SourceError
 from lmcast.files import expanded
 from lmcast.formats import Stored
-from lmcast.sources.checkpoint import Checkpoint
+from lmcast.sources.checkpoint import CONFIG_FILE, Checkpoint
 from lmcast.sources.file import SourceFile
 from lmcast.sources.folder import Folder
 from lmcast.sources.packed import Packing, read_packing, unpacked
 from lmcast.sources.safetensors import View, open_safetensors
 from lmcast.sources.tokenizer import end_tokens, read_tokenizer
 
-_CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def open_huggingface(source: str | Path, with_tokenizer: bool) -> Checkpoint:
-    folder = find_folder(source)
-    if not folder.has(_CONFIG):
+def open_huggingface(source: str | Path, with_tokenizer: bool, revision: str | None) -> Checkpoint:
+    folder = _find_folder(source, revision)
+    if not folder.has(CONFIG_FILE):
         raise SourceError(
             f"{folder.name} has no config.json, so it is neither a checkpoint nor a bundle"
         )
-    config = folder.json(_CONFIG)
+    config = folder.json(CONFIG_FILE)
     tokenizer = read_tokenizer(folder, config) if with_tokenizer or not folder.revision else None
     packing = _packing(folder, config)
-    configs = {folder.path / n: folder.json(n) for n in (_CONFIG, "generation_config.json")}
+    configs = {folder.path / n: folder.json(n) for n in (CONFIG_FILE, "generation_config.json")}
     processor = _processor(folder) if "vision_config" in config else {}
 
     @cache
@@ -57,7 +56,7 @@ def open_huggingface(source: str | Path, with_tokenizer: bool) -> Checkpoint:
     )
 
 
-def find_folder(source: str | Path) -> Folder:
+def _find_folder(source: str | Path, revision: str | None) -> Folder:
     """The folder at a path, or else the hub's repository with that id."""
     path = expanded(source)
     if path.is_dir() and str(source):
@@ -71,7 +70,7 @@ def find_folder(source: str | Path) -> Folder:
     # Imported here because the hub's client is slow to import, and a folder needs none of it.
     from lmcast.sources.hub import HubFolder
 
-    return HubFolder(source)
+    return HubFolder(source, revision)
 
 
 def _processor(folder: Folder) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from importlib import resources
 import jinja2
 
 from lmcast.bundle.manifest import LaunchEntry, Manifest, OpEntry
+from lmcast.outputs.sealed import BLANK_SEAL
 from lmcast.tools.plan import Report
 from lmcast.units import in_units
 
@@ -50,6 +51,7 @@ def plan_page(report: Report) -> str:
     environment.filters |= {"units": in_units, "runs": _runs}
     source = (resources.files("lmcast.tools") / "plan.html").read_text(encoding="utf-8")
     return environment.from_string(source).render(
+        seal=BLANK_SEAL,
         report=report,
         manifest=manifest,
         layers=[(kind, _draw(manifest, kind.launches)) for kind in report.layer_kinds],

@@ -1,19 +1,24 @@
 """A bundle's source, run in float32 by `transformers`."""
 
 import contextlib
+import importlib.util
 import json
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmcast.errors import SourceError, needing_extra
-from lmcast.formats import Array
+import gguf
+
+from lmcast.errors import LmcastError, SourceError, needing_extra
+from lmcast.formats import Array, Stored
 from lmcast.models import named_tensors
 from lmcast.models.multimodal import unwrapped
-from lmcast.sources import Checkpoint, open_source
+from lmcast.sources import Checkpoint
+from lmcast.sources.gguf import find_gguf, open_gguf
+from lmcast.sources.gguf.file import File, read_file
 
 
 @dataclass(frozen=True)
@@ -24,20 +29,23 @@ class Trace:
     logits: Array
 
 
-def absence(name: str) -> str | None:
-    if Path(name).is_absolute() and not Path(name).exists():
-        return f"the bundle's source, {name}, is gone; say where it is with --source"
-    return None
+def require_transformers() -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise LmcastError(
+            "comparing a bundle with its source needs torch and transformers; install lmcast's "
+            "`verify` extra, or check only its files with --against checksums"
+        )
 
 
 class Reference:
-    def __init__(self, name: str, revision: str | None, mmproj: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         with needing_extra("verify", "torch transformers", "verify"):
             import torch
             import transformers
-        if reason := absence(name):
-            raise SourceError(reason)
-        checkpoint = open_source(name, Path(mmproj) if mmproj else None, whole=False)
+        name, first_file = checkpoint.name, checkpoint.weight_files()[0].path
+        if find_gguf(first_file):
+            mmproj = Path(checkpoint.mmproj) if checkpoint.mmproj else None
+            checkpoint = open_gguf(first_file, mmproj, _read_with_package)
         try:
             with tempfile.TemporaryDirectory() as folder:  # it reads only plain UTF-8
                 Path(folder, "config.json").write_text(json.dumps(dict(checkpoint.config)))
@@ -51,12 +59,11 @@ class Reference:
                 model = _filled(kind.from_config(config, dtype=torch.float32).eval(), checkpoint)
             else:
                 model = kind.from_pretrained(
-                    name,
+                    first_file.parent,
                     config=config,
                     generation_config=transformers.GenerationConfig(),
                     dtype=torch.float32,
                     use_safetensors=True,
-                    revision=revision,
                     trust_remote_code=False,
                 )
         except Exception as cause:  # transformers passes on the errors of many libraries
@@ -94,8 +101,21 @@ class Reference:
         return Trace([found[index] for index in sorted(found)], logits)
 
 
+def _read_with_package(path: Path) -> File:
+    """A GGUF whose tensors are found and decoded by llama.cpp's `gguf` package, not by lmcast."""
+
+    def values(tensor: gguf.ReaderTensor, shape: tuple[int, ...], rows: slice) -> Array:
+        return gguf.dequantize(tensor.data, tensor.tensor_type).reshape(shape)[rows]
+
+    file, tensors = read_file(path), {}
+    for tensor in (tensor for part in file.paths for tensor in gguf.GGUFReader(part).tensors):
+        shape = tuple(map(int, tensor.shape[::-1]))
+        tensors[tensor.name] = Stored(shape, partial(values, tensor, shape))
+    return replace(file, tensors=tensors)
+
+
 def _filled(model: Any, checkpoint: Checkpoint) -> Any:
-    """With the values as lmcast reads them, so this checks the kernels and not the reading."""
+    """The model with a converted source's values, which `transformers` cannot load itself."""
     stored = named_tensors(checkpoint) or {}
     for name, parameter in unwrapped(model.state_dict()).items():
         if name in stored:

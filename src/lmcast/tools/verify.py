@@ -1,6 +1,5 @@
 """Compares a bundle's predictions with those of its source, run in float32 by `transformers`."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lmcast.bundle.manifest import KEPT, Manifest
-from lmcast.devices.cpu import host
+from lmcast.bundle.read import open_bundle
 from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array, Grouped
 from lmcast.runtime.prompts import Encoded
@@ -19,10 +18,14 @@ from lmcast.runtime.sampling import Sampling, log_softmax
 from lmcast.text.parts import with_images
 
 if TYPE_CHECKING:
+    from lmcast.sources import Checkpoint
     from lmcast.tools.reference import Trace
 
 WINDOW = 512
 WINDOWS = 4
+
+# No tokenizer averages 64 characters a token, so the rest of a long file is never needed.
+_MOST_TEXT = 64 * WINDOW * WINDOWS
 
 # With pictures, the bundle answers this, and the measures are taken over its answer.
 QUESTION = "Describe this image."
@@ -67,6 +70,8 @@ class Report:
     layers: list[LayerError]
     layer_tolerance: float
     first_bad_layer: str | None
+    checked: list[str]  # which of the source's digests, tokens and template were compared
+    findings: list[str]  # each way in which the bundle fails
     passed: bool
 
 
@@ -77,19 +82,6 @@ class _Case:
     images: Mapping[str, Array] = field(default_factory=dict)  # as the source takes them
 
 
-def obstacle(manifest: Manifest) -> str | None:
-    """Why a bundle cannot be compared with its source on this machine."""
-    from lmcast.tools.reference import absence
-
-    if reason := absence(manifest.source.name):
-        return reason
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        return "comparing needs torch and transformers; install lmcast's `verify` extra"
-    if all((e.machine, e.system) != (host.machine(), host.system()) for e in manifest.libraries):
-        return "the bundle is for another machine"
-    return None
-
-
 def verify(
     runner: Runner,
     text: str | None,
@@ -97,16 +89,18 @@ def verify(
     tolerance: float | None,
     images: Sequence[str] = (),
 ) -> Report:
-    """With a `tolerance` of the caller's, the KL alone decides whether the bundle passes."""
-    from lmcast.tools.reference import Reference, Trace  # other commands need no model files
+    """With a `tolerance` of the caller's, the layers' errors do not fail the bundle."""
+    # Imported here, because other commands need no model files.
+    from lmcast.tools.origin import find_source, open_origin
+    from lmcast.tools.reference import Reference, Trace
 
     manifest = runner.manifest
+    checkpoint = open_origin(find_source(open_bundle(runner.folder), source), manifest.source)
     if images:
         cases = [_answer(runner, text or QUESTION, images)]
     else:
         cases = [_Case(Encoded(window)) for window in windows_of(runner, text)]
-    name, revision = (source, None) if source else (manifest.source.name, manifest.source.revision)
-    reference = Reference(name, revision, manifest.source.mmproj)
+    reference = Reference(checkpoint)
     results = runner.layers(cases[0].prompt)
     if reference.shape != (manifest.vocabulary, results.shape[2], len(results) - 1):
         raise SourceError("the source has another vocabulary, width or depth than the bundle")
@@ -131,18 +125,50 @@ def verify(
 
     allowed = _tolerance(manifest)
     bad = next((layer.name for layer in layers if not layer.own_error <= allowed.layer), None)
+    most_kl = allowed.kl if tolerance is None else tolerance
+    differences = _differences(runner, checkpoint, _own_text() if text is None else text)
+    findings = [finding for finding in differences.values() if finding]
+    if not kl <= most_kl:
+        findings.append(f"the mean KL divergence, {kl:.3g}, is past the tolerance of {most_kl:g}")
+    if bad and (tolerance is None or findings):
+        findings.append(f"the bundle first leaves its source at {bad}")
     return Report(
         tokens=len(measures),
         kl=kl,
         top1=top1,
         perplexity=float(np.exp(loss)),
         reference_perplexity=float(np.exp(reference_loss)),
-        tolerance=allowed.kl if tolerance is None else tolerance,
+        tolerance=most_kl,
         layers=layers,
         layer_tolerance=allowed.layer,
         first_bad_layer=bad,
-        passed=(kl <= allowed.kl and not bad) if tolerance is None else kl <= tolerance,
+        checked=list(differences),
+        findings=findings,
+        passed=not findings,
     )
+
+
+def _differences(runner: Runner, checkpoint: "Checkpoint", text: str) -> dict[str, str | None]:
+    """For each thing beside the arithmetic that can be compared, how it differs, if it does."""
+    from lmcast.tools.origin import source_difference
+    from lmcast.tools.reference_text import template_difference, text_reference, token_difference
+
+    manifest, own, reference = runner.manifest, runner.tokenizer, text_reference(checkpoint)
+    found = {}
+    if manifest.source.digests:
+        found["digests"] = source_difference(manifest.source, checkpoint)
+    if own or reference:
+        tokens = token_difference(own, reference, manifest.vocabulary, [text[:_MOST_TEXT]])
+        found["tokens"] = tokens and f"the bundle's tokenizer is not its source's: {tokens}"
+    if own and reference:
+        chat = template_difference(own, reference)
+        if chat or own.template:
+            found["template"] = chat and f"the bundle's chat template is not its source's: {chat}"
+    return found
+
+
+def _own_text() -> str:
+    return (resources.files("lmcast.tools") / "verify.txt").read_text(encoding="utf-8")
 
 
 def _tolerance(manifest: Manifest) -> Tolerance:
@@ -212,10 +238,7 @@ def _answer(runner: Runner, question: str, paths: Sequence[str]) -> _Case:
 def windows_of(runner: Runner, text: str | None) -> list[list[int]]:
     manifest, size = runner.manifest, min(WINDOW, runner.manifest.settings.context)
     if runner.tokenizer:
-        if text is None:
-            text = (resources.files("lmcast.tools") / "verify.txt").read_text(encoding="utf-8")
-        # No tokenizer averages 64 characters a token, so the rest of a long file is never needed.
-        start = text[: 64 * size * WINDOWS]
+        start = (_own_text() if text is None else text)[: _MOST_TEXT * size // WINDOW]
         ids = runner.prompts.encode(start, None).tokens[: size * WINDOWS] if start else []
     elif text is None:
         ids = np.random.default_rng(0).integers(manifest.vocabulary, size=size).tolist()

@@ -6,11 +6,11 @@ That result is the interpreter's, to which `compile` holds each of the CPU's ker
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from lmcast.bundle.manifest import KEPT, MIXED, Manifest
+from lmcast.bundle.read import open_bundle
 from lmcast.compiler.lowering import Lowered, lower
 from lmcast.compiler.options import Options
 from lmcast.devices.trial import Finding, Subject, trying
@@ -23,7 +23,8 @@ from lmcast.ir.tensor import Capacity, Tensor
 from lmcast.passes.partition import state_of, transient_writes
 from lmcast.runtime.prompts import Encoded
 from lmcast.runtime.runner import Runner
-from lmcast.sources import open_source
+from lmcast.sources import Checkpoint
+from lmcast.tools.origin import find_source, open_origin, source_difference
 from lmcast.tools.verify import QUESTION, divergences, question_about, windows_of
 
 # The interpreter takes seconds for each hundred million weights, so the text is short.
@@ -71,7 +72,12 @@ def verify_device(
         raise UsageError(
             "this bundle runs on the CPU alone; --against cpu is for one with a --device"
         )
-    lowered = _lowered(manifest, source, runner.device or manifest.device.spelling)
+    origin = find_source(open_bundle(runner.folder), source)
+    checkpoint = open_origin(origin, manifest.source)
+    if difference := source_difference(manifest.source, checkpoint):
+        raise SourceError(f"{difference}; give the right one with --source")
+    device = runner.device or origin.device_of(manifest.device)
+    lowered = _lowered(manifest, checkpoint, device)
     assert lowered.device
     if images:
         prompt = question_about(runner, text or QUESTION, images)
@@ -115,10 +121,9 @@ def _most_kl(manifest: Manifest) -> float:
     return _MOST_KL[manifest.settings.activations if has_integers else "float"]
 
 
-def _lowered(manifest: Manifest, source: str | None, device: str) -> Lowered:
+def _lowered(manifest: Manifest, checkpoint: Checkpoint, device: str) -> Lowered:
     """The bundle's graphs again, without its adapters."""
-    own, settings = manifest.source, manifest.settings.plain("size", "lora", "shards")
-    checkpoint = open_source(source or own.name, Path(own.mmproj) if own.mmproj else None)
+    settings = manifest.settings.plain("size", "lora", "shards")
     matrices = (item for item in manifest.all_tensors if item[1].buffer == "weights")
     formats = {n: t.format for n, t in matrices if len(t.shape) == 2 and ".lora_" not in n}
     if settings["quant"] in (KEPT, MIXED):

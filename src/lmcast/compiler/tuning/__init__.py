@@ -15,7 +15,7 @@ from lmcast.compiler.tuning.sensitivity import measure_costs
 from lmcast.compiler.tuning.stages import Pass, stages_of
 from lmcast.compiler.tuning.text import Text
 from lmcast.compiler.weight_formats import Costs
-from lmcast.files import cache_folder
+from lmcast.files import private_cache_folder
 from lmcast.formats import Array, Grouped, Stored, WeightFormat
 from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
@@ -55,5 +55,5 @@ class Tuner:
 @contextlib.contextmanager
 def open_tuner(checkpoint: Checkpoint, text: Text, workers: Workers) -> Iterator[Tuner]:
     key = key_of(checkpoint.name, checkpoint.fingerprint, text.digest, compiler_digest())
-    with open_journal(cache_folder() / "tuning" / key) as journal:
+    with open_journal(private_cache_folder("tuning") / key) as journal:
         yield Tuner(checkpoint, text, journal, workers)

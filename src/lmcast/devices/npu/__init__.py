@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmcast.devices.npu.runtime import NpuRuntime
@@ -21,6 +22,10 @@ class Npu(Device):
     is_static = True
     stages = ("tile", "allocate", "schedule")
     tolerance = 1e-2  # large attention has its shares in bf16
+
+    @property
+    def recorded_argument(self) -> str:
+        return Path(self.argument).name
 
     def hardware(self) -> str:
         return "a simulator, whose speed is not the chip's"

@@ -1,6 +1,7 @@
 """A GGUF file as a checkpoint, with its splits and its `mmproj`."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from lmcast.sources.checkpoint import Checkpoint
 from lmcast.sources.gguf.chat import end_tokens
 from lmcast.sources.gguf.config import ROPE_TENSORS, text_config
 from lmcast.sources.gguf.corrections import TOWER_PREFIXES, corrected
-from lmcast.sources.gguf.file import MAGIC, SPLIT, read_file
+from lmcast.sources.gguf.file import MAGIC, SPLIT, File, read_file
 from lmcast.sources.gguf.pairing import tower_beside
 from lmcast.sources.gguf.tensors import from_gguf
 from lmcast.sources.gguf.vision import read_tower
@@ -36,8 +37,10 @@ def find_gguf(path: Path) -> Path | None:
     return files[0] if files else None
 
 
-def open_gguf(path: Path, mmproj: Path | None) -> Checkpoint:
-    file = read_file(path)
+def open_gguf(
+    path: Path, mmproj: Path | None, read: Callable[[Path], File] = read_file
+) -> Checkpoint:
+    file = read(path)
     if file.get("general.type", str, "") in ("mmproj", "projector") or file.architecture == "clip":
         raise SourceError(f"{path} is an image tower; give the model, and this file with --mmproj")
     if file.get("general.type", str, "") == "adapter":
@@ -45,7 +48,7 @@ def open_gguf(path: Path, mmproj: Path | None) -> Checkpoint:
     file = corrected(file)
     config, tokenizer = text_config(file), read_vocabulary(file)
     own = {name: tensor for name, tensor in file.tensors.items() if name not in ROPE_TENSORS}
-    tower = read_file(mmproj) if mmproj else tower_beside(file)
+    tower = read(mmproj) if mmproj else tower_beside(file)
     if any(name.startswith(TOWER_PREFIXES) for name in own):  # Ollama keeps all in one file
         own = {name: tensor for name, tensor in own.items() if not name.startswith(TOWER_PREFIXES)}
         if not (tower := tower or (file if file.architecture == "mllama" else None)):

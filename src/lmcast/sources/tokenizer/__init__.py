@@ -80,7 +80,9 @@ def _read_definition(folder: Folder, name: str) -> tokenizers.Tokenizer:
 def _read_merges(folder: Folder) -> tokenizers.Tokenizer:
     """The two files in which byte-level vocabularies were saved before `tokenizer.json`."""
     vocabulary, lines = folder.json("vocab.json"), folder.text("merges.txt").split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    merges = [
+        line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")
+    ]
     try:
         saved = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     except Exception as cause:  # the library raises nothing narrower

@@ -41,7 +41,7 @@ def _by_name(value: object, folder: Folder, file: str) -> dict[str, str]:
         return {}
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
         value = {str(entry.get("name")): entry.get("template") for entry in value}
-    named = value if isinstance(value, dict) else {"default": value}
+    named: dict[str, Any] = value if isinstance(value, dict) else {"default": value}
     if not all(isinstance(source, str) for source in named.values()):
         raise SourceError(f"in {folder.path / file}, chat_template is not a template")
     return named

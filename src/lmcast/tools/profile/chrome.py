@@ -6,6 +6,7 @@ from typing import Any
 
 from lmcast.bundle.manifest import CPU, LaunchEntry, Manifest
 from lmcast.devices.trace import Event
+from lmcast.outputs.sealed import BLANK_SEAL
 from lmcast.runtime.profile import Profile, Run
 from lmcast.tools.profile.totals import label_of
 
@@ -53,4 +54,4 @@ def chrome_trace(profile: Profile, manifest: Manifest) -> dict[str, Any]:
     events += [entry(_HOST, name, "host", start, end) for name, start, end in profile.spans]
     events += map(of_device, profile.load.events or ())
     events += (event for run in profile.runs for event in of_run(run))
-    return {"traceEvents": events, "displayTimeUnit": "ms"}
+    return {"otherData": {"generator": BLANK_SEAL}, "traceEvents": events, "displayTimeUnit": "ms"}

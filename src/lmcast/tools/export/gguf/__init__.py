@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lmcast.api import checkpoint_of
+from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.lowering import float_model
 from lmcast.compiler.options import SMALL_MODEL, Options, read_options
 from lmcast.compiler.pipeline import tuner_for
@@ -16,13 +17,14 @@ from lmcast.files import writing
 from lmcast.formats import Stored
 from lmcast.ir.graph import STEP, TOWER
 from lmcast.models import named_tensors, read_config, read_vision
+from lmcast.outputs.sealed import check_destination, replacing
 from lmcast.runtime.own_text import sample
 from lmcast.tools.export.gguf.metadata import text_metadata
 from lmcast.tools.export.gguf.prompts import prompt_differences
 from lmcast.tools.export.gguf.tensors import FILE_TYPES, TextTensors, tower_tensors
 from lmcast.tools.export.gguf.tower import tower_metadata
 from lmcast.tools.export.gguf.vocabulary import vocabulary_metadata
-from lmcast.tools.export.gguf.writer import Contents, check_destination, write_files
+from lmcast.tools.export.gguf.writer import Contents, write_file
 
 _BY_QUANT = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
@@ -37,6 +39,7 @@ def export_gguf(
     given: Mapping[str, object],
     show: bool,
     inexact: bool = False,
+    force: bool = False,
 ) -> list[Path]:
     """Gives the model's file and, if it has a tower, that of the mmproj.
 
@@ -50,13 +53,14 @@ def export_gguf(
         )
     type = _file_type(type, options)
     checkpoint = checkpoint_of(source, options.mmproj)
-    check_destination(output, checkpoint)
+    inputs = Inputs.of(checkpoint, options)
+    check_destination(output, force, inputs.local_paths)
     config, vision = read_config(checkpoint), read_vision(checkpoint) if options.images else None
     model = text_metadata(config, options.context)
     tower = vision and tower_metadata(vision, config)
     paths = [output, output.with_name(f"mmproj-{output.name}")][: 1 + bool(tower)]
     for path in paths[1:]:
-        check_destination(path, checkpoint)
+        check_destination(path, force, inputs.local_paths)
     metadata = model.metadata | vocabulary_metadata(checkpoint, config, model.architecture)
     differences = model.differences + prompt_differences(checkpoint, model.architecture, metadata)
     _require_same(differences + (tower.differences if tower else []), inexact)
@@ -83,7 +87,10 @@ def export_gguf(
             keys = tower.metadata | {"general.file_type": FILE_TYPES[kind]}
             keys["general.name"] = metadata["general.name"]
             files.append(Contents("clip", keys, tensors))
-        write_files(dict(zip(paths, files, strict=True)), workers)
+        with replacing(paths, force, inputs.local_paths) as drafts:
+            for draft, contents in zip(drafts, files, strict=True):
+                write_file(draft, contents, workers)
+            inputs.require_unchanged()
     return paths
 
 

@@ -1,8 +1,6 @@
-"""GGUF files that appear whole or not at all, and replace nothing but other GGUF files."""
+"""Writes a GGUF file from metadata and tensors, which are encoded a slab at a time."""
 
 import math
-import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +8,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from lmcast.errors import UsageError
 from lmcast.formats import Array, Stored
+from lmcast.outputs.sealed import BLANK_SEAL
 from lmcast.progress import Workers
-from lmcast.sources import Checkpoint
 from lmcast.sources.gguf.blocks import TensorType
-from lmcast.sources.gguf.file import MAGIC, SPLIT
 
 _KINDS = {
     bool: gguf.GGUFValueType.BOOL,
@@ -48,38 +44,10 @@ class Contents:
     entries: list[Entry]
 
 
-def check_destination(path: Path, source: Checkpoint) -> None:
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder; -o takes the name of the GGUF file")
-    if not path.exists():
-        return
-    own = (Path(name) for name in (source.name, source.mmproj) if name)
-    if _unsplit(path) in map(_unsplit, own):
-        raise UsageError(f"{path} is the source itself; choose another name")
-    with path.open("rb") as file:
-        if file.read(len(MAGIC)) not in (MAGIC, b""):
-            raise UsageError(
-                f"{path} exists and is not a GGUF file, so it is left alone; choose another name"
-            )
-
-
-def _unsplit(path: Path) -> Path:
-    """The same for every split of a model."""
-    return Path(SPLIT.sub("", str(path.resolve())))
-
-
-def write_files(files: Mapping[Path, Contents], workers: Workers) -> None:
-    """They are all in one folder."""
-    (folder := next(iter(files)).parent).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".lmcast-export-", dir=folder) as drafts:
-        for path, contents in files.items():
-            _write(Path(drafts, path.name), contents, workers)
-        for path in files:
-            Path(drafts, path.name).replace(path)
-
-
-def _write(path: Path, contents: Contents, workers: Workers) -> None:
+def write_file(path: Path, contents: Contents, workers: Workers) -> None:
+    """With a blank seal, which `lmcast.outputs.sealed` fills in."""
     writer = gguf.GGUFWriter(path, contents.architecture)
+    writer.add_string("lmcast.checksum", BLANK_SEAL)
     for key, value in contents.metadata.items():
         writer.add_key_value(key, value, _KINDS[type(value)])
     for entry in contents.entries:
@@ -98,5 +66,3 @@ def _write(path: Path, contents: Contents, workers: Workers) -> None:
         for entry in workers.each("Writing tensors", contents.entries):
             file.writelines(p.data for p in quiet.map("", entry.pack, list(entry.values.slabs())))
             file.write(bytes(-file.tell() % writer.data_alignment))
-        file.flush()
-        os.fsync(file.fileno())

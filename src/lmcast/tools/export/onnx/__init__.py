@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lmcast.api import checkpoint_of
 from lmcast.bundle.manifest import CPU
+from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.options import Options, read_options
 from lmcast.compiler.parts import chosen_parts, output_folder
 from lmcast.compiler.pipeline import tuned
@@ -23,7 +24,9 @@ with needing_extra("onnx", "onnx", "exporting to ONNX"):
 _IGNORED = {"offload", "ngl", "on_cpu", "target", "os", "shards", "memory", "kv_tokens", "batch"}
 
 
-def export_onnx(source: str, output: Path, given: Mapping[str, object], show: bool) -> None:
+def export_onnx(
+    source: str, output: Path, given: Mapping[str, object], show: bool, force: bool = False
+) -> None:
     options = _settled(read_options(given))
     checkpoint, workers = checkpoint_of(source, options.mmproj), options.workers(show)
     if not options.split:
@@ -37,12 +40,16 @@ def export_onnx(source: str, output: Path, given: Mapping[str, object], show: bo
         GenAi(planned.lowered)  # refusals come first
     chosen_parts(planned, options.only)
     with writing(output):
-        folder = output_folder(output, checkpoint, planned)
-        with tuned(checkpoint, planned, options, workers, sample) as (planned, _):
+        folder = output_folder(output, inputs := Inputs.of(checkpoint, options), planned, force)
+        with (
+            tuned(checkpoint, planned, options, workers, sample) as (planned, _),
+            folder.writing() as draft,
+        ):
             if options.split:
-                write_pieces(planned, chosen_parts(planned, options.only), folder, workers)
+                write_pieces(planned, chosen_parts(planned, options.only), draft, workers)
             else:
-                write_genai(checkpoint, planned, folder, workers)
+                write_genai(checkpoint, planned, draft, workers)
+            inputs.require_unchanged()
 
 
 def _settled(options: Options) -> Options:

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from lmcast.compiler.device_files import write_weights
-from lmcast.compiler.folder import OutputFolder
 from lmcast.compiler.lowering import Lowered
 from lmcast.compiler.planning import Planned
 from lmcast.devices.onnx.builder import MICROSOFT, locate
@@ -16,6 +15,7 @@ from lmcast.ir.ops import Choose, Select
 from lmcast.ir.paged import Attention, Convolve
 from lmcast.ir.segment import Segment
 from lmcast.ir.tensor import Capacity, Tensor
+from lmcast.outputs.folder import Draft
 from lmcast.progress import Workers
 from lmcast.sources import Checkpoint
 from lmcast.text.tokenizer import Tokenizer
@@ -112,9 +112,7 @@ class GenAi(Translator):
         return self.b("Reshape", rows, self.b("Concat", self._outer, [-1], axis=0))
 
 
-def write_genai(
-    checkpoint: Checkpoint, planned: Planned, folder: OutputFolder, workers: Workers
-) -> None:
+def write_genai(checkpoint: Checkpoint, planned: Planned, folder: Draft, workers: Workers) -> None:
     assert planned.layout
     model = (translator := GenAi(planned.lowered)).model(checkpoint.config["model_type"])
     write_weights(planned.layout, folder.file(_WEIGHTS), workers)

@@ -12,7 +12,6 @@ import onnx
 from lmcast.compiler.arrange import Part
 from lmcast.compiler.describe import TensorNames
 from lmcast.compiler.device_files import write_weights
-from lmcast.compiler.folder import OutputFolder
 from lmcast.compiler.planning import Planned
 from lmcast.devices.addresses import as_pool
 from lmcast.devices.layout import lay_out
@@ -24,6 +23,7 @@ from lmcast.ir.paged import storage
 from lmcast.ir.samples import sample_state, sample_step
 from lmcast.ir.segment import Segment, lasts, name_of
 from lmcast.ir.tensor import Tensor
+from lmcast.outputs.folder import Draft
 from lmcast.progress import Workers
 
 # Protocol Buffers hold 2 GiB at most. Larger weights go in a file beside the graph.
@@ -59,9 +59,7 @@ class _Stateless(Pools):
         return [self.columns(rows, tap, tap + self.segment.capacity.rows, 0) for tap in range(taps)]
 
 
-def write_pieces(
-    planned: Planned, parts: Sequence[Part], folder: OutputFolder, workers: Workers
-) -> None:
+def write_pieces(planned: Planned, parts: Sequence[Part], folder: Draft, workers: Workers) -> None:
     device, names = planned.lowered.device, TensorNames(planned.plan)
     assert device
     for part in workers.each("Writing pieces", parts):

@@ -1,0 +1,1 @@
+"""Writing what users ask for, so that nothing of theirs is lost or shown to others."""

@@ -1,0 +1,42 @@
+"""Private folders in which an output is written before it takes its place."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+DRAFTS = ".lmcast-draft-"
+
+
+@contextlib.contextmanager
+def drafting(parent: Path) -> Iterator[Path]:
+    """Gives an empty folder under `parent`, and at the end removes whatever is left of it."""
+    parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(parent)
+    draft = Path(tempfile.mkdtemp(prefix=DRAFTS, dir=parent))
+    try:
+        with filelock.FileLock(draft / "lock"):
+            (draft / "new").mkdir()
+            yield draft / "new"
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A process that was killed leaves its draft behind, and no longer holds the lock in it."""
+    for new in parent.glob(f"{DRAFTS}*/new"):
+        with contextlib.suppress(OSError), filelock.FileLock(new.parent / "lock", timeout=0):
+            shutil.rmtree(new.parent)

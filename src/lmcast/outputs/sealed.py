@@ -1,0 +1,95 @@
+"""Single files, such as an export or a page, that replace only what lmcast wrote itself.
+
+Each holds a seal near its start: a checksum of the whole file, taken with the seal still blank.
+So lmcast knows its own unedited files wherever they have been moved.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from lmcast.errors import UsageError
+from lmcast.files import writing
+from lmcast.outputs.drafts import drafting, sync
+from lmcast.outputs.privacy import restrict
+
+_MARK = "lmcast-checksum-"
+BLANK_SEAL = _MARK + "0" * 32
+
+_SEAL = re.compile(_MARK.encode() + b"([0-9a-f]{32})")
+_HEAD = 4096  # the bytes in which a seal must be
+_PIECE = 1 << 20
+
+
+def check_destination(path: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
+    """Not even `force` lets an output replace one of the files that it is made from."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; give the name of a file")
+    if not path.is_file():
+        return
+    if any(map(path.samefile, inputs)):
+        raise UsageError(f"{path} is the source itself; choose another name")
+    if not (force or path.stat().st_size == 0 or _is_sealed(path)):
+        raise UsageError(
+            f"{path} exists, and was edited or not written by lmcast, so it is left alone; "
+            "choose another name, or replace it with --force"
+        )
+
+
+@contextlib.contextmanager
+def replacing(paths: Sequence[Path], force: bool, inputs: Sequence[Path]) -> Iterator[list[Path]]:
+    """Gives a draft of each file to write, with `BLANK_SEAL` near its start.
+
+    The drafts take the files' places only if the whole block succeeds.
+    """
+    targets = [path.resolve() for path in paths]
+    for path in (path for path in paths if path.exists() and not path.is_file()):
+        raise UsageError(f"{path} is not a regular file; give the name of one")
+    with contextlib.ExitStack() as stack:
+        drafts = [stack.enter_context(drafting(each.parent)) / each.name for each in targets]
+        yield drafts
+        for draft, target in zip(drafts, targets, strict=True):
+            _seal(draft)
+            restrict(draft, inputs, target)
+            sync(draft)
+            check_destination(target, force, inputs)
+        for draft, target in zip(drafts, targets, strict=True):
+            draft.replace(target)
+
+
+def write_text(path: Path, text: str, force: bool) -> None:
+    """The text has `BLANK_SEAL` near its start. A pipe or a device is simply written to."""
+    with writing(path):
+        if (path.exists() and not path.is_file()) or path.is_relative_to("/dev/fd"):
+            path.write_text(text, encoding="utf-8")
+            return
+        with replacing([path], force, ()) as (draft,):
+            draft.write_text(text, encoding="utf-8")
+
+
+def _seal(path: Path) -> None:
+    with path.open("r+b") as file:
+        found = _find_seal(file)
+        assert found, "the file has no blank seal"
+        file.seek(found[0].start(1))
+        file.write(found[1])
+
+
+def _is_sealed(path: Path) -> bool:
+    with path.open("rb") as file:
+        found = _find_seal(file)
+    return found is not None and found[0][1] == found[1]
+
+
+def _find_seal(file: BinaryIO) -> tuple[re.Match[bytes], bytes] | None:
+    """The seal in a file, and the checksum that belongs in it."""
+    if not (seal := _SEAL.search(head := file.read(_HEAD))):
+        return None
+    digest = xxhash.xxh3_128(head[: seal.start()] + BLANK_SEAL.encode() + head[seal.end() :])
+    while piece := file.read(_PIECE):
+        digest.update(piece)
+    return seal, digest.hexdigest().encode()
