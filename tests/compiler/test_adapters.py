@@ -121,12 +121,43 @@ def test_an_adapter_for_another_model_is_refused_by_name(tiny, tmp_path, changes
         lmcast.compile(tiny, tmp_path / "out", lora={"legal": lora})
 
 
-def test_an_adapter_for_some_layers_fits_a_model_under_another_name(tiny, checkpoint, tmp_path):
-    lora = write_adapter(
-        checkpoint, tmp_path / "a", target_modules=["q_proj"], layers_to_transform=0
-    )
-    with pytest.warns(UserWarning, match="was trained on .*checkpoint"):
-        assert planned(tiny, lora={"first": lora}).manifest.settings.lora == ["first"]
+def test_an_adapter_for_other_weights_is_refused_until_the_user_vouches(tiny, cli, tmp_path):
+    """The two folders have one name, as the last checkpoints of two training runs would."""
+    other = shutil.copytree(tiny, tmp_path / tiny.name)
+    lora = write_adapter(other, tmp_path / "a", target_modules=["q_proj"], layers_to_transform=0)
+    assert planned(tiny, lora={"first": lora}).manifest.settings.lora == ["first"]
+    tensors = load_file(other / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][3] *= 1.05
+    save_file(tensors, other / "model.safetensors")
+    refusal = cli("run", tiny, "-p", "Hi", "--lora", f"first={lora}")
+    assert refusal.returncode and f"say so with --lora-base {other}" in refusal.stderr
+    assert not cli("plan", tiny, "--lora", f"first={lora}", "--lora-base", other).returncode
+    with pytest.raises(SourceError, match="was trained on"):
+        planned(tiny, lora={"first": lora}, lora_base="some/other-model")
+
+
+@pytest.fixture(scope="module")
+def quantised(cli, tmp_path_factory):
+    source = write_llama(tmp_path_factory.mktemp("base") / "Tiny-1B", hidden_size=96)
+    path = source.with_name("download.gguf")
+    assert not cli("export", source, "--format", "gguf", "--type", "Q8_0", "-o", path).returncode
+    return source, path
+
+
+def test_a_quantised_base_takes_saved_copies_of_its_head_but_no_trained_one(quantised, tmp_path):
+    source, gguf = quantised
+    frozen = write_adapter(source, tmp_path / "frozen", target_modules=["q_proj", "lm_head"])
+    assert planned(gguf, lora={"a": frozen}).manifest.settings.lora == ["a"]
+
+    tensors = load_file(frozen / "adapter_model.safetensors")
+    tensors["base_model.model.lm_head.base_layer.weight"][7] *= 1.1
+    save_file(tensors, frozen / "adapter_model.safetensors")
+    with pytest.raises(SourceError, match="other weights for lm_head"):
+        planned(gguf, lora={"a": frozen})
+
+    whole = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+    with pytest.raises(SourceError, match=r"replaces lm_head \(modules_to_save\).*merge"):
+        planned(gguf, lora={"a": write_adapter(source, tmp_path / "whole", **whole)})
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,10 @@ from lmcast.errors import UsageError
 from lmcast.units import in_units, read_size
 
 # A manifest does not say what these were.
-_SOURCE_OPTIONS = ("calibrate", "size", "recipe", "mmproj", "lora", "on_cpu", "only", "stop_after")
+_SOURCE_OPTIONS = (
+    *("calibrate", "size", "recipe", "mmproj", "lora", "lora_base"),
+    *("on_cpu", "only", "stop_after"),
+)
 
 
 def listed(value: object) -> list[object]:

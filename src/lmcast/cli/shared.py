@@ -82,6 +82,10 @@ _COMPILE_OPTIONS = {
         list[str] | None,
         Option(metavar="NAME=PATH", help="A PEFT adapter that requests may pick. May be repeated."),
     ],
+    "lora_base": Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="An adapter's name for this same model. May be repeated."),
+    ],
     "kv": Annotated[
         str | None,
         Option(help="KV cache: f32, f16 or int8. Default: f32 with --quant f32, else f16."),

@@ -1,30 +1,29 @@
 """Matches `--lora` adapters to a model's modules, and refuses those that were made for another."""
 
 import re
-import warnings
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+import shlex
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
+from lmcast.compiler.options import Options
 from lmcast.errors import SourceError
-from lmcast.formats import Grouped, Stored
+from lmcast.formats import Stored
 from lmcast.ir.graph import Graph
 from lmcast.ir.ops import Embed, Matmul, matrix_of
 from lmcast.models import named_tensors, renamed
 from lmcast.passes.adapt import module_of
 from lmcast.sources import Checkpoint
+from lmcast.sources.identity import is_rounded_copy, is_same_model
 from lmcast.sources.lora import Adapter, Factors, open_adapter
 
 
 def read_adapters(
-    paths: Mapping[str, Path], checkpoint: Checkpoint, graphs: Iterable[Graph]
+    options: Options, checkpoint: Checkpoint, graphs: Iterable[Graph]
 ) -> list[dict[str, Factors]]:
     """Each one's factors, under the names that the graphs have for the modules."""
-    if not paths:
+    if not options.lora:
         return []
     model = _Modules(checkpoint, graphs)
-    return [model.fit(open_adapter(name, path)) for name, path in paths.items()]
+    return [model.fit(open_adapter(*each), options.lora_base) for each in options.lora.items()]
 
 
 class _Modules:
@@ -43,13 +42,13 @@ class _Modules:
                 shape = outputs.stop, stored.shape[not is_table], is_table
                 self._shapes[module] = max(shape, self._shapes.get(module, shape))
 
-    def fit(self, adapter: Adapter) -> dict[str, Factors]:
+    def fit(self, adapter: Adapter, other_names: Sequence[str]) -> dict[str, Factors]:
         modules = renamed(self._checkpoint, adapter.modules)
         copies = renamed(self._checkpoint, adapter.copies)
         problems = [self._misfit(*item) for item in modules.items()]
         problems += [self._difference(*item) for item in copies.items()]
         source = self._checkpoint.name
-        is_other = bool(adapter.base) and _key(adapter.base) != _key(source)
+        is_other = bool(adapter.base) and not is_same_model(self._checkpoint, adapter.base)
         if (
             is_other
             and adapter.has_every_layer
@@ -59,9 +58,11 @@ class _Modules:
         for problem in filter(None, problems):
             made = f"; it was trained on {adapter.base}" * is_other
             raise SourceError(f"the adapter {adapter.name} does not fit {source}: {problem}{made}")
-        if is_other:
-            message = f"the adapter {adapter.name} was trained on {adapter.base}, not on {source}"
-            warnings.warn(message, stacklevel=1)
+        if is_other and adapter.base not in other_names:
+            raise SourceError(
+                f"the adapter {adapter.name} was trained on {adapter.base}, not on {source}; "
+                f"if they are one model, say so with --lora-base {shlex.quote(adapter.base)}"
+            )
         return modules
 
     def _misfit(self, module: str, factors: Factors) -> str | None:
@@ -80,20 +81,9 @@ class _Modules:
     def _difference(self, module: str, copy: Stored) -> str | None:
         """Only rounding may set a copy apart from the weights."""
         own = self._weights.get(module)
-        if own and own.shape == copy.shape:
-            if not self._stored:
-                return None
-            allowed = 0.25 if isinstance(own.format, Grouped) else 0.005
-            pairs = ((own.read(rows), copy.read(rows)) for rows in own.slabs())
-            if all(np.linalg.norm(a - b) <= allowed * np.linalg.norm(a) for a, b in pairs):
-                return None
+        if own and own.shape == copy.shape and (not self._stored or is_rounded_copy(own, copy)):
+            return None
         return f"it brings other weights for {module}, and lmcast takes only LoRA's pairs"
-
-
-def _key(model: str) -> str:
-    """The last part of a model's id or path, however it is spelt."""
-    model = re.sub(r"[/\\]snapshots[/\\]\w+$", "", model.rstrip("/\\"))  # in the hub's cache
-    return re.sub(r"[\W_]", "", re.split(r"[/\\]|--", model)[-1]).lower()
 
 
 def _depth(modules: Iterable[str]) -> int:

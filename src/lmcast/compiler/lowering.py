@@ -104,7 +104,7 @@ def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowe
     shapes = (c.stored.shape for graph in model.graphs.values() for c in graph.constants.values())
     settings = options.settle(limits, sum(map(math.prod, shapes)), checkpoint.keeps_values)
 
-    adapters = read_adapters(options.lora, checkpoint, model.graphs.values())
+    adapters = read_adapters(options, checkpoint, model.graphs.values())
     has_weights = checkpoint.tensors is not None
     plain = rescale_caches(model.graphs) if has_weights else model.graphs
 

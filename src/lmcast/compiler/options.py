@@ -96,6 +96,7 @@ class Options(BaseModel):
     lora: dict[Annotated[str, AfterValidator(_adapter_name)], File] = Field(
         default={}, max_length=256
     )
+    lora_base: Annotated[list[str], BeforeValidator(listed)] = []
     kv: Literal["f32", "f16", "int8"] | None = None
     context: int | None = Field(default=None, ge=1, le=LONGEST_CONTEXT)
     batch: int = Field(default=8, ge=1, le=1024)

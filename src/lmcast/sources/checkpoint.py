@@ -30,6 +30,7 @@ class Checkpoint:
     processor: Mapping[str, Any] = field(default_factory=dict)  # the image processor's settings
     config_name: str = CONFIG_FILE  # for messages
     is_converted: bool = False  # whether someone has chosen its number formats for running it
+    original_name: str = ""  # of the model that it was converted from, if its files tell
     mmproj: str | None = None
 
     @cached_property

@@ -53,6 +53,7 @@ def open_huggingface(source: str | Path, with_tokenizer: bool, revision: str | N
         other_files=list(folder.used.values()),
         processor=processor,
         is_converted=packing is not None,
+        original_name=str(config.get("_name_or_path") or "") if packing else "",
     )
 
 

@@ -52,11 +52,16 @@ class _Config(BaseModel):
     base_model_name_or_path: str = ""
     layers_to_transform: int | list[int] | None = None
     target_modules: str | list[str] = []
+    modules_to_save: list[str] = []
 
     @property
     def has_every_layer(self) -> bool:
         picks_layers = re.search(r"layers\W+\d", str(self.target_modules))
         return self.layers_to_transform is None and not picks_layers
+
+    def was_trained_whole(self, module: str) -> bool:
+        """PEFT matches the end of a module's name, and saves all that is inside the module."""
+        return any(f"{name}." in f"{module}." for name in self.modules_to_save)
 
     def scale(self, module: str, rank: int) -> float:
         patterns = self.alpha_pattern.items()
@@ -128,6 +133,11 @@ def _tensors(file: SourceFile, config: _Config) -> tuple[dict[str, Factors], dic
     for name, view in open_safetensors(file).items():
         if not (found := _TENSOR.fullmatch(name)):
             raise SourceError(f"it has a tensor that nothing uses: {name}")
+        if config.was_trained_whole(found["module"]):
+            raise SourceError(
+                f"it replaces {found['module']} (modules_to_save), and lmcast takes only LoRA's "
+                "pairs; merge it into the model with PEFT's merge_and_unload, and compile that"
+            )
         if found["side"]:
             sides[found["module"], bool(found["table"])][found["side"]] = view.stored()
         else:

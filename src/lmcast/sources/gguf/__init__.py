@@ -69,5 +69,6 @@ def open_gguf(
         processor=processor,
         config_name=f"the metadata of {path.name}",
         is_converted=True,
+        original_name=file.get("general.name", str, ""),
         mmproj=str(second.paths[0].absolute()) if second else None,
     )

@@ -1,0 +1,75 @@
+"""Tells whether a name stands for a checkpoint's model, as a mirror or a quantised copy does."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from lmcast.errors import SourceError
+from lmcast.formats import Array, Grouped, Stored
+from lmcast.sources import Checkpoint, open_source
+from lmcast.sources.checkpoint import CONFIG_FILE
+
+# The words of a name that tell how a model is stored, and not which model it is.
+_STORAGE = re.compile(
+    r"(?<![a-z0-9])(?:"
+    r"gguf|ggml|onnx|genai|hf|mlx|model|meta|unsloth|ud|gptq|awq|bnb|quantized|quantised|dynamic"
+    r"|b?fp?(?:8|16|32)|nf4|int\d|\d+-?bits?|w\da\d+|g\d+|\d+g|[it]?q\d(?:_[a-z0-9]{1,3})*"
+    r"|\d{5}-of-\d{5}"
+    r")(?![a-z0-9])"
+)
+
+# Rounding to bfloat16 moves a value by at most 2^-8 of itself, and to float16 a tiny one by 2^-25.
+_RELATIVE, _ABSOLUTE = 2.0**-8, 2.0**-25
+
+
+def is_same_model(checkpoint: Checkpoint, name: str) -> bool:
+    """The weights decide if both are at hand as floats, and else the names do."""
+    if not checkpoint.is_converted and os.path.isabs(name) and checkpoint.tensors:
+        with contextlib.suppress(SourceError):
+            if (verdict := _has_weights_of(checkpoint, name)) is not None:
+                return verdict
+    return bool(_keys(name) & (_keys(checkpoint.name) | _keys(checkpoint.original_name)))
+
+
+def is_rounded_copy(own: Stored, original: Stored) -> bool:
+    """Whether each row is as near to the original's as rounding to its format leaves it."""
+
+    def is_near(found: Array, exact: Array) -> bool:
+        allowed = _RELATIVE * _lengths(exact) + _ABSOLUTE * exact.shape[1] ** 0.5
+        if isinstance(own.format, Grouped):  # another quantiser may round less well than ours
+            allowed += 2 * _lengths(own.format.round(exact) - exact)
+        return bool((_lengths(found - exact) <= allowed).all())
+
+    return (
+        len(own.shape) == 2
+        and own.shape == original.shape
+        and all(is_near(own.read(rows), original.read(rows)) for rows in own.slabs())
+    )
+
+
+def _lengths(rows: Array) -> Array:
+    return np.asarray(np.linalg.norm(rows, axis=1))
+
+
+def _has_weights_of(checkpoint: Checkpoint, folder: str) -> bool | None:
+    """None if the folder holds no float matrices to compare."""
+    if not os.path.isfile(os.path.join(folder, CONFIG_FILE)):
+        return None
+    if (other := open_source(Path(folder))).name == checkpoint.name:
+        return True
+    ours, theirs = checkpoint.tensors or {}, other.tensors or {}
+    shared = [name for name in ours if name in theirs and len(ours[name].shape) == 2]
+    if other.is_converted or not shared:
+        return None
+    return all(is_rounded_copy(ours[name], theirs[name]) for name in shared)
+
+
+def _keys(name: str) -> set[str]:
+    """A model's id or path without its owner, and with it, as some copies' files are named."""
+    name = re.sub(r"[/\\]snapshots[/\\]\w+(?=[/\\]|$)", "", name)  # in the hub's cache
+    parts = (re.sub(r"[\W_]", "", _STORAGE.sub("", p)) for p in re.split(r"[/\\]|--", name.lower()))
+    *owners, model = [part for part in parts if part] or [""]
+    return {model, "".join(owners[-1:]) + model} - {""}
