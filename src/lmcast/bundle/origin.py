@@ -1,12 +1,11 @@
 """Where a bundle's source is on this machine.
 
 A manifest holds only its name, since a path would tell others about the machine. The paths are
-noted in the user's cache, under the digests of the model's weights and tokenizer.
+noted in the user's cache, under the digests of the model's weights.
 """
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -33,15 +32,21 @@ class Origin(msgspec.Struct, frozen=True):
         return f"{name}:{argument}" if is_same and Path(argument).is_file() else entry.spelling
 
 
+class _Note(msgspec.Struct, frozen=True):
+    origin: Origin
+    texts: list[str]  # the checksums of the bundle's tokenizer and template
+
+
 def remember(bundle: Path, manifest: Manifest, origin: Origin) -> None:
     with contextlib.suppress(OSError, UnicodeError):  # without a note, verify asks for --source
         (notes := private_cache_folder(_NOTES) / _model_key(manifest)).mkdir(exist_ok=True)
-        (notes / _note_name(bundle)).write_bytes(msgspec.json.encode(origin))
+        note = _Note(origin, _text_checksums(manifest))
+        (notes / _note_name(bundle)).write_bytes(msgspec.json.encode(note))
 
 
 def find_origin(bundle: Bundle, given: str | None) -> Origin | None:
     """With the `given` source, or else the first that exists of the places where it may be."""
-    source, noted = bundle.manifest.source, list(_noted(bundle))
+    source, noted = bundle.manifest.source, _noted(bundle)
     device = next((origin.device for origin in noted), None)
     if given or source.revision:
         found = given or source.name
@@ -60,21 +65,28 @@ def find_origin(bundle: Bundle, given: str | None) -> Origin | None:
     return Origin(found, next((str(path) for path in towers if path.exists()), None), device)
 
 
-def _noted(bundle: Bundle) -> Iterator[Origin]:
-    """The bundle's own note or, if it has moved, those of all bundles of the same model."""
-    notes = cache_folder() / _NOTES / _model_key(bundle.manifest)
-    own = notes / _note_name(bundle.folder)
+def _noted(bundle: Bundle) -> list[Origin]:
+    """The bundle's own note or, if it has moved, those of all bundles of the same weights.
+
+    Those with the same tokenizer come first.
+    """
+    folder, notes = cache_folder() / _NOTES / _model_key(bundle.manifest), []
+    own = folder / _note_name(bundle.folder)
     with contextlib.suppress(OSError):
-        for path in [own] if own.exists() else sorted(notes.iterdir()):
+        for path in [own] if own.exists() else sorted(folder.iterdir()):
             with contextlib.suppress(msgspec.DecodeError):
-                yield msgspec.json.decode(path.read_bytes(), type=Origin)
+                notes.append(msgspec.json.decode(path.read_bytes(), type=_Note))
+    texts = _text_checksums(bundle.manifest)
+    return [note.origin for note in sorted(notes, key=lambda note: note.texts != texts)]
 
 
 def _model_key(manifest: Manifest) -> str:
-    texts = [
-        f.xxh3 for name, f in manifest.files.items() if name in (TOKENIZER_FILE, TEMPLATE_FILE)
-    ]
-    return key_of(manifest.source.digests, texts)
+    return key_of(manifest.source.digests)
+
+
+def _text_checksums(manifest: Manifest) -> list[str]:
+    names = TOKENIZER_FILE, TEMPLATE_FILE
+    return [file.xxh3 for name, file in manifest.files.items() if name in names]
 
 
 def _note_name(bundle: Path) -> str:
