@@ -3,8 +3,8 @@
 import contextlib
 import io
 import mmap
-import threading
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import xxhash
 from lmcast.bundle import manifest as entries
 from lmcast.bundle.manifest import FORMAT, MANIFEST_FILE, VERSION, Manifest
 from lmcast.errors import BundleError
-from lmcast.files import read_json, refuse_lfs_pointer
+from lmcast.files import Stamp, read_json, refuse_lfs_pointer, stamp_of
 from lmcast.text.template import ChatTemplate
 from lmcast.text.tokenizer import Tokenizer
 
@@ -29,6 +29,14 @@ _SOURCE_SUFFIXES = (".gguf", ".safetensors", ".onnx")
 class DamagedBundle(BundleError):
     def __init__(self, folder: Path, cause: str) -> None:
         super().__init__(f"the bundle {folder} is damaged: {cause}. Copy or compile it again")
+
+
+class ChangedBundle(BundleError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"the bundle {folder} changed while lmcast was using it; "
+            "wait until nothing writes to it, and try again"
+        )
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,6 @@ class Bundle:
         self._read(name, (target[at : at + _PIECE] for at in range(0, len(target), _PIECE)))
 
     def check(self, name: str) -> None:
-        """For a file that others will read."""
         room = memoryview(bytearray(_PIECE))
         self._read(name, (room for _ in range(0, self.manifest.files[name].size, _PIECE)))
 
@@ -72,32 +79,34 @@ class Bundle:
             names += [f"{folder}/{name}" for name in self.of_rank(rank).check_all()]
         return [MANIFEST_FILE, *names]
 
-    def mapped(self, name: str) -> tuple[mmap.mmap, Callable[[], None]]:
-        """Another thread sums it meanwhile, and the function waits for that."""
-        with self._opened(name) as file:
-            mapping, sums = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), []
-        thread = threading.Thread(target=lambda: sums.append(_digest([mapping])))
-        thread.start()
+    @contextlib.contextmanager
+    def checked(self, name: str) -> Iterator[Path]:
+        """For a file that others read within the block. A change replaces any error of theirs."""
+        stamp = self._stamp(name)
+        self.check(name)
+        try:
+            yield self.folder.absolute() / name
+        finally:
+            if self._stamp(name) != stamp:
+                raise ChangedBundle(self.folder)
 
-        def finish() -> None:
-            thread.join()
-            self._compare(name, sums[0])
-
-        return mapping, finish
+    def _stamp(self, name: str) -> Stamp:
+        with self.opened(name) as file:
+            return stamp_of(os.fstat(file.fileno()))
 
     def _read(self, name: str, pieces: Iterable[memoryview]) -> None:
-        with self._opened(name) as file:
-            self._compare(name, _digest(piece[: file.readinto(piece)] for piece in pieces))
+        with self.opened(name) as file:
+            self.compare(name, checksum(piece[: file.readinto(piece)] for piece in pieces))
 
     @contextlib.contextmanager
-    def _opened(self, name: str) -> Iterator[io.BufferedReader]:
+    def opened(self, name: str) -> Iterator[io.BufferedReader]:
         try:
             with (self.folder / name).open("rb") as file:
                 yield file
         except OSError as cause:
             raise BundleError(f"cannot read {self.folder / name}: {cause.strerror}") from cause
 
-    def _compare(self, name: str, digest: str) -> None:
+    def compare(self, name: str, digest: str) -> None:
         if digest != self.manifest.files[name].xxh3:
             raise DamagedBundle(self.folder, f"{name} does not match its checksum")
 
@@ -111,7 +120,7 @@ class Bundle:
         return Tokenizer(self.read(entries.TOKENIZER_FILE).decode(), special_tokens, template)
 
 
-def _digest(pieces: Iterable[memoryview | mmap.mmap]) -> str:
+def checksum(pieces: Iterable[memoryview | mmap.mmap]) -> str:
     digest = xxhash.xxh3_64()
     for piece in pieces:
         digest.update(piece)

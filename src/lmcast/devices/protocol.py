@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from lmcast.bundle.manifest import DeviceEntry, TensorEntry
+from lmcast.devices.cpu.memory import allocate
 from lmcast.devices.trace import Trace
 from lmcast.devices.work import Speeds, work_of
 from lmcast.formats import F32, Array
@@ -56,9 +55,13 @@ class Context:
         return cls(file, weights, state, entry.buffers["scratch"], threads, trace)
 
     def packed(self, name: str) -> Array:
-        """A constant's bytes."""
+        """A constant's bytes. They are read, since a mapped file that shrinks kills the process."""
         entry = self.weights[name]
-        return np.memmap(self.file, np.uint8, "r", entry.offset, entry.size)
+        content = allocate(entry.size, "weights", huge=False)
+        with self.file.open("rb") as file:
+            file.seek(entry.offset)
+            file.readinto(content.data)
+        return content
 
 
 class Runtime(ABC):

@@ -43,11 +43,10 @@ class DeviceSession(Session):
         entry = self.manifest.device
         assert entry
         self._traces: list[tuple[int, Trace]] | None = [] if trace.is_on else None
-        bundle.check(DEVICE_WEIGHTS)
-        with trace.timing("load"):
+        with bundle.checked(DEVICE_WEIGHTS) as weights, trace.timing("load"):
             self.device = find_device(spelling or entry.spelling)
             self.device.ordinal = ordinal
-            context = Context.of(entry, bundle.folder.absolute() / DEVICE_WEIGHTS, threads, trace)
+            context = Context.of(entry, weights, threads, trace)
             with blaming(entry.name, "load the model"):
                 self.hardware, self.runtime = self.device.hardware(), self.device.open(context)
                 files = read_programs(bundle.read(DEVICE_PROGRAMS))

@@ -1,7 +1,6 @@
 """Tells whether a name stands for a checkpoint's model, as a mirror or a quantised copy does."""
 
 import contextlib
-import os
 import re
 from pathlib import Path
 
@@ -27,9 +26,9 @@ _RELATIVE, _ABSOLUTE = 2.0**-8, 2.0**-25
 
 def is_same_model(checkpoint: Checkpoint, name: str) -> bool:
     """The weights decide if both are at hand as floats, and else the names do."""
-    if not checkpoint.is_converted and os.path.isabs(name) and checkpoint.tensors:
-        with contextlib.suppress(SourceError):
-            if (verdict := _has_weights_of(checkpoint, name)) is not None:
+    if not checkpoint.is_converted and Path(name).is_absolute() and checkpoint.tensors:
+        with contextlib.suppress(SourceError, OSError, ValueError):
+            if (verdict := _has_weights_of(checkpoint, Path(name))) is not None:
                 return verdict
     return bool(_keys(name) & (_keys(checkpoint.name) | _keys(checkpoint.original_name)))
 
@@ -54,11 +53,11 @@ def _lengths(rows: Array) -> Array:
     return np.asarray(np.linalg.norm(rows, axis=1))
 
 
-def _has_weights_of(checkpoint: Checkpoint, folder: str) -> bool | None:
+def _has_weights_of(checkpoint: Checkpoint, folder: Path) -> bool | None:
     """None if the folder holds no float matrices to compare."""
-    if not os.path.isfile(os.path.join(folder, CONFIG_FILE)):
+    if not (folder / CONFIG_FILE).is_file():
         return None
-    if (other := open_source(Path(folder))).name == checkpoint.name:
+    if (other := open_source(folder)).name == checkpoint.name:
         return True
     ours, theirs = checkpoint.tensors or {}, other.tensors or {}
     shared = [name for name in ours if name in theirs and len(ours[name].shape) == 2]

@@ -8,12 +8,12 @@ from ctypes import c_char_p, c_double, c_int32, c_uint64, c_void_p
 from functools import cache, partial
 from typing import Any, Protocol, TypeAlias
 
-import numpy as np
-
 from lmcast.bundle.manifest import ABI, BUFFERS, WEIGHTS_FILE
 from lmcast.bundle.read import Bundle, DamagedBundle
 from lmcast.devices.cpu import host
-from lmcast.devices.cpu.memory import allocate, copied, prefer_huge_pages
+from lmcast.devices.cpu.loader import load_library
+from lmcast.devices.cpu.mapping import MappedWeights
+from lmcast.devices.cpu.memory import allocate, prefer_huge_pages
 from lmcast.devices.trace import Trace
 from lmcast.errors import BundleError
 from lmcast.formats import F32, I32, Array
@@ -51,12 +51,12 @@ class Session:
     ) -> None:
         self.manifest = bundle.manifest
         self._library, self.target = _choose_code(bundle, target)
-        sizes, self._mapping = self.manifest.buffers, None
-        self._buffers = {name: allocate(sizes[name], name, not map_weights) for name in BUFFERS}
-        self.finish_checks: Callable[[], None] = lambda: None  # before the first run
-        if map_weights and sizes["weights"]:
-            self._mapping, self.finish_checks = bundle.mapped(WEIGHTS_FILE)
-            self._buffers["weights"] = np.frombuffer(self._mapping, np.uint8)
+        sizes = self.manifest.buffers
+        maps = map_weights and sizes["weights"] > 0
+        self._mapped = MappedWeights.open(bundle, self._library) if maps else None
+        self._buffers = {name: allocate(sizes[name], name, not self._mapped) for name in BUFFERS}
+        if self._mapped:
+            self._buffers["weights"] = self._mapped.array
         else:
             bundle.read_into(WEIGHTS_FILE, self._buffers["weights"].data)
 
@@ -68,16 +68,26 @@ class Session:
             raise BundleError(f"cannot start {threads} threads; ask for fewer")
         self._close = weakref.finalize(self, self._library.lmcast_session_close, self._handle)
         self._close.atexit = False  # a daemon thread may still be inside a step
-        self.run: Callable[..., int] = partial(self._library.lmcast_session_run, self._handle)
+        self._native_run = partial(self._library.lmcast_session_run, self._handle)
+        self.run: Callable[..., int] = self._native_run
+        if self._mapped:
+            self.run = partial(self._mapped.watch, self._native_run)
         self.sample = partial(self._library.lmcast_session_sample, self._handle)
         self.is_open, self.threads = True, threads
         self.team: Peers | None = None
         self.hardware: str | None = None  # of another device
         self.keeps_layers = False  # whether a device must hand over each layer's result
 
+    def finish_checks(self) -> None:
+        """To be called before the first run."""
+        if self._mapped:
+            self._mapped.finish_checksum()
+
     def close(self) -> None:
         self.is_open = False
         self._close()
+        if self._mapped:
+            self._mapped.close()
         if self.team:
             self.team.close()
 
@@ -100,10 +110,11 @@ class Session:
 
     def settle(self) -> None:
         """Move mapped weights to huge pages, which costs about as much as eight decode steps."""
-        if self._mapping and self.is_open:
-            weights = copied(self._mapping, "weights")
+        if self._mapped and self.is_open:
+            weights = self._mapped.copy()
             self._library.lmcast_session_move_weights(self._handle, weights.ctypes.data)
-            self._buffers["weights"], self._mapping = weights, None
+            self._mapped.close()
+            self._buffers["weights"], self._mapped, self.run = weights, None, self._native_run
             prefer_huge_pages(self._buffers["state"])
 
     def take_traces(self) -> list[tuple[int, Trace]]:
@@ -147,9 +158,9 @@ def _choose_code(bundle: Bundle, only: str | None) -> tuple[ctypes.CDLL, str]:
 
 
 def _load(bundle: Bundle, file: str) -> ctypes.CDLL:
-    bundle.read(file)  # damaged code must never reach the loader
+    code = bundle.read(file)  # damaged code must never reach the loader
     try:
-        library = ctypes.CDLL(str(bundle.folder.absolute() / file))
+        library = load_library(bundle.folder.absolute() / file, code)
     except OSError as cause:
         raise BundleError(f"cannot load the bundle's library: {cause}") from cause
     if (found := library.lmcast_abi()) != ABI:

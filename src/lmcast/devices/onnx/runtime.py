@@ -27,8 +27,6 @@ with needing_extra("onnx", "onnx onnxruntime", "the device onnx"):
     import onnx
     import onnxruntime as ort
 
-    from lmcast.devices.onnx.builder import locate
-
 _SUFFIX = "ExecutionProvider"
 
 # The providers whose memory Python can allocate. The others share the host's, or copy from it.
@@ -83,13 +81,9 @@ class OnnxRuntime(Runtime):
 
     def load(self, files: Files) -> Program:
         context, model = self._context, onnx.load_from_string(files["model.onnx"])
-        locate(model, context.file.name, {name: e.offset for name, e in context.weights.items()})
         options, full_name = ort.SessionOptions(), self._provider.name + _SUFFIX
         options.intra_op_num_threads, options.log_severity_level = context.threads, 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # others run between
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(context.file.parent)
-        )
         content = json.loads(files["inputs.json"])
         options.enable_cpu_mem_arena = not content["capacity"]  # or each of many would keep its own
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -97,6 +91,12 @@ class OnnxRuntime(Runtime):
             options.enable_profiling = True
             options.profile_file_prefix = f"{self._profiles.name}/{len(self._programs)}"
         with _minding_memory():
+            # Given the file, ONNX Runtime would map it, and depend on it for as long as it runs.
+            names = {t.external_data[0].value for t in model.graph.initializer if t.external_data}
+            if weights := {name: context.packed(name) for name in names}:
+                options.add_external_initializers_from_files_in_memory(
+                    list(weights), list(weights.values()), list(map(len, weights.values()))
+                )
             providers = [(full_name, dict(self._provider.options))]
             session = ort.InferenceSession(
                 model.SerializeToString(), options, providers, enable_fallback=False

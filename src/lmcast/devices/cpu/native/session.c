@@ -57,6 +57,10 @@ void lmcast_session_move_weights(lmcast_session *session, void *weights) {
     if (session && weights) session->buffers[LMCAST_WEIGHTS] = weights;
 }
 
+void lmcast_session_guard(void *weights, uint64_t size) { guard_mapping(weights, (size_t)size); }
+
+int32_t lmcast_session_has_faulted(void) { return mapping_has_faulted(); }
+
 void lmcast_session_time(lmcast_session *session, double *seconds) {
     if (session) session->seconds = seconds;
 }

@@ -26,6 +26,13 @@ void lmcast_session_close(lmcast_session *session);
 /* The weights are at another address from now on. */
 void lmcast_session_move_weights(lmcast_session *session, void *weights);
 
+/* For weights that are mapped from a file. If the file shrinks or cannot be read, they turn to zeros,
+ * where SIGBUS would end the process. A process guards one mapping at a time, and NULL ends that. */
+void lmcast_session_guard(void *weights, uint64_t size);
+
+/* Whether the guarded weights have turned to zeros. */
+int32_t lmcast_session_has_faulted(void);
+
 /* A program's launches from `first` up to `end`, on the first `rows` rows of the inputs, of which
  * `wanted` get logits. Scratch keeps what later launches read.
  * Returns 0, or -1 if there is no such program or the rows do not fit it. */

@@ -16,6 +16,10 @@ void free_zeros(void *memory, size_t size) {
     if (memory) VirtualFree(memory, 0, MEM_RELEASE);
 }
 
+/* Windows lets no one shrink a file that is mapped. */
+void guard_mapping(void *start, size_t size) { (void)start, (void)size; }
+bool mapping_has_faulted(void) { return false; }
+
 double seconds_now(void) {
     LARGE_INTEGER now, rate;
     QueryPerformanceCounter(&now);
@@ -88,6 +92,33 @@ void free_zeros(void *memory, size_t size) {
     else if (memory) munmap(memory, size);
 }
 
+static struct {
+    char *start;
+    size_t size;
+    struct sigaction previous;
+    volatile sig_atomic_t has_faulted;
+} guard;
+
+/* On return the faulting instruction runs again: on zeros, or else under the previous handler. */
+static void on_bus_error(int number, siginfo_t *fault, void *context) {
+    (void)context;
+    if ((uintptr_t)fault->si_addr - (uintptr_t)guard.start < guard.size) {
+        guard.has_faulted = 1;
+        if (mmap(guard.start, guard.size, PROT_READ, MAP_FIXED | MAP_PRIVATE | MAP_ANON, -1, 0) != MAP_FAILED) return;
+    }
+    sigaction(number, &guard.previous, NULL);
+    if (fault->si_code <= 0) raise(number); /* another process sent it, so it would not come again */
+}
+
+void guard_mapping(void *start, size_t size) {
+    if (guard.start) sigaction(SIGBUS, &guard.previous, NULL);
+    guard.start = start, guard.size = size, guard.has_faulted = 0;
+    struct sigaction own = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
+    if (start) sigaction(SIGBUS, &own, &guard.previous);
+}
+
+bool mapping_has_faulted(void) { return guard.has_faulted; }
+
 double seconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -126,6 +157,7 @@ bool thread_start(Thread **started, void (*body)(void *), void *argument) {
     *thread = (Thread){body, argument, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
     sigset_t all, before; /* it inherits this mask, so signals stay with the host program */
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* a fault that is blocked ends the process, whatever the handler */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(&thread->handle, NULL, enter, thread);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

@@ -10,6 +10,10 @@
 void *allocate_zeros(size_t size);
 void free_zeros(void *memory, size_t size);
 
+/* As lmcast_session_guard and lmcast_session_has_faulted. */
+void guard_mapping(void *start, size_t size);
+bool mapping_has_faulted(void);
+
 double seconds_now(void);
 int64_t process_id(void);
 int32_t cpu_count(void);
