@@ -83,10 +83,15 @@ class Grouped:
         widths = [width for width in (8, 4, 2, 1) if self.bits & width]
         return tuple((sum(widths[:index]), width) for index, width in enumerate(widths))
 
+    @property
+    def middle(self) -> int:
+        """The level that `palette` puts at zero, so that no base has to cancel a large product."""
+        return 1 << self.bits - 1 if self.offset else 0
+
     def palette(self, bits: int) -> Array:
         """For each code, the one of `bits` bits that `centred` goes with."""
         levels = self.levels.of(np.arange(1 << self.bits))
-        return np.asarray(levels + (0 if self.offset else 1 << bits - 1), np.uint8)
+        return np.asarray(levels - self.middle + (1 << bits - 1), np.uint8)
 
     def encode(self, values: Array, importance: Array | None = None) -> Coded:
         """[rows, width] with the least squared error, which may be weighted for each column."""
@@ -167,10 +172,10 @@ class Coded:
         fields = {name: numbers[rows] for name, numbers in self.fields.items()}
         return Coded(self.format, self.codes[rows], fields)
 
-    def centred(self, bits: int) -> list[Array]:
-        """Steps, and perhaps bases, if a weight is (code − 2^(bits − 1)) × step + base."""
+    def centred(self) -> list[Array]:
+        """Steps, and perhaps bases, if a weight is (wide code − 2^(bits − 1)) × step + base."""
         steps, bases = self.format.lines(self.fields)
-        return [steps] if bases is None else [steps, bases + steps * (1 << bits - 1)]
+        return [steps] if bases is None else [steps, bases + steps * self.format.middle]
 
     def decode(self) -> Array:
         with np.errstate(invalid="ignore"):

@@ -65,7 +65,7 @@ class Packing:
             if not isinstance(slab, Coded):
                 yield split_rows(slab, self.group).view(np.uint8)
                 continue
-            steps, *bases = slab.centred(self.wide)
+            steps, *bases = slab.centred()
             numbers = steps.astype((F16 if self.scale == 2 else F32).dtype), *bases
             codes = _bit_stream(split_rows(slab.codes, self.group), self.bits)
             yield np.concatenate([codes, *(n[..., None].view(np.uint8) for n in numbers)], axis=2)

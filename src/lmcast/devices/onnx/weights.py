@@ -69,4 +69,4 @@ def pack(constant: Tensor) -> Iterator[Array]:
 def _converted(coded: Coded) -> list[Array]:
     format, bits = coded.format, bits_of(coded.format)
     codes = split_rows(format.palette(bits).take(coded.codes), format.group)
-    return [codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes, *coded.centred(bits)]
+    return [codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes, *coded.centred()]
