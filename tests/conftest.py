@@ -136,6 +136,7 @@ def plugins(tmp_path_factory):
     own = {
         n.lower(): f"tests.plugins:{n}" for n in ("Some", "Wrong", "Blind", "Failing", "Counted")
     }
+    own["faulty"] = "tests.faulty:Faulty"
     named = points["lmcast.devices"] | own | {"broken": "a_missing_sdk:Device"}
     (folder := site / "devices-1.dist-info").mkdir()
     (folder / "METADATA").write_text("Name: devices\nVersion: 1\n")

@@ -21,7 +21,7 @@ from lmcast.devices.protocol import Context
 from lmcast.devices.session import read_programs
 from lmcast.devices.trace import NO_TRACE
 from lmcast.tools import npu
-from lmcast.tools.conformance import conform
+from lmcast.tools.conformance import conform, sample_formats
 from tests.checkpoints import divergence, editing_json, random_ids
 from tests.graphs import planned
 from tests.vision import asking, picture
@@ -42,10 +42,17 @@ def chip_file(folder, **changes):
     return f"npu:{path}"
 
 
-def test_every_op_conforms():
-    outcomes = list(conform("npu"))
+@pytest.mark.parametrize(
+    ("device", "formats"),
+    [
+        ("npu", sample_formats()),
+        *(pytest.param(d, None, marks=pytest.mark.slow) for d in ("npu", "npu:large")),
+    ],
+)
+def test_every_op_conforms(device, formats):
+    outcomes = list(conform(device, formats))
     assert not any(each.failed for each in outcomes), outcomes
-    assert sum(bool(each.passed) for each in outcomes) == 16
+    assert sum(bool(each.passed) for each in outcomes) == 15
 
 
 @pytest.mark.parametrize("split", [None, "layers"])

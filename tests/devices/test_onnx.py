@@ -15,7 +15,7 @@ IDS = random_ids(120)
 def test_every_op_conforms():
     outcomes = list(conform("onnx"))
     assert all(each.passed and not each.failed for each in outcomes), outcomes
-    assert [list(each.refused) for each in outcomes if each.refused] == [["int8"]]
+    assert {why for each in outcomes for why in each.refused.values()} == {"its cache is int8"}
 
 
 @pytest.mark.parametrize("case", [*FAMILIES, *VISION])

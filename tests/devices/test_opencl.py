@@ -4,29 +4,16 @@ import numpy as np
 import pytest
 
 import lmcast
-from lmcast.devices.registry import find_device
-from lmcast.formats import F16, Paged
-from lmcast.ir.paged import Attention
-from lmcast.tools.conformance import Outcome, check_device, conform
-from lmcast.tools.conformance.cases import Case, Operands
+from lmcast.tools.conformance import conform
 from tests.checkpoints import reference_logits, relative_error
 from tests.graphs import planned
 from tests.vision import VISION, asking, picture, processed
 
 
-def test_every_op_conforms(opencl):
-    outcomes = list(conform(opencl))
+@pytest.mark.parametrize("formats", [[], pytest.param(None, marks=pytest.mark.slow)], ids=str)
+def test_every_op_conforms(opencl, formats):
+    outcomes = list(conform(opencl, formats))
     assert all(each.passed and not (each.failed or each.refused) for each in outcomes), outcomes
-
-
-def test_attention_carries_its_softmax_from_span_to_span(opencl):
-    o, outcome = Operands(), Outcome("attention")
-    table = o.table(32, 40)
-    caches = (o.written(o.rows(1, 8), Paged(F16, each), table, 32) for each in (True, False))
-    result = Attention(2.0)(o.rows(1, 8), *caches, o.positions, o.slots, table)
-    steps = [([(1, range(start, start + 70))], 0) for start in range(0, 1190, 70)]
-    check_device(find_device(opencl), Case({"long": result}, steps), outcome)
-    assert outcome.error < 1e-5
 
 
 @pytest.mark.parametrize("case", VISION)

@@ -65,7 +65,7 @@ def test_conformance_passes_the_example_and_catches_a_misread_view():
     passed = {each.name for each in conform("toy") if each.passed and not each.failed}
     assert passed == {"add", "mul", "rms_norm", "silu"}
     silu = next(each for each in conform("blind") if each.name == "silu")
-    assert (silu.passed, list(silu.failed)) == (["plain"], ["view"])
+    assert (silu.passed, list(silu.failed)) == (["plain", "4096 wide", "28672 wide"], ["view"])
 
 
 def test_verify_names_the_first_wrong_op_without_pytorch(cli, built, tmp_path):

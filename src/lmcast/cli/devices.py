@@ -13,6 +13,8 @@ from lmcast.errors import DeviceError, LmcastError
 
 app = Typer(rich_markup_mode=None)
 
+_MOST_NAMES = 6
+
 
 @app.callback(invoke_without_command=True)
 def devices(context: Context, as_json: shared.Json = False) -> None:
@@ -42,7 +44,7 @@ def check(
     name: Annotated[str, Argument(metavar="NAME", help="As --device takes it.")],
     as_json: shared.Json = False,
 ) -> None:
-    """Run every op that a device declares against the interpreter."""
+    """Run every op and format that a device declares against the interpreter."""
     from lmcast.tools.conformance import conform
 
     outcomes = []
@@ -52,10 +54,21 @@ def check(
             continue
         verdict = "FAILED" if each.failed else "ok" if each.passed else "not declared"
         error = f"  largest error {each.error:.1e}" if each.error is not None else ""
-        print(f"{each.name:<22}{verdict:<14}{', '.join(each.passed)}{error}".rstrip(), flush=True)
-        for variant, fault in (each.failed | (each.refused if each.passed else {})).items():
-            print(f"    {variant}{' is not declared' * (variant in each.refused)}: {fault}")
+        print(f"{each.name:<22}{verdict:<14}{_listed(each.passed)}{error}".rstrip(), flush=True)
+        for variant, fault in each.failed.items():
+            print(f"    {variant}: {fault}")
+        if each.passed and (reasons := list(each.refused.values())):
+            more = ", among other reasons" * (len(set(reasons)) > 1)
+            print(f"    not declared: {_listed(list(each.refused))} ({reasons[0]}{more})")
     if as_json:
         print(json.dumps(list(map(asdict, outcomes))))
     if failed := [each.name for each in outcomes if each.failed]:
         raise DeviceError(f"the device {name} fails on {', '.join(failed)}")
+    if not any(each.passed for each in outcomes):
+        raise DeviceError(f"the device {name} declares none of the ops, so nothing was checked")
+
+
+def _listed(variants: list[str]) -> str:
+    """The JSON has all the names."""
+    more = f" and {len(variants) - _MOST_NAMES} more" * (len(variants) > _MOST_NAMES)
+    return ", ".join(variants[:_MOST_NAMES]) + more

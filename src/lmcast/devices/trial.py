@@ -24,11 +24,13 @@ class Subject:
     graph: Graph
     regions: Sequence[Region]  # in order
     capacity: Capacity
+    int8_activations: bool = False
 
 
 @dataclass(frozen=True)
 class Finding:
     op: Tensor
+    values: Array  # the device's
     error: float  # as a share of the largest expected value; infinite if a value is not finite
 
 
@@ -60,13 +62,16 @@ class Trial:
                 with blaming(self._name, f"run {cut.ops[-1].op.label}"):
                     program(Call(counts.rows, counts.wanted, given, found, cut.state, NO_TRACE))
             for name, tensor in cut.outputs.items():
-                yield Finding(tensor, _error(found[name], values[tensor]))
+                yield Finding(tensor, found[name], _error(found[name], values[tensor]))
 
 
 @contextlib.contextmanager
 def trying(device: Device, subjects: Mapping[str, Subject], threads: int) -> Iterator[Trial]:
-    cuts = {r: (cut_out(r), each.capacity) for each in subjects.values() for r in each.regions}
-    segments = {r: Segment(cut.graph, most, device.is_static) for r, (cut, most) in cuts.items()}
+    cuts = {r: (cut_out(r), each) for each in subjects.values() for r in each.regions}
+    segments = {
+        r: Segment(cut.graph, own.capacity, device.is_static, int8_activations=own.int8_activations)
+        for r, (cut, own) in cuts.items()
+    }
     distinct = {str(segment): segment for segment in segments.values()}
     layout = lay_out(device, segments, distinct.values())
     with tempfile.NamedTemporaryFile(prefix="lmcast-") as file:

@@ -1,6 +1,7 @@
 """Random but valid inputs, with which to compare a kernel or a device and the interpreter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,7 +21,31 @@ _LONGEST = 640
 _WIDEST = 2048
 
 
-def sample_inputs(region: Region, rows: int, random: np.random.Generator) -> dict[Tensor, Array]:
+# Draws activations, as [rows, width].
+Draw: TypeAlias = Callable[[int, int, np.random.Generator], Array]
+
+
+def ordinary(rows: int, width: int, random: np.random.Generator) -> Array:
+    return 2 * random.standard_normal((rows, width), np.float32)
+
+
+def outlying(rows: int, width: int, random: np.random.Generator) -> Array:
+    """A few values of each row are massive, as in real models: from 200 to past float16's range."""
+    values, sizes = ordinary(rows, width, random), np.geomspace(3e5, 200, rows)
+    for sign in (1, -1, 1):
+        columns = random.integers(width, size=rows)
+        values[np.arange(rows), columns] = sign * sizes * random.uniform(0.5, 1, rows)
+    return values
+
+
+def faint(rows: int, width: int, random: np.random.Generator) -> Array:
+    """Rows from a hundredth to a millionth of the ordinary size."""
+    return ordinary(rows, width, random) * np.geomspace(1e-6, 0.01, rows, dtype=np.float32)[:, None]
+
+
+def sample_inputs(
+    region: Region, rows: int, random: np.random.Generator, draw: Draw = ordinary
+) -> dict[Tensor, Array]:
     """A value for each input that is not a constant."""
     values: dict[Tensor, Array] = {}
     if paged := [t for t in region.tensors if _caches(t)]:
@@ -28,12 +53,16 @@ def sample_inputs(region: Region, rows: int, random: np.random.Generator) -> dic
     values = _indices(region.tensors, Capacity(rows, rows), random) | values
     for x in region.inputs:
         if x not in values and not isinstance(x.op, Constant):
-            values[x] = _floats(x, rows, random)
+            values[x] = _floats(x, rows, random, draw)
     return values
 
 
 def sample_step(
-    graph: Graph, runs: Sequence[tuple[int, range]], wanted: int, random: np.random.Generator
+    graph: Graph,
+    runs: Sequence[tuple[int, range]],
+    wanted: int,
+    random: np.random.Generator,
+    draw: Draw = ordinary,
 ) -> dict[str, Array]:
     """The inputs for some runs of (slot, positions). A table is the same at every step."""
     lengths = [len(run) for _, run in runs]
@@ -54,7 +83,8 @@ def sample_step(
                 values[firsts] = random.integers(own[last] + 3, dtype=np.int32)
     inputs = {t.op.name: t for t in graph.tensors if isinstance(t.op, Input)}
     return {
-        n: values[t] if t in values else _floats(t, counts.of(t), random) for n, t in inputs.items()
+        n: values[t] if t in values else _floats(t, counts.of(t), random, draw)
+        for n, t in inputs.items()
     }
 
 
@@ -76,9 +106,8 @@ def _caches(op: Tensor) -> list[Tensor]:
     return [x for x in op.inputs if isinstance(x.format, Paged)]
 
 
-def _floats(x: Tensor, rows: int, random: np.random.Generator) -> Array:
-    drawn = 2 * random.standard_normal((rows, x.width), np.float32)
-    return x.format.round(drawn).reshape(shape_of(x, rows))
+def _floats(x: Tensor, rows: int, random: np.random.Generator, draw: Draw) -> Array:
+    return x.format.round(draw(rows, x.width, random)).reshape(shape_of(x, rows))
 
 
 def _indices(

@@ -9,14 +9,15 @@ import numpy as np
 
 from lmcast.devices.cpu.plan import Code
 from lmcast.errors import LmcastError
-from lmcast.formats import F16, I8, Array, BlockedInt8, Grouped, Paged, Plain
+from lmcast.formats import F16, F32, I8, Array, BlockedInt8, Grouped, Paged, Plain
 from lmcast.formats.activations import BLOCK
+from lmcast.formats.plain import F16_LIMIT
 from lmcast.ir.graph import Region
 from lmcast.ir.interpreter import evaluate
 from lmcast.ir.memory import arguments, offset_of, size_of
 from lmcast.ir.ops import Matmul
 from lmcast.ir.paged import storage
-from lmcast.ir.samples import sample_inputs
+from lmcast.ir.samples import Draw, ordinary, sample_inputs
 from lmcast.ir.tensor import Tensor
 
 # Of an output's largest value. Summing n terms in another order moves it by about √n × 6e-8.
@@ -65,17 +66,23 @@ class KernelCheck:
     packed: Mapping[Tensor, Array]  # the bytes of the region's constants
     allocate: Callable[[int], Array] = aligned_bytes
 
-    def run(self, row_counts: tuple[int, ...] = ROWS, threads: int = 2, seed: int = 0) -> None:
+    def run(
+        self,
+        row_counts: tuple[int, ...] = ROWS,
+        threads: int = 2,
+        seed: int = 0,
+        draw: Draw = ordinary,
+    ) -> None:
         """Raises KernelError on a wrong output."""
         matrices = (t.inputs[1] for t in self.region.tensors if isinstance(t.op, Matmul))
         constants = {matrix: matrix.op.evaluate([]) for matrix in matrices}
         random = np.random.default_rng(seed)
         for rows in row_counts:
-            inputs = sample_inputs(self.region, rows, random)
+            inputs = sample_inputs(self.region, rows, random, draw)
             memory = self.launch(inputs, rows, threads)
             expected = evaluate(self.region.tensors, {**constants, **inputs})
             for output in self.region.outputs:
-                if not _agrees(output, memory[storage(output)], expected[output]):
+                if not _agrees(output, memory[storage(output)], expected):
                     raise KernelError(
                         f"the kernel {self.region} gives a wrong {output.op.label} for {rows} "
                         "rows. "
@@ -113,14 +120,19 @@ class KernelCheck:
         return memory
 
 
-def _agrees(tensor: Tensor, memory: Array, expected: Array) -> bool:
+def _agrees(tensor: Tensor, memory: Array, values: Mapping[Tensor, Array]) -> bool:
     """Values may differ by the tolerance, and then round to neighbours in their format."""
-    expected = expected.astype(np.float32)
+    expected = values[tensor].astype(np.float32)
     allowed = TOLERANCE * np.abs(np.nan_to_num(expected)).max()
     if isinstance(tensor.format, Plain):
         found = memory.view(tensor.format.dtype).reshape(expected.shape).astype(np.float32)
     elif isinstance(tensor.format, Paged):
         found = tensor.format.decode(memory, tensor.dim(2), tensor.dim(3)).reshape(expected.shape)
+        largest = np.abs(values[tensor.inputs[1].origin]).max()
+        if largest > F16_LIMIT / 2 and tensor.format.element != F32:
+            # Random rows may overflow a cache, and at its limit only one side need give NaN.
+            allowed, is_past = TOLERANCE * largest, np.isnan(found) | np.isnan(expected)
+            found, expected = np.where(is_past, 0, found), np.where(is_past, 0, expected)
         if tensor.format.element == F16:
             allowed = allowed + np.maximum(np.abs(expected) * 2.0**-10, 2.0**-24)
         elif tensor.format.element == I8:  # one step of the code, and one of its scale

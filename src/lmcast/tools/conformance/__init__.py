@@ -1,14 +1,14 @@
-"""Holds a device to the interpreter, on every op that it says it runs."""
+"""Holds a device to the interpreter, on every op and format that it says it runs."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain, groupby
 
 import numpy as np
 
 from lmcast.bundle.manifest import CPU
 from lmcast.compiler.options import Options
-from lmcast.devices.cpu import host
 from lmcast.devices.cpu.check import InProcess, KernelCheck
 from lmcast.devices.cpu.library import kernel_unit
 from lmcast.devices.cpu.plan import generate
@@ -16,93 +16,96 @@ from lmcast.devices.cpu.toolchain import find_toolchain
 from lmcast.devices.protocol import Device
 from lmcast.devices.registry import blaming, find_device
 from lmcast.devices.slabs import slabs_of
-from lmcast.devices.trial import Subject, trying
-from lmcast.errors import LmcastError
-from lmcast.ir.graph import Graph, ancestors, computed
+from lmcast.errors import DeviceError, LmcastError
+from lmcast.formats import WeightFormat, every_weight_format
+from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant
-from lmcast.ir.ops import Matmul
-from lmcast.ir.samples import sample_step
-from lmcast.ir.tensor import Capacity
-from lmcast.passes.fuse import fuse, region_of
-from lmcast.passes.partition import keep_state_together, segments
-from lmcast.tools.conformance.cases import MOST_ROWS, Case, cases
+from lmcast.ir.tensor import Tensor
+from lmcast.passes.fuse import fuse
+from lmcast.passes.quantise import round_activations
+from lmcast.tools.conformance.compare import Outcome, check_device
+from lmcast.tools.conformance.matrix_cases import Declares, matrix_cases, sample_formats
+from lmcast.tools.conformance.operands import Case, Operands
+from lmcast.tools.conformance.row_cases import row_cases
+from lmcast.tools.conformance.state_cases import state_cases
+
+__all__ = ["Outcome", "check_device", "conform", "sample_formats"]
+
+# Past this a device's own tolerance would let a wrong result through.
+MOST_TOLERANCE = 0.05
+
+_Check = Callable[[Case, Outcome], None]
 
 
-@dataclass
-class Outcome:
-    """Of one kind of op. The variants that the device does not declare are `refused`."""
+def conform(spelling: str, formats: Sequence[WeightFormat] | None = None) -> Iterator[Outcome]:
+    """An outcome for each kind of op. By default, a device's matrices are in every format.
 
-    name: str
-    passed: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)
-    refused: dict[str, str] = field(default_factory=dict)
-    error: float | None = None  # the largest, where it is measured
-
-
-def conform(spelling: str) -> Iterator[Outcome]:
-    check: Callable[[Case, Outcome], None] = _check_cpu
-    if spelling not in (CPU, "none"):
-        with blaming((device := find_device(spelling)).name, "find its hardware"):
-            device.hardware()
-        check = partial(check_device, device)
-    for name, case in cases():
+    The CPU's are in a sample, as its kernels for all formats take the C compiler about an hour,
+    and `compile` checks each kernel of a bundle anyway.
+    """
+    check: _Check = _check_cpu
+    declares: Declares = lambda op: True  # noqa: E731
+    if not (is_cpu := spelling in (CPU, "none")):
+        device = _ready(spelling)
+        check, declares = partial(check_device, device), partial(_declares, device)
+    if formats is None:
+        formats = sample_formats() if is_cpu else every_weight_format()
+    for name, own in groupby(_cases(formats, declares), _kind):
         outcome = Outcome(name)
-        try:
-            check(case, outcome)
-        except LmcastError:
-            _one_by_one(check, case, outcome)
-        outcome.passed = [v for v in case.variants if v not in outcome.failed | outcome.refused]
+        for case in own:
+            try:
+                check(case, outcome)
+            except LmcastError as error:
+                _one_by_one(check, case, outcome, error)
+            outcome.passed += [
+                v for v in case.variants if v not in outcome.failed | outcome.refused
+            ]
         yield outcome
 
 
-def _one_by_one(check: Callable[[Case, Outcome], None], case: Case, outcome: Outcome) -> None:
+def _cases(formats: Sequence[WeightFormat], declares: Declares) -> Iterator[Case]:
+    """Those of one kind of op follow each other."""
+    o = Operands()
+    return chain(row_cases(o), matrix_cases(o, formats, declares), state_cases(o))
+
+
+def _kind(case: Case) -> str:
+    return next(iter(case.variants.values())).op.label
+
+
+def _ready(spelling: str) -> Device:
+    with blaming((device := find_device(spelling)).name, "find its hardware"):
+        device.hardware()
+    if not 0 <= device.tolerance <= MOST_TOLERANCE:
+        raise DeviceError(
+            f"the device {device.name} has a tolerance of {device.tolerance}, under which a wrong "
+            f"result would pass; the check takes at most {MOST_TOLERANCE}"
+        )
+    return device
+
+
+def _declares(device: Device, op: Tensor) -> bool:
+    with blaming(device.name, "say what it runs"):
+        return not device.refusal(op)
+
+
+def _one_by_one(check: _Check, case: Case, outcome: Outcome, together: LmcastError) -> None:
+    """After the variants have raised together. If none does alone, then all of them fail."""
     for name, op in case.variants.items():
         try:
             check(replace(case, variants={name: op}), outcome)
         except LmcastError as error:
             outcome.failed[name] = str(error)
-
-
-def check_device(device: Device, case: Case, outcome: Outcome) -> None:
-    """The variants run together, in the largest segments, as a model's ops do."""
-    whole = Graph(case.variants)
-    with blaming(device.name, "say what it runs"):
-        reasons = {op: why for op in computed(whole.tensors) if (why := device.refusal(op))}
-    reasons = keep_state_together([whole], reasons)
-    for name, last in case.variants.items():
-        own = ancestors([last], set(whole.tensors))
-        for op in (op for op in own & reasons.keys() if op is last or op.op == Matmul()):
-            outcome.refused[name] = reasons[op]
-    graph = Graph({name: op for name, op in case.variants.items() if name not in outcome.refused})
-    if not graph.outputs:
-        return
-    ops = computed(graph.tensors)
-    offloaded = [
-        each for each in segments(ops, set(ops) - reasons.keys()) if each[0] not in reasons
-    ]
-    subject = Subject(
-        graph, [region_of(graph, each) for each in offloaded], Capacity(MOST_ROWS, MOST_ROWS)
-    )
-    random, sources = (
-        np.random.default_rng(0),
-        {n: ancestors([op], ops) for n, op in graph.outputs.items()},
-    )
-    with trying(device, {"": subject}, host.default_threads()) as trial:
-        for runs, wanted in case.steps:
-            counts = Capacity(sum(len(run) for _, run in runs), wanted)
-            for found in trial.step("", sample_step(graph, runs, wanted, random), counts):
-                outcome.error = max(outcome.error or 0, found.error)
-                for name in (name for name in sources if found.op in sources[name]):
-                    if found.error > device.tolerance:
-                        fault = (
-                            f"{found.op.op.label} is off by {found.error:.2g} on {counts.rows} rows"
-                        )
-                        outcome.failed.setdefault(name, fault)
+    if not case.variants.keys() & outcome.failed.keys():
+        declared = (name for name in case.variants if name not in outcome.refused)
+        outcome.failed |= dict.fromkeys(declared, f"in one segment with others, {together}")
 
 
 def _check_cpu(case: Case, outcome: Outcome) -> None:
-    """As `compile` checks a bundle's kernels."""
+    """As `compile` checks a bundle's kernels, and with the case's kinds of input too."""
     options, graph = Options(), Graph(case.variants)
+    if case.int8_activations:
+        graph = graph.replaced(round_activations(graph, ()))
     codes = {region: generate(region, options.table) for region in fuse(graph)}
     units = {code.name: kernel_unit(code, options.table) for code in codes.values()}
     toolchain = find_toolchain(options.table.machine)
@@ -110,4 +113,5 @@ def _check_cpu(case: Case, outcome: Outcome) -> None:
     for region, code in codes.items():
         constants = (x for x in region.inputs if isinstance(x.op, Constant))
         packed = {x: np.concatenate([slab.encode() for slab in slabs_of(x)]) for x in constants}
-        KernelCheck(region, code, InProcess(library), packed).run()
+        for draw in dict.fromkeys(step.draw for step in case.steps):
+            KernelCheck(region, code, InProcess(library), packed).run(draw=draw)
