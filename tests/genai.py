@@ -19,7 +19,8 @@ class Builder:
 
     def node(self, op, *inputs, **attributes):
         name = f"/{len(self.nodes)}/{op}"
-        self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
+        outputs = [name, "", "", f"{name}/sum"] if op.startswith("Skip") else [name]
+        self.nodes.append(helper.make_node(op, inputs, outputs, name, **attributes))
         return name
 
     def constant(self, name, values):
@@ -61,19 +62,21 @@ def write_genai(source, folder):
         x = [b.node("Gather", b.constant(table, tensors[table]), "input_ids")]
         for layer in ("model.layers.0", "model.layers.1"):
             h = b.norm(*[f"{layer}.input_layernorm"] * 2, *x)
+            residual = f"{h}/sum" if len(x) > 1 else x[0]
             h = b.matmul(
                 f"{layer}.attn.qkv_proj", h, *(f"{layer}.self_attn.{p}_proj" for p in "qkv")
             )
             heads = {"num_heads": 6, "kv_num_heads": 2, "do_rotary": 1}
             h = b.node("GroupQueryAttention", h, *[""] * 6, *rope, **heads)
             h = b.matmul(f"{layer}.attn.o_proj", h, f"{layer}.self_attn.o_proj")
-            h = b.norm(*[f"{layer}.post_attention_layernorm"] * 2, x[0], h)
+            h = b.norm(*[f"{layer}.post_attention_layernorm"] * 2, residual, h)
             gate, up = (b.matmul(n := f"{layer}.mlp.{p}_proj", h, n) for p in ("gate", "up"))
             y = b.node("Mul", b.node("Mul", gate, b.node("Sigmoid", gate)), up)
-            x = [h, b.matmul(f"{layer}.mlp.down_proj", y, f"{layer}.mlp.down_proj")]
+            x = [f"{h}/sum", b.matmul(f"{layer}.mlp.down_proj", y, f"{layer}.mlp.down_proj")]
         b.matmul(
             "lm_head", b.norm("model.layers.2.final_norm_layernorm", "model.norm", *x), "lm_head"
         )
+    b.nodes[-1].output[0] = "logits"
     constants = [numpy_helper.from_array(values, name) for name, values in b.constants.items()]
     model = helper.make_model(helper.make_graph(b.nodes, "main", [], [], constants))
     folder.mkdir()

@@ -37,6 +37,13 @@ def first(graph, op):
     return next(node for node in graph.node if node.op_type == op)
 
 
+def rewire(graph, op, index, to):
+    """The last such node takes an operand from the first `to`."""
+    [node for node in graph.node if node.op_type == op][-1].input[index] = first(graph, to).output[
+        0
+    ]
+
+
 def external(graph, key):
     tensor = next(tensor for tensor in graph.initializer if tensor.external_data)
     return next(entry for entry in tensor.external_data if entry.key == key)
@@ -57,6 +64,10 @@ def external(graph, key):
             lambda g: g.initializer.append(numpy_helper.from_array(np.ones(3, "f4"), "extra")),
             "the part that extra plays",
         ),
+        (lambda g: rewire(g, "Mul", 1, "Sigmoid"), "layers.1.mlp.down_proj takes"),
+        (lambda g: rewire(g, "GroupQueryAttention", 0, "MatMulNBits"), "1.self_attn.o_proj takes"),
+        (lambda g: rewire(g, "SkipSimplifiedLayerNormalization", 0, "Gather"), "model.norm takes"),
+        (lambda g: first(g, "Sigmoid").input.insert(0, first(g, "Mul").output[0]), "from itself"),
         (lambda g: setattr(external(g, "offset"), "value", str(1 << 50)), "is cut off"),
         (lambda g: setattr(external(g, "length"), "value", "7"), "disagree"),
         (lambda g: setattr(external(g, "location"), "value", "../x"), "not a file beside"),

@@ -21,6 +21,7 @@ def open_genai(path: Path) -> Checkpoint:
         from lmcast.sources.onnx.config import read_settings, text_config
         from lmcast.sources.onnx.graph import read_graph
         from lmcast.sources.onnx.tensors import read_tensors
+        from lmcast.sources.onnx.wiring import check_wiring
     folder = Folder(path, str(path.resolve()))
     fields = folder.json(_CONFIG)
     settings = read_settings(fields, path / _CONFIG)
@@ -30,6 +31,7 @@ def open_genai(path: Path) -> Checkpoint:
     tensors = read_tensors(graph, settings.type, [count * decoder.head_size for count in counts])
     config = text_config(graph, settings, tensors)
     graph.check_all_used()
+    check_wiring(graph, decoder.num_hidden_layers)
     tokenizer = read_tokenizer(folder, config)
     return Checkpoint(
         name=folder.name,

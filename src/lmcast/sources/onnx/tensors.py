@@ -1,6 +1,7 @@
 """The weights of a graph from the builder, which names each after its module."""
 
 import re
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -28,7 +29,7 @@ _LFM2_RENAMES = {
 }
 
 # What one tensor may stand for. Phi-3 alone has them so in `transformers`.
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def read_tensors(graph: Graph, family: str, qkv_widths: list[int]) -> dict[str, Stored]:
@@ -38,21 +39,32 @@ def read_tensors(graph: Graph, family: str, qkv_widths: list[int]) -> dict[str, 
             found[node.input(1)] = _quantised(graph, node)
         elif node.op == "MatMul":
             found[node.input(1)] = _floats(graph, node.input(1), transposed=True)
-        elif node.op in ("Add", "CausalConvWithState", *NORMS) or _is_lookup(node):
+        elif node.op in ("Add", "CausalConvWithState", *NORMS) or _is_float_lookup(node):
             found |= {name: _floats(graph, name) for name in filter(graph.is_constant, node.inputs)}
 
     renames = _RENAMES | (_LFM2_RENAMES if family == "lfm2" else {})
-    tensors: dict[str, Stored] = {}
-    for name, tensor in found.items():
-        for pattern, replacement in renames.items():
-            name = re.sub(pattern, replacement, name)
-        tensors[name] = tensor
+    tensors = {_renamed(name, renames): tensor for name, tensor in found.items()}
     return _fused(tensors) if family == "phi3" else _apart(graph, tensors, qkv_widths)
 
 
-def _is_lookup(node: Node) -> bool:
+def module_of(constant: str) -> str:
+    """The module that owns a weight or a bias, as Llama's would be named in `transformers`."""
+    return _renamed(constant, _RENAMES).rpartition(".")[0]
+
+
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def is_lookup(node: Node) -> bool:
+    return node.op in ("Gather", "GatherBlockQuantized") and node.input(1) == "input_ids"
+
+
+def _is_float_lookup(node: Node) -> bool:
     """If its table is no constant, that is the head's matrix in another shape."""
-    return node.op == "Gather" and node.input(1) == "input_ids"
+    return node.op == "Gather" and is_lookup(node)
 
 
 def _floats(graph: Graph, name: str, transposed: bool = False) -> Stored:
@@ -98,7 +110,7 @@ def _quantised(graph: Graph, node: Node) -> Stored:
 
 
 def _fused(tensors: dict[str, Stored]) -> dict[str, Stored]:
-    for whole, parts in _FUSED.items():
+    for whole, parts in FUSED.items():
         for name in [name for name in tensors if f".{parts[0]}." in name]:
             names = [name.replace(parts[0], part) for part in parts]
             if all(each in tensors for each in names):
@@ -109,7 +121,7 @@ def _fused(tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 
 def _apart(graph: Graph, tensors: dict[str, Stored], qkv_widths: list[int]) -> dict[str, Stored]:
-    for whole, parts in _FUSED.items():
+    for whole, parts in FUSED.items():
         for name in [name for name in tensors if f".{whole}." in name]:
             count = (tensor := tensors.pop(name)).shape[0]
             widths = qkv_widths if len(parts) == len(qkv_widths) else [count // 2] * 2
