@@ -1,6 +1,7 @@
 """Bundles on other CPUs and systems, and without Python."""
 
 import ctypes
+import json
 import shutil
 import subprocess
 import sys
@@ -18,8 +19,9 @@ from lmcast.devices.cpu.library import kernel_units, runtime_units
 from lmcast.devices.cpu.toolchain import find_toolchain
 from lmcast.progress import Workers
 from lmcast.sources import open_source
+from lmcast.tools.export.gguf import export_gguf
 from tests.adapters import write_adapter
-from tests.checkpoints import random_ids, reference_logits, relative_error
+from tests.checkpoints import random_ids, reference_logits, relative_error, write_llama
 from tests.families import SWITCH
 from tests.native import EXAMPLE, executable, qemu, require
 from tests.vision import VISION, asking, picture
@@ -102,6 +104,24 @@ def test_c_picks_an_adapter(tiny, tmp_path):
     for index, name in enumerate((None, "a")):
         assert (native.call("restart", index), native.feed(IDS)) == (0, 0)
         assert np.array_equal(native.step(), lmcast.load(bundle).logits(IDS, adapter=name)[-1])
+
+
+@pytest.mark.parametrize("as_gguf", [False, True])
+def test_a_suppressed_token_is_never_drawn(checkpoint, model, tmp_path, as_gguf):
+    source = write_llama(tmp_path / "source") if as_gguf else checkpoint
+    banned = list(range(150, 301)) + model.generate(IDS, max_tokens=1).tokens
+    (source / "generation_config.json").write_text(json.dumps({"suppress_tokens": banned}))
+    if as_gguf:
+        (source,) = export_gguf(str(source), tmp_path / "source.gguf", "F32", {}, show=False)
+    native = Native(bundle := lmcast.compile(source, tmp_path / "out", quant="int4"))
+    with lmcast.load(bundle) as loaded:
+        hot = loaded.generate(IDS, max_tokens=60, temperature=9, seed=0, ignore_eos=True).tokens
+        best = next(id for id in np.argsort(-loaded.logits(IDS)[-1]) if id not in banned)
+        assert loaded.generate(IDS, max_tokens=1).tokens == [best] and set(banned).isdisjoint(hot)
+    native.feed(IDS)
+    native.step()
+    zero, one = ctypes.c_double(0), ctypes.c_double(1)
+    assert native.call("sample", zero, 0, one, zero, zero) == best
 
 
 def test_the_library_keeps_its_own_names_to_itself(compiled):

@@ -233,11 +233,6 @@ def test_a_tokenizer_that_cannot_be_known_is_refused(read, keys, cause):
         read(keys)
 
 
-def test_tokens_that_llama_cpp_would_never_sample_are_named(read):
-    with pytest.warns(match=r"never samples the tokens \[7, 9\]"):
-        read({"tokenizer.ggml.suppress_tokens": [7, 9]})
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"),

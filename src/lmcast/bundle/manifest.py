@@ -298,6 +298,7 @@ class Manifest(Entry, frozen=True, kw_only=True):
     launches: list[LaunchEntry]
     tensors: dict[str, TensorEntry]
     placeholders: list[int] = []  # tokens that stand for images, video or audio, tower or not
+    suppressed_tokens: list[int] = []  # they are never sampled
     pieces: list[PieceEntry] = []  # of a split bundle
     device: DeviceEntry | None = None
     shard: Shard | None = None

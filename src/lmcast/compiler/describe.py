@@ -52,6 +52,9 @@ def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str]
         state=entry.state(),
         images=lowered.images,
         placeholders=placeholders(checkpoint.config, plan.logits.width),
+        suppressed_tokens=[
+            id for id in checkpoint.suppressed_tokens if 0 <= id < plan.logits.width
+        ],
         needs_tokens=sum(not isinstance(table, AdapterWeights) for table in tables) > 1,
         regime_length=next((op.length for op in regimes), None),
         layers=entry.layers(),

@@ -56,6 +56,7 @@ def write_standalone(
         "regime_length": manifest.regime_length or 0,
         "window": manifest.window or 0,
         "end_tokens": data.add(np.array(manifest.end_tokens, np.int32)),
+        "suppressed_tokens": data.add(np.array(manifest.suppressed_tokens, np.int32)),
         "token_starts": data.add(np.cumsum([0, *map(len, spelt)], dtype=np.int32)),
         "token_bytes": data.add(b"".join(spelt)),
         "step_programs": graphs.count("step"),

@@ -110,6 +110,7 @@ class Sampler:
         self._penalty, self._window = sampling.repeat_penalty, sampling.repeat_last_n
         self._presence, self._frequency = sampling.presence_penalty, sampling.frequency_penalty
         self._shifts, self._drawn = dict(sampling.logit_bias), Counter[int]()
+        self._shifts |= dict.fromkeys(session.manifest.suppressed_tokens, -np.inf)
         self._uniform = random.Random(sampling.seed).random
 
     def __call__(self, row: int, history: Sequence[int]) -> int:

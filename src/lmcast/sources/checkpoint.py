@@ -27,6 +27,7 @@ class Checkpoint:
     open_tensors: Callable[[], Mapping[str, Stored] | None]
     weight_files: Callable[[], Sequence[SourceFile]] = tuple  # the hub's are fetched by the call
     other_files: Sequence[SourceFile] = ()  # those that gave the config and the tokenizer
+    suppressed_tokens: tuple[int, ...] = ()  # those that the model must never be left to choose
     processor: Mapping[str, Any] = field(default_factory=dict)  # the image processor's settings
     config_name: str = CONFIG_FILE  # for messages
     is_converted: bool = False  # whether someone has chosen its number formats for running it

@@ -16,6 +16,7 @@ from lmcast.sources.packed import Packing, read_packing, unpacked
 from lmcast.sources.safetensors import View, open_safetensors
 from lmcast.sources.tokenizer import end_tokens, read_tokenizer
 
+_GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -31,7 +32,7 @@ def open_huggingface(source: str | Path, with_tokenizer: bool, revision: str | N
     config = folder.json(CONFIG_FILE)
     tokenizer = read_tokenizer(folder, config) if with_tokenizer or not folder.revision else None
     packing = _packing(folder, config)
-    configs = {folder.path / n: folder.json(n) for n in (CONFIG_FILE, "generation_config.json")}
+    configs = {folder.path / n: folder.json(n) for n in (CONFIG_FILE, _GENERATION)}
     processor = _processor(folder) if "vision_config" in config else {}
 
     @cache
@@ -51,6 +52,7 @@ def open_huggingface(source: str | Path, with_tokenizer: bool, revision: str | N
         open_tensors=open_tensors,
         weight_files=weight_files,
         other_files=list(folder.used.values()),
+        suppressed_tokens=_suppressed_tokens(folder),
         processor=processor,
         is_converted=packing is not None,
         original_name=str(config.get("_name_or_path") or "") if packing else "",
@@ -72,6 +74,15 @@ def _find_folder(source: str | Path, revision: str | None) -> Folder:
     from lmcast.sources.hub import HubFolder
 
     return HubFolder(source, revision)
+
+
+def _suppressed_tokens(folder: Folder) -> tuple[int, ...]:
+    ids = folder.json(_GENERATION).get("suppress_tokens") or []
+    if not (isinstance(ids, list) and all(isinstance(id, int) for id in ids)):
+        raise SourceError(
+            f"in {folder.path / _GENERATION}, suppress_tokens must be a list of token ids"
+        )
+    return tuple(ids)
 
 
 def _processor(folder: Folder) -> dict[str, Any]:

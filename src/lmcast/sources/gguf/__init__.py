@@ -66,6 +66,7 @@ def open_gguf(
         end_tokens=end_tokens(file, tokenizer),
         open_tensors=lambda: tensors,
         weight_files=lambda: [*file.parts, *(second.parts if second else ())],
+        suppressed_tokens=tuple(file.each("tokenizer.ggml.suppress_tokens", int, [])),
         processor=processor,
         config_name=f"the metadata of {path.name}",
         is_converted=True,

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -92,12 +91,6 @@ def read_vocabulary(file: File) -> Tokenizer | None:
     definition = file.get("tokenizer.huggingface.json", str, "") or json.dumps(
         _definition(vocabulary)
     )
-    if banned := file.each("tokenizer.ggml.suppress_tokens", int, []):
-        warnings.warn(
-            f"llama.cpp never samples the tokens {banned!s:.80} of this model, and lmcast may; "
-            "ban them with a logit bias",
-            stacklevel=1,
-        )
     special = vocabulary.special
     try:
         tokenizer = Tokenizer(definition, special, None)

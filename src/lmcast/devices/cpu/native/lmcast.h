@@ -79,7 +79,7 @@ float *lmcast_logits(lmcast_model *model);
 
 /* Draw a token from those logits. Temperature applies first, then top-k, top-p and min-p; 0, 1 and 0
  * turn those three off, and a temperature of 0 takes the largest logit. `uniform` is a random number
- * in [0, 1). */
+ * in [0, 1). A token that the model's source suppresses is never drawn. */
 int32_t lmcast_sample(lmcast_model *model, double temperature, int32_t top_k, double top_p, double min_p,
                       double uniform);
 

@@ -26,7 +26,7 @@ typedef struct {
     int64_t sizes[LMCAST_BUFFERS], data_size;
     uint64_t weights_sum, data_sum; /* of each file's 64-bit words, times 1, 3, 5, ... */
     int64_t context, adapter_count, regime_length, window;
-    Range fills, end_tokens, token_starts, token_bytes;
+    Range fills, end_tokens, suppressed_tokens, token_starts, token_bytes;
 
     /* The offset of each input, or -1 if the model has none. */
     int64_t tokens, positions, slots, wanted, adapters, wanted_adapters, regimes;

@@ -65,7 +65,10 @@ int32_t lmcast_sample(lmcast_model *model, double temperature, int32_t top_k, do
                       double uniform) {
     bool are_shares = top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1 && uniform >= 0 && uniform < 1;
     if (!model || !(temperature >= 0) || top_k < 0 || !are_shares) return LMCAST_BAD_ARGUMENT;
-    if (!lmcast_logits(model)) return LMCAST_NO_LOGITS;
+    float *logits = lmcast_logits(model);
+    if (!logits) return LMCAST_NO_LOGITS;
+    const int32_t *suppressed = (const int32_t *)(model->data + standalone.suppressed_tokens.start);
+    for (int64_t i = 0; i < standalone.suppressed_tokens.size / 4; i++) logits[suppressed[i]] = -INFINITY;
     int32_t token = lmcast_session_sample(model->session, 0, temperature, top_k, top_p, min_p, uniform);
     return token < 0 ? LMCAST_NO_LOGITS : token;
 }

@@ -58,6 +58,8 @@ def vocabulary_metadata(
         keys["merges"] = [" ".join(merge) for merge in merges]
     padding = config.filler_token if architecture == "gemma4" else None
     keys |= _roles(tokenizer, checkpoint.end_tokens, padding, len(tokens))
+    if checkpoint.suppressed_tokens:
+        keys["suppress_tokens"] = list(checkpoint.suppressed_tokens)
 
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     if tokenizer.template:
