@@ -1,4 +1,4 @@
-"""What a release has promised. The files beside this one may grow, and never change otherwise."""
+"""The two promises of CONTRIBUTING.md. The released files beside this one never change."""
 
 import dataclasses
 import inspect
@@ -21,6 +21,7 @@ from lmcast.bundle.read import open_bundle
 from lmcast.cli import COMMANDS, application
 from lmcast.compiler.options import Options
 from lmcast.devices.cpu import host
+from lmcast.devices.npu.chip import read_chip
 from lmcast.formats import Stored
 from lmcast.ir import ops, paged
 from lmcast.ir.paged import op_kinds
@@ -33,6 +34,7 @@ from tests.native import EXAMPLE, HEADERS, executable
 HERE = Path(__file__).parent
 BUNDLES = sorted(HERE.glob("bundle-*"))
 PLAIN_DEVICE = Toy()
+PAGES = [HERE.parents[1] / "README.md", *sorted(HERE.parents[1].glob("docs/*.md"))]
 
 # Of a plug-in's classes, the public members are those in the manual's table.
 PLUGIN_MEMBERS = {
@@ -52,7 +54,8 @@ def parameters(name, function):
         place = {each.POSITIONAL_OR_KEYWORD: f"{index}: ", each.VAR_KEYWORD: "**"}.get(
             each.kind, ""
         )
-        yield f"{name}({place}{each.name}{default})"
+        if each.name != "self":
+            yield f"{name}({place}{each.name}{default})"
 
 
 def members(kind):
@@ -107,9 +110,26 @@ def interface():
             yield from (f"{header} member {index}: {name}" for index, name in enumerate(names))
 
 
-def test_the_public_interface_is_the_pinned_one():
-    """A new name is added to the list. One that is on it may not go."""
-    pinned, found = set((HERE / "interface.txt").read_text().splitlines()), set(interface())
+def shown_words():
+    """Those in the manual's code. A flag also stands for the keyword that is spelt like it."""
+    spans = (re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.S) for page in PAGES)
+    code = " ".join(span for page in spans for span in page)
+    words = {*re.findall(r"\w+", code), *re.findall(r"(?<![\w-])--?[a-z][\w-]*|/[\w/]*", code)}
+    return words | {word[2:].replace("-", "_") for word in words if word.startswith("--")}
+
+
+def is_shown(line, words):
+    """Whether the manual has each name in a line of `interface`."""
+    if re.match(r"op |LMCAST_|\w+\.h |.*\);$", line):  # it makes all ops and both headers public
+        return True
+    line = re.sub(r"^(\w+ (key|option)|GET|POST|HEAD) |=.*|\d+: | is \w+$", "", line)
+    return set(re.findall(r"[\w/-]+", line)) <= words
+
+
+def test_the_pinned_interface_is_what_the_manual_shows():
+    """A name that the manual gains is added to the list. One that goes needs an upgrade step."""
+    pinned, words = set((HERE / "interface.txt").read_text().splitlines()), shown_words()
+    found = {line for line in interface() if is_shown(line, words)}
     assert sorted(pinned - found) == []
     assert sorted(found - pinned) == []
 
@@ -139,3 +159,9 @@ def test_a_released_recipe_gives_the_same_plan(tiny):
     assert formats["lm_head.weight"] == "f16"
     assert formats["model.layers.0.mlp.down_proj.weight"] == "nl4g32k"
     assert formats["model.layers.1.self_attn.q_proj.weight"] == "int5g64"
+
+
+def test_a_released_chip_file_gives_the_same_machine(tiny):
+    machine = read_chip(str(path := HERE / "chip-1.toml")).machine
+    assert (machine.tiles, machine.l1, machine.l2, machine.l2_latency) == (16, 1 << 16, 4 << 20, 50)
+    assert manifest_of(tiny, {"device": f"npu:{path}"}).device.reports
