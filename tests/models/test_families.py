@@ -114,6 +114,11 @@ def test_published_configs_spell_things_in_older_ways(tmp_path, case, removed, a
     assert_matches_transformers(tmp_path)
 
 
+def test_gemma3_has_no_cap_on_attention_in_transformers_either(tmp_path):
+    with pytest.warns(UserWarning, match="attn_logit_softcapping is ignored"):
+        assert_matches_transformers(write_family(tmp_path, "gemma3", attn_logit_softcapping=0.1))
+
+
 def test_longrope_reads_under_its_first_name(tmp_path):
     expected = reference_logits(write_family(tmp_path, "phi3"), IDS)
     with editing_json(tmp_path / "config.json") as config:
@@ -158,7 +163,7 @@ def test_layers_that_borrow_a_cache_run_only_for_wanted_rows_and_may_have_unused
         ("gemma3", {"sliding_window": None}, "no sliding_window"),
         ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "for each layer type"),
         ("qwen2", {"layer_types": [FULL, "linear_attention"]}, "linear_attention"),
-        ("qwen3", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 9}}, "'dynamic'"),
         ("phi3", longrope(3), "must each have 8 numbers"),
         ("lfm2", {"conv_L_cache": 3}, r"conv.weight has the shape \[72, 1, 4\]"),
     ],

@@ -17,6 +17,7 @@ from tests.checkpoints import (
 from tests.graphs import interpreted_logits, lowered
 
 IDS = random_ids(45)
+LINEAR = {"rope_type": "linear", "factor": 3.0}
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -39,7 +40,7 @@ def assert_matches_transformers(folder):
         {"tie_word_embeddings": True},
         {"num_key_value_heads": 6, "head_dim": None},
         {"num_key_value_heads": 1, "rms_norm_eps": 0.1},
-        {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+        {"rope_scaling": LINEAR},
         {"rope_scaling": LLAMA3},
         {"dtype": torch.bfloat16, "shard_size": "40KB"},
         {"dtype": torch.float16},
@@ -110,9 +111,11 @@ def test_a_tied_model_loads_as_in_transformers(checkpoint, head):
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"model_type": None}, "model_type is missing"),
-        ({"rope_scaling": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
-        ({"rope_scaling": {"rope_type": "linear"}}, "needs factor"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 9}}, "RoPE type 'spiral'"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 9}}, "needs factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config.*single layers"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"num_hidden_layers": 3}, "num_hidden_layers = 3.* 2 layers"),
@@ -144,12 +147,31 @@ def test_saved_rope_frequencies_are_ignored(checkpoint):
     assert_matches_transformers(checkpoint)
 
 
-def test_scaling_that_is_added_to_a_newer_config_keeps_its_theta(checkpoint):
-    scaling = {"rope_type": "linear", "factor": 3.0}
+@pytest.mark.parametrize("hidden", [{"rope_theta": 500.0}, {"partial_rotary_factor": 0.5}], ids=str)
+def test_scaling_that_hides_a_newer_configs_settings_is_refused(checkpoint, hidden):
     with editing_json(checkpoint / "config.json") as config:
-        config["rope_parameters"] |= scaling
-    expected = reference_logits(checkpoint, IDS)
+        config |= {"rope_parameters": hidden, "rope_scaling": LINEAR}
+    with pytest.raises(SourceError, match=f"hides the {next(iter(hidden))}.*move the scaling into"):
+        lowered(checkpoint)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:lmcast")
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope_parameters": {"rope_theta": 500.0} | LINEAR},
+        {"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": LINEAR},
+        {"rope_parameters": {"rope_theta": 77.0}, "rope_scaling": LINEAR, "rope_theta": 77.0},
+    ],
+)
+def test_scaling_that_hides_nothing_is_applied(checkpoint, change):
     with editing_json(checkpoint / "config.json") as config:
-        config |= {"rope_parameters": {"rope_theta": 500.0}, "rope_scaling": scaling}
-    with pytest.warns(UserWarning, match="transformers drops it"):
-        assert relative_error(interpreted_logits(lowered(checkpoint), IDS), expected) < 1e-5
+        config |= change
+    assert_matches_transformers(checkpoint)
+
+
+def test_an_unknown_rope_setting_changes_nothing_in_transformers_either(checkpoint):
+    with editing_json(checkpoint / "config.json") as config:
+        config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.5}
+    with pytest.warns(UserWarning, match="attn_factor is ignored"):
+        assert_matches_transformers(checkpoint)

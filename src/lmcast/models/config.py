@@ -20,6 +20,12 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
+def _no_overrides(value: object) -> object:
+    if value:
+        raise ValueError("settings for single layers are not supported in this family")
+    return value
+
+
 Size = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, lt=2**31)]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, le=1024)]
 Width = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, le=WIDEST_ROW)]
@@ -71,6 +77,8 @@ class Config(Fields):
     rms_norm_eps: float = Field(default=1e-6, ge=0)
     tie_word_embeddings: bool = False
     rope_parameters: RopeConfig
+    is_causal: Literal[True] = True  # without it, `transformers` lets any decoder see both ways
+    per_layer_config: Annotated[dict[int, Any] | None, BeforeValidator(_no_overrides)] = None
 
     # Whether `transformers` lets this family rotate only a part of each head.
     partial_rope: ClassVar[bool] = False

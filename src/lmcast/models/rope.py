@@ -112,14 +112,13 @@ def gather_rope_fields(config: Mapping[str, Any], default_theta: float) -> dict[
     if original := config.get("original_max_position_embeddings"):
         fields["original_max_position_embeddings"] = original
     fields.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
-    match config.get("rope_parameters"):
-        case {"rope_theta": theta} if theta is not None and "rope_theta" not in fields:
-            fields["rope_theta"] = theta
-            warnings.warn(
-                "config.json has rope_scaling beside rope_parameters. lmcast keeps the rope_theta "
-                "in the second, but transformers drops it; move the scaling into rope_parameters",
-                stacklevel=1,
-            )
+    if isinstance(newer := config.get("rope_parameters"), dict):
+        for name, default in (("rope_theta", default_theta), ("partial_rotary_factor", 1)):
+            if newer.get(name) is not None and fields.setdefault(name, default) != newer[name]:
+                raise ValueError(
+                    f"rope_scaling hides the {name} in rope_parameters, so transformers would take "
+                    f"{fields[name]} and not {newer[name]}; move the scaling into rope_parameters"
+                )
     if unknown := sorted(fields.keys() - RopeConfig.model_fields.keys() - {"type"}):
         warnings.warn(f"the RoPE setting {unknown[0]} is ignored, as in transformers", stacklevel=1)
     if "rope_theta" not in fields:
