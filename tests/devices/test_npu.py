@@ -55,6 +55,13 @@ def test_every_op_conforms(device, formats):
     assert sum(bool(each.passed) for each in outcomes) == 15
 
 
+def test_a_check_that_leaves_out_every_output_does_not_pass(built, monkeypatch):
+    bundle = built("phi3", device="npu:small", split=None, **OPTIONS)
+    monkeypatch.setattr("lmcast.devices.npu.check._MOST", 0)
+    results = list(npu.check(bundle, "*"))
+    assert results and all(each.left_out and not each.passed for each in results)
+
+
 @pytest.mark.parametrize("split", [None, "layers"])
 @pytest.mark.parametrize("chip", ["small", "large"])
 @pytest.mark.parametrize("case", ["lfm2-vl", "gemma4-causal", "phi3"])

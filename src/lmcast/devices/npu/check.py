@@ -40,7 +40,10 @@ Stores = Callable[[Tensor], Stored]
 
 
 class Error(NamedTuple):
-    """Of the output that is worst for its limit, as shares of its range."""
+    """Of the output that is worst for its limit, as shares of its range.
+
+    It is infinite if an output is not finite, or if all were left out and so nothing is known.
+    """
 
     found: float
     limit: float
@@ -125,6 +128,8 @@ def run_check(runtime: NpuRuntime, program: Program, check: bytes) -> tuple[Erro
     errors = [
         (_error(found[n], expected[n]), limit) for n, limit in limits.items() if limit <= _MOST
     ]
+    if (limits and not errors) or not all(np.isfinite(each).all() for each in found.values()):
+        return Error(np.inf, _LIMIT, len(limits) - len(errors)), result
     worst = max(errors, key=lambda pair: pair[0] / pair[1], default=(0, _LIMIT))
     return Error(worst[0], worst[1], len(limits) - len(errors)), result
 
