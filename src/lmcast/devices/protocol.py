@@ -87,7 +87,7 @@ class Device(ABC):
     name = ""  # as it is registered
     is_static = False  # whether each segment is compiled once for each capacity
     stages: tuple[str, ...] = ()  # of its compiler, before the last
-    tolerance = 1e-4  # of an op's result, as a share of its largest value
+    tolerance = 1e-4  # of an op's result, as a share of each row's largest value
     speeds = Speeds()
     ordinal = 0  # with shards, its rank's place among those on this host
 
