@@ -8,6 +8,7 @@ import onnxruntime_genai as og
 import openai
 import pydantic
 import pytest
+import tokenizers
 import transformers
 
 import lmcast
@@ -84,7 +85,11 @@ def test_a_gguf_from_another_writer_has_the_same_tokens_and_weights(tmp_path):
         open_source(tmp_path / "f16.gguf"),
         "<|im_start|>user\nIt's  12345 日本 🦀\t x",
     )
-    assert converted.tokenizer.encode(text) == source.tokenizer.encode(text)
+    # The GGUF splits digits as tokenizer.json does, and transformers 5 does not.
+    reference = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    saved = tokenizers.Tokenizer.from_file(str(checkpoint(SMOL_135M) / "tokenizer.json"))
+    assert converted.tokenizer.encode(text) == saved.encode(text).ids
+    assert source.tokenizer.encode(text) == reference.encode(text)
     assert converted.tensors.keys() == source.tensors.keys()
     for name in (name for name in source.tensors if ".layers.7." in name):
         assert np.allclose(converted.tensors[name].read(), source.tensors[name].read(), atol=1e-7)

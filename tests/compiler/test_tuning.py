@@ -115,7 +115,7 @@ def test_an_interrupted_run_resumes_at_its_layer(checkpoint, monkeypatch, tmp_pa
     formats, done = lower(open_source(checkpoint), Options(quant="int4")).formats, []
 
     def run(cache):
-        monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path / cache)
+        monkeypatch.setattr(tuning, "private_cache_folder", lambda _: tmp_path / cache)
         with tuner_on(checkpoint) as tuner:
             if module is sensitivity:
                 return tuner.costs(ladder(32), calibrated=True)

@@ -9,6 +9,7 @@ from lmcast.compiler.options import Options
 from lmcast.compiler.planning import plan_model
 from lmcast.devices.cpu.library import native_files, runtime_units
 from lmcast.devices.cpu.toolchain import Unit, find_toolchain
+from lmcast.formats.panels import PADDING, PANEL
 from lmcast.ir.memory import size_of
 from lmcast.ir.ops import Matmul
 from lmcast.progress import Workers
@@ -55,6 +56,12 @@ def test_a_thread_stops_before_it_fills_its_cache(prefetched):
     assert prefetched([(0, 4096, 0, 1000)], 0, 1000) == list(range(0, 128 << 10, 64))
 
 
+def used_bytes(matrix):
+    """Without a last panel that is all padding."""
+    rows = matrix.shape[0]
+    return size_of(matrix) // ((rows + -rows % PADDING) // PANEL) * -(-rows // PANEL)
+
+
 def test_a_programs_streams_are_its_matrices(tiny):
     plan = plan_model(open_source(tiny), Options(quant="int4")).plan
     (source,) = (unit.source for unit in runtime_units([plan], {}) if unit.name == "program")
@@ -65,7 +72,7 @@ def test_a_programs_streams_are_its_matrices(tiny):
     ]
     tensors = (tensor for launch in plan.launches for tensor in launch.region.tensors)
     matrices = [tensor.inputs[1] for tensor in tensors if isinstance(tensor.op, Matmul)]
-    expected = sorted((plan.places[matrix].offset, size_of(matrix)) for matrix in matrices)
+    expected = sorted((plan.places[matrix].offset, used_bytes(matrix)) for matrix in matrices)
     assert expected
     for (at, task_bytes, first, end), (offset, size) in zip(sorted(found), expected, strict=True):
         assert (at, end - first) == (offset, -(-size // task_bytes))  # the last may be short

@@ -1,6 +1,7 @@
 """The files of a bundle's NPU programs, by the names that `lmcast plan` shows."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -26,7 +27,7 @@ from lmcast.errors import UsageError
 @dataclass(frozen=True)
 class Checked:
     name: str
-    error: float | None  # as a share of an output's range; None if the simulator stopped
+    error: float | None  # as a share of an output's range; None if there is a fault
     limit: float
     left_out: int  # outputs that rounding moves too far to compare
     fault: str | None
@@ -58,7 +59,11 @@ def check(folder: Path, pattern: str) -> Iterator[Checked]:
         numbers = {k: v for k, v in json.loads(files[STATISTICS]).items() if k != "timeline"}
         try:
             worst, _ = run_check(each.open(), Program.read(files), files[CHECK])
-            yield Checked(name, *worst, None, numbers)
+            if math.isinf(worst.found):
+                fault = "an output is not finite, or none could be compared"
+                yield Checked(name, None, worst.limit, worst.left_out, fault, numbers)
+            else:
+                yield Checked(name, *worst, None, numbers)
         except SimulationError as error:
             yield Checked(name, None, 0, 0, str(error), numbers)
 

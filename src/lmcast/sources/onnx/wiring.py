@@ -43,8 +43,8 @@ def _expected(layers: int, modules: Collection[str]) -> Iterator[tuple[str, str]
         yield from ((f"{attention}{part}_proj", first) for part in ("q", "k", "v", "qkv"))
         yield from ((f"{attention}{part}_norm", f"{attention}{part}_proj") for part in "qk")
         kind = "norm" if f"{attention}q_norm" in modules else "proj"
-        rotated = (f"rope({attention}{part}_{kind})" for part in "qk")
-        yield f"{attention}o_proj", _attention(*rotated, f"{attention}v_proj")
+        queries, keys = (f"rope({attention}{part}_{kind})" for part in "qk")
+        yield f"{attention}o_proj", _attention(queries, keys, f"{attention}v_proj")
         yield mix, first
         convolved = f"{at}conv.conv({_product(f'{mix}[0]', f'{mix}[2]')})"
         yield f"{at}conv.out_proj", _product(f"{mix}[1]", convolved)
