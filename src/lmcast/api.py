@@ -32,7 +32,7 @@ def compile(
 
     The options are those of `lmcast compile`, with `_` for `-`, and `jobs` for `-j`.
     """
-    from lmcast.bundle.write import check_destination
+    from lmcast.bundle.write import check_bundle_destination
     from lmcast.compiler.inputs import Inputs
     from lmcast.compiler.options import read_options
     from lmcast.compiler.parts import COMPILE
@@ -41,7 +41,7 @@ def compile(
 
     chosen, destination = read_options(options), expanded(output)
     if chosen.makes_bundle:
-        check_destination(destination, chosen.recipe)
+        check_bundle_destination(destination, chosen.recipe)
     if chosen.stop_after not in (None, COMPILE):  # the early stages need no weights
         checkpoint = open_outline(_name(source), chosen.mmproj)
     else:

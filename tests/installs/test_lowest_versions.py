@@ -1,6 +1,7 @@
 """Each extra by itself, with the lowest versions that `pyproject.toml` states."""
 
 import json
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -114,6 +115,7 @@ def test_the_onnx_extra_works(lowest, answer, tiny, tmp_path):
     lmcast("export", tiny, "--format", "onnx", "--quant", "int4", "-o", tmp_path / "exported")
     assert list((tmp_path / "exported").glob("*.onnx"))
     write_genai(tmp_path / "source", genai := tmp_path / "genai")
+    shutil.copy(tmp_path / "source" / "tokenizer.json", genai)
     assert lmcast("run", genai, *GREEDY) == answer(genai)
 
 

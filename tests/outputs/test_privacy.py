@@ -51,6 +51,13 @@ def test_a_private_output_stays_private_when_it_is_made_again(public, tmp_path, 
     assert shared_bits(output) == {0}
 
 
+def test_a_gguf_in_a_private_folder_gives_a_private_bundle(public, tmp_path):
+    gguf(public, source := tmp_path / "private" / "tiny.gguf")
+    source.parent.chmod(0o700)
+    assert shared_bits(source) == {0o044}
+    assert shared_bits(lmcast.compile(source, tmp_path / "out")) == {0}
+
+
 def test_another_groups_file_is_not_shared_with_this_one(public, tmp_path, monkeypatch):
     (source := public / "model.safetensors").chmod(0o640)
     (output := tmp_path / "out").touch(0o644)
@@ -103,7 +110,9 @@ def test_no_file_of_a_bundle_holds_a_path_of_this_machine(tiny, tmp_path):
         assert not any(str(p).encode() in content for p in (tmp_path.parent, lmcast.__path__[0]))
 
 
-@pytest.mark.parametrize("name", ["tiny.gguf", "model.safetensors", "model.onnx", "config.json"])
+@pytest.mark.parametrize(
+    "name", ["tiny.gguf", "model.safetensors", "config.json", "Q8_0/a.gguf", "sha256-12"]
+)
 def test_a_folder_that_holds_a_source_never_has_its_code_run(bundle, tiny, monkeypatch, name):
     gguf(tiny, bundle / name)
     monkeypatch.setattr("lmcast.api.Runner", lambda folder, loading: folder)

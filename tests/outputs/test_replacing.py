@@ -123,3 +123,19 @@ def test_a_page_or_a_trace_replaces_a_users_file_only_by_force(cli, compiled, tm
     assert cli(*command, path, compiled(), "--force").returncode == 0
     assert cli(*command, path, compiled()).returncode == 0
     assert path.read_text().startswith("<!doctype") or json.loads(path.read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize("command", [["plan", "--html"], ["run", "-p", "Hi", "--trace"]])
+def test_a_page_or_a_trace_never_replaces_the_model(cli, tiny, bundle, tmp_path, command):
+    source = gguf(tiny, tmp_path / "tiny.gguf")
+    for model, path in ((bundle, bundle / "manifest.json"), (source, source)):
+        before, refused = contents(model), cli(*command, path, model, "--force")
+        assert "is the source itself" in refused.stderr
+        assert contents(model) == before
+
+
+def test_force_clears_a_folder_that_the_first_release_wrote(tiny, tmp_path):
+    (tmp_path / ".lmcast-files").write_text("an earlier build\nlayer0.onnx\n")
+    (tmp_path / "layer0.onnx").write_text("a piece")
+    assert onnx(tiny, tmp_path, force=True).exists()
+    assert not (tmp_path / "layer0.onnx").exists()

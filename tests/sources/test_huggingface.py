@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -114,3 +115,20 @@ def test_a_token_listed_only_in_the_tokenizer_config_is_one_token(checkpoint):
     with editing_json(checkpoint / "tokenizer_config.json") as config:
         config["added_tokens_decoder"] = {"258": {"content": "<|end|>", "special": True}}
     assert open_source(checkpoint).tokenizer.encode("<|end|>") == [258]
+
+
+def test_the_weights_that_the_config_names_are_the_ones_read(checkpoint):
+    shutil.copy(checkpoint / "model.safetensors", checkpoint / "tuned.safetensors")
+    expected = open_source(checkpoint).tensors["model.norm.weight"].read()
+    with editing_tensors(checkpoint) as tensors:
+        tensors["model.norm.weight"] *= 2
+    with editing_json(checkpoint / "config.json") as config:
+        config["transformers_weights"] = "tuned.safetensors"
+    assert np.array_equal(open_source(checkpoint).tensors["model.norm.weight"].read(), expected)
+
+
+def test_an_adapter_beside_the_weights_is_not_dropped(checkpoint):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (checkpoint / name).touch()
+    with pytest.raises(SourceError, match="both a model and an adapter"):
+        open_source(checkpoint)

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -58,7 +59,10 @@ def rewritten(bundle, name, change):
 
 def test_a_true_bundle_says_what_was_compared(compiled):
     report = verify(Runner(compiled()), TEXT, None, None)
-    assert (report.passed, report.checked) == (True, ["digests", "tokens", "template"])
+    assert (report.passed, report.checked) == (
+        True,
+        ["digests", "tokens", "end tokens", "template"],
+    )
 
 
 @pytest.mark.parametrize("tolerance", [None, 10])
@@ -68,6 +72,16 @@ def test_other_weights_fail_however_near_they_are(compiled, checkpoint, toleranc
     report = verify(Runner(compiled()), TEXT, str(checkpoint), tolerance)
     assert (report.passed, report.kl < report.tolerance) == (False, True)
     assert "does not hold the model.safetensors" in report.findings[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "finding"),
+    [("eos_token_id", "ends an answer at"), ("suppress_tokens", "never samples")],
+)
+def test_other_end_tokens_or_suppressed_tokens_fail(compiled, checkpoint, key, finding):
+    (checkpoint / "generation_config.json").write_text(json.dumps({key: [7]}))
+    report = verify(Runner(compiled()), TEXT, str(checkpoint), None)
+    assert not report.passed and finding in report.findings[0]
 
 
 def test_a_config_counts_by_its_values(compiled, checkpoint):
@@ -98,7 +112,7 @@ def test_a_template_that_the_bundle_lacks_fails(tiny, checkpoint, tmp_path):
     with editing_json(checkpoint / "tokenizer_config.json") as config:
         del config["chat_template"]
     runner = Runner(lmcast.compile(checkpoint, tmp_path / "out", quant="int4"))
-    assert verify(runner, TEXT, None, None).checked == ["digests", "tokens"]
+    assert verify(runner, TEXT, None, None).checked == ["digests", "tokens", "end tokens"]
     assert "only the source renders a chat" in verify(runner, TEXT, str(tiny), None).findings[0]
 
 

@@ -22,8 +22,8 @@ from lmcast.text.tokenizer import Tokenizer
 # Small enough that a piece is still in cache when it is summed.
 _PIECE = 1 << 20
 
-_SOURCE_FILES = ("config.json", "genai_config.json", "pytorch_model.bin")
-_SOURCE_SUFFIXES = (".gguf", ".safetensors", ".onnx")
+_SOURCE_FILES = ("config.json", "genai_config.json", "adapter_config.json")
+_SOURCE_SUFFIXES = (".gguf", ".safetensors", ".onnx", ".pt", ".pth")
 
 
 class DamagedBundle(BundleError):
@@ -178,10 +178,17 @@ def looks_like_bundle(path: Path) -> bool:
     """
     try:
         has_part = any((path / name).exists() for name in (MANIFEST_FILE, entries.WEIGHTS_FILE))
-        return has_part and not any(map(_is_part_of_source, path.iterdir()))
+        return has_part and not any(map(_is_part_of_source, path.rglob("*")))
     except OSError:
         return False
 
 
 def _is_part_of_source(path: Path) -> bool:
-    return path.name.lower() in _SOURCE_FILES or path.suffix.lower() in _SOURCE_SUFFIXES
+    name = path.name.lower()
+    if name in _SOURCE_FILES or name.startswith("pytorch_model") or name.endswith(_SOURCE_SUFFIXES):
+        return True
+    if not path.is_file():
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"  # Ollama's blobs have no suffix
+    return False

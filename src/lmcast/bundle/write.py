@@ -26,17 +26,17 @@ def publishing(destination: Path, recipe: Path | None, inputs: Sequence[Path]) -
     It is then as private as the `inputs` that it was made from.
     """
     destination = destination.resolve()
-    check_destination(destination, recipe)
+    check_bundle_destination(destination, recipe)
     with drafting(destination.parent) as draft:
         yield draft
         restrict(draft, inputs, destination)
         for path in (*draft.rglob("*"), draft):
             sync(path)
-        check_destination(destination, recipe)
+        check_bundle_destination(destination, recipe)
         _replace(draft, destination)
 
 
-def check_destination(destination: Path, recipe: Path | None) -> None:
+def check_bundle_destination(destination: Path, recipe: Path | None) -> None:
     """An edited recipe may be in it only if that is the one in use, which the new bundle keeps."""
     if not destination.exists():
         return
@@ -58,7 +58,7 @@ def check_destination(destination: Path, recipe: Path | None) -> None:
             "choose another output folder, or remove this one yourself"
         ) from None
     for rank in ranks:
-        check_destination(destination / rank, None)
+        check_bundle_destination(destination / rank, None)
     if foreign := sorted(names - own):
         raise UsageError(
             f"{destination} holds {foreign[0]}, which is edited or not part of the bundle, and "

@@ -33,7 +33,7 @@ def plan(
 ) -> None:
     """Show a model's programs and memory, without fetching its weights."""
     # Imported here, so that other commands start without Pillow.
-    from lmcast.outputs.sealed import check_destination, write_text
+    from lmcast.outputs.sealed import check_report_destination, write_text
     from lmcast.tools.plan import Report, lay_out
     from lmcast.tools.plan_page import plan_page
     from lmcast.tools.traffic import Link
@@ -46,7 +46,7 @@ def plan(
     if not 0 <= link_latency < math.inf:
         raise UsageError("--link-latency must be 0 or more microseconds")
     if html:
-        check_destination(expanded(html), force)
+        check_report_destination(expanded(html), force, expanded(model))
     manifest, link = api.manifest_of(model, options), Link(link_bandwidth * 1e9, link_latency / 1e6)
     layouts = lay_out(manifest, pictures or (), image_max_tokens)
     report = Report(manifest, bandwidth * 1e9, layouts, link)

@@ -102,11 +102,12 @@ def run(
         raise UsageError("--raw continues the text of -p or -f, and takes no --system")
 
     variables = parse_json(chat_template_kwargs, "--chat-template-kwargs", UsageError)
+    model = shared.one_model(model, model_option)
     trace = expanded(trace or _TRACE) if profile or trace else None
     if trace:
-        from lmcast.outputs.sealed import check_destination
+        from lmcast.outputs.sealed import check_report_destination
 
-        check_destination(trace, force)
+        check_report_destination(trace, force, expanded(model))
 
     start = time.perf_counter()
     loading = Loading(
@@ -116,7 +117,7 @@ def run(
         profile=bool(trace),
         map_weights=prompt is not None and not trace,
     )
-    runner = api.open_runner(shared.one_model(model, model_option), loading, True, options, draft)
+    runner = api.open_runner(model, loading, True, options, draft)
     mind_ranks(runner)
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:

@@ -48,7 +48,10 @@ def verify(
     if against not in (None, "source", "cpu", "checksums"):
         raise UsageError(f"--against takes source, cpu or checksums, not {against!r:.80}")
     if not looks_like_bundle(bundle):
-        raise BundleError(f"{bundle} is not a bundle; make one with `lmcast compile`")
+        raise BundleError(
+            f"{bundle} is not a bundle, or it also holds a source; make one with "
+            "`lmcast compile`, in a folder of its own"
+        )
     opened = open_bundle(bundle)
     files = opened.check_all()
     if against == "checksums":
@@ -125,6 +128,8 @@ def _lines(report: "Report") -> Iterator[str]:
         yield f"{layer.name:<12}{layer.error:10.2e}{layer.own_error:11.2e}{flag}"
     yield ""
     yield f"also compared    {', '.join(report.checked) or 'nothing'}"
+    if report.left_out:
+        yield f"not compared     {', '.join(report.left_out)}"
     yield f"tokens           {report.tokens}"
     yield f"KL divergence    {report.kl:.3g} (tolerance {report.tolerance:g})"
     yield f"top-1 agreement  {report.top1:.1%}"

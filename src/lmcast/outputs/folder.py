@@ -30,7 +30,7 @@ class OutputFolder:
         last, self._listed = _read_list(path / _LIST)
         self._outdated = list(self._listed) if last != build else []
         for name in self._outdated:
-            self._require_replaceable(name)
+            self.require_replaceable(name)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator["Draft"]:
@@ -39,7 +39,7 @@ class OutputFolder:
             yield (draft := Draft(path, self))
             self._publish(draft)
 
-    def _require_replaceable(self, name: str) -> None:
+    def require_replaceable(self, name: str) -> None:
         path = self._path / name
         if path.exists() and not (self._force or self._is_own(name)):
             raise UsageError(
@@ -53,14 +53,16 @@ class OutputFolder:
     def _publish(self, draft: "Draft") -> None:
         listed = {name: sum for name, sum in self._listed.items() if name not in self._outdated}
         for name in draft.names:
-            self._require_replaceable(name)
+            self.require_replaceable(name)
             listed[name] = checksum_of(draft.path / name)
             sync(draft.path / name)
         lines = [self._build, *(f"{name}\t{sum}" for name, sum in listed.items())]
         (draft.path / _LIST).write_text("\n".join(lines) + "\n", encoding="utf-8")
         replaced = [p for name in self._listed if (p := self._path / name).exists()]
         restrict(draft.path, [*self._inputs, *replaced])
-        unneeded = [n for n in self._outdated if n not in draft.names and self._is_own(n)]
+        # The first release listed no checksums, so its files were let go by `force` alone.
+        owned = (n for n in self._outdated if self._is_own(n) or not self._listed[n])
+        unneeded = [n for n in owned if n not in draft.names and (self._path / n).is_file()]
 
         if not self._path.exists():
             draft.path.rename(self._path)
@@ -83,7 +85,7 @@ class Draft:
     def file(self, name: str) -> Path:
         """Where to write one."""
         if name not in self.names:
-            self._folder._require_replaceable(name)
+            self._folder.require_replaceable(name)
             self.names.append(name)
         (self.path / name).parent.mkdir(exist_ok=True)
         return self.path / name

@@ -32,12 +32,20 @@ def check_destination(path: Path, force: bool, inputs: Iterable[Path] = ()) -> N
     if not path.is_file():
         return
     if any(map(path.samefile, inputs)):
-        raise UsageError(f"{path} is the source itself; choose another name")
+        raise UsageError(f"{path} is the source itself, or a part of it; choose another name")
     if not (force or path.stat().st_size == 0 or _is_sealed(path)):
         raise UsageError(
             f"{path} exists, and was edited or not written by lmcast, so it is left alone; "
             "choose another name, or replace it with --force"
         )
+
+
+def check_report_destination(path: Path, force: bool, model: Path) -> None:
+    """A page or a trace may lie in a model's folder, but never replaces a file of the model."""
+    if path.is_file() and not (path.suffix in (".html", ".json") and _is_sealed(path)):
+        files = model.rglob("*") if model.is_dir() else [model]
+        check_destination(path, force, (file for file in files if file.is_file()))
+    check_destination(path, force)
 
 
 @contextlib.contextmanager

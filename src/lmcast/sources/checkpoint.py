@@ -67,9 +67,9 @@ class Checkpoint:
 
     @property
     def local_paths(self) -> list[Path]:
-        """The user's own files and folder, whose permissions say who may read the model."""
+        """The user's own files and folders, whose permissions say who may read the model."""
         paths = [] if self.revision else [file.path for file in self.files]
-        return [Path(self.name), *paths] if paths else []
+        return [*{path.parent for path in paths}, *paths]
 
 
 def digests(files: Iterable[SourceFile]) -> list[tuple[str, str]]:

@@ -157,6 +157,8 @@ def _why_not_fetched(repository: str, name: str, cause: Exception) -> str:
         reason = "it is not in the cache and HF_HUB_OFFLINE is set; unset it, or give a folder"
     elif (status := _status(cause)) == 429:
         reason = "the hub is limiting requests (429); wait, or run `hf auth login`, and try again"
+    elif status in (401, 403):
+        reason = f"the hub denies access ({status}); run `hf auth login` as one who may read it"
     elif status:
         reason = f"the hub answered {status}; try again later"
     else:

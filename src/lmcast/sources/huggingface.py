@@ -9,6 +9,7 @@ from typing import Any
 from lmcast.errors import SourceError
 from lmcast.files import expanded
 from lmcast.formats import Stored
+from lmcast.sources import lora
 from lmcast.sources.checkpoint import CONFIG_FILE, Checkpoint
 from lmcast.sources.file import SourceFile
 from lmcast.sources.folder import Folder
@@ -30,6 +31,7 @@ def open_huggingface(source: str | Path, with_tokenizer: bool, revision: str | N
             f"{folder.name} has no config.json, so it is neither a checkpoint nor a bundle"
         )
     config = folder.json(CONFIG_FILE)
+    _refuse_adapter(folder)
     tokenizer = read_tokenizer(folder, config) if with_tokenizer or not folder.revision else None
     packing = _packing(folder, config)
     configs = {folder.path / n: folder.json(n) for n in (CONFIG_FILE, _GENERATION)}
@@ -37,7 +39,7 @@ def open_huggingface(source: str | Path, with_tokenizer: bool, revision: str | N
 
     @cache
     def weight_files() -> list[SourceFile]:
-        return folder.files(_weight_names(folder, packing))
+        return folder.files(_weight_names(folder, config, packing))
 
     def open_tensors() -> Mapping[str, Stored]:
         views = _read_weights(weight_files())
@@ -101,11 +103,28 @@ def _packing(folder: Folder, config: dict[str, Any]) -> Packing | None:
     return read_packing(folder.json(older), older) if older else None
 
 
-def _weight_names(folder: Folder, packing: Packing | None) -> list[str]:
+def _refuse_adapter(folder: Folder) -> None:
+    """`transformers` applies one that lies beside the weights, if PEFT happens to be installed."""
+    if folder.has(lora.CONFIG_FILE) and any(map(folder.has, (lora.WEIGHTS_FILE, lora.PICKLE_FILE))):
+        raise SourceError(
+            f"{folder.name} holds both a model and an adapter, and the weights may or may not "
+            "include it; move the adapter's files to another folder, and if the weights lack it, "
+            "give that with --lora"
+        )
+
+
+def _weight_names(folder: Folder, config: Mapping[str, Any], packing: Packing | None) -> list[str]:
+    if name := str(config.get("transformers_weights") or ""):
+        if Path(name).name != name or not folder.has(name):
+            raise SourceError(
+                f"{folder.name} has no file {name!r:.80}, which transformers_weights in its "
+                "config.json names"
+            )
+        return _shard_names(folder, name) if name.endswith(".index.json") else [name]
     if folder.has(_WEIGHTS):
         return [_WEIGHTS]
     if folder.has(_INDEX):
-        return _shard_names(folder)
+        return _shard_names(folder, _INDEX)
     if packing:
         usual = f"gptq_model-{packing.bits}bit-{packing.group_size}g.safetensors"
         found = [usual] if folder.has(usual) else folder.matching("gptq_model-*.safetensors")
@@ -123,11 +142,11 @@ def _weight_names(folder: Folder, packing: Packing | None) -> list[str]:
     raise SourceError(f"in {folder.name}, the weight file {_WEIGHTS} is missing{hint}")
 
 
-def _shard_names(folder: Folder) -> list[str]:
-    files = folder.json(_INDEX).get("weight_map")
+def _shard_names(folder: Folder, index: str) -> list[str]:
+    files = folder.json(index).get("weight_map")
     names = list(files.values()) if isinstance(files, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise SourceError(f"{folder.path / _INDEX} needs a weight_map that names files beside it")
+        raise SourceError(f"{folder.path / index} needs a weight_map that names files beside it")
     for name in (name for name in sorted(set(names)) if not folder.has(name)):
         raise SourceError(f"in {folder.name}, the weight file {name} is missing; download it again")
     return sorted(set(names))

@@ -10,15 +10,10 @@ from lmcast.errors import SourceError
 from lmcast.formats import Array, Grouped, Stored
 from lmcast.sources import Checkpoint, open_source
 from lmcast.sources.checkpoint import CONFIG_FILE
+from lmcast.sources.names import model_label
 
-# The words of a name that tell how a model is stored, and not which model it is.
-_STORAGE = re.compile(
-    r"(?<![a-z0-9])(?:"
-    r"gguf|ggml|onnx|genai|hf|mlx|model|meta|unsloth|ud|gptq|awq|bnb|quantized|quantised|dynamic"
-    r"|b?fp?(?:8|16|32)|nf4|int\d|\d+-?bits?|w\da\d+|g\d+|\d+g|[it]?q\d(?:_[a-z0-9]{1,3})*"
-    r"|\d{5}-of-\d{5}"
-    r")(?![a-z0-9])"
-)
+# What a trainer calls its folders. Such a name says nothing without the folder above it.
+_TRAINERS_FOLDER = re.compile(r"(checkpoint|step|epoch|final|best|last|merged|outputs?|base)\d*")
 
 # Rounding to bfloat16 moves a value by at most 2^-8 of itself, and to float16 a tiny one by 2^-25.
 _RELATIVE, _ABSOLUTE = 2.0**-8, 2.0**-25
@@ -26,11 +21,11 @@ _RELATIVE, _ABSOLUTE = 2.0**-8, 2.0**-25
 
 def is_same_model(checkpoint: Checkpoint, name: str) -> bool:
     """The weights decide if both are at hand as floats, and else the names do."""
-    if not checkpoint.is_converted and Path(name).is_absolute() and checkpoint.tensors:
+    if not checkpoint.is_converted and checkpoint.tensors:
         with contextlib.suppress(SourceError, OSError, ValueError):
             if (verdict := _has_weights_of(checkpoint, Path(name))) is not None:
                 return verdict
-    return bool(_keys(name) & (_keys(checkpoint.name) | _keys(checkpoint.original_name)))
+    return bool(_labels(name) & (_labels(checkpoint.name) | _labels(checkpoint.original_name)))
 
 
 def is_rounded_copy(own: Stored, original: Stored) -> bool:
@@ -66,9 +61,14 @@ def _has_weights_of(checkpoint: Checkpoint, folder: Path) -> bool | None:
     return all(is_rounded_copy(ours[name], theirs[name]) for name in shared)
 
 
-def _keys(name: str) -> set[str]:
-    """A model's id or path without its owner, and with it, as some copies' files are named."""
+def _labels(name: str) -> set[str]:
+    """The labels by which an id or a path may be known: its last part, and its last two.
+
+    Some copies have the owner in their file's name, as in google_gemma-3-1b-it-Q8_0.gguf.
+    """
     name = re.sub(r"[/\\]snapshots[/\\]\w+(?=[/\\]|$)", "", name)  # in the hub's cache
-    parts = (re.sub(r"[\W_]", "", _STORAGE.sub("", p)) for p in re.split(r"[/\\]|--", name.lower()))
-    *owners, model = [part for part in parts if part] or [""]
-    return {model, "".join(owners[-1:]) + model} - {""}
+    parts = list(filter(None, map(model_label, re.split(r"[/\\]|--", name))))
+    if not parts:
+        return set()
+    with_owner = "".join(parts[-2:])
+    return {with_owner} if _TRAINERS_FOLDER.fullmatch(parts[-1]) else {with_owner, parts[-1]}

@@ -18,6 +18,7 @@ from lmcast.sources.file import SourceFile
 from lmcast.sources.safetensors import open_safetensors
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+PICKLE_FILE = "adapter_model.bin"
 
 # Settings of PEFT's that change what an adapter computes.
 _VARIANTS = (
@@ -102,9 +103,9 @@ def _folder(path: Path) -> Path:
     folder = path.parent if path.name in (CONFIG_FILE, WEIGHTS_FILE) else path
     if not folder.is_dir():
         raise SourceError(f"{folder} is not a folder with {CONFIG_FILE} and {WEIGHTS_FILE}")
-    if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS_FILE).exists():
+    if (folder / PICKLE_FILE).exists() and not (folder / WEIGHTS_FILE).exists():
         raise SourceError(
-            "adapter_model.bin is a pickle, which lmcast never loads; save it as safetensors"
+            f"{PICKLE_FILE} is a pickle, which lmcast never loads; save it as safetensors"
         )
     return folder
 

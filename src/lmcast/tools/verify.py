@@ -70,7 +70,8 @@ class Report:
     layers: list[LayerError]
     layer_tolerance: float
     first_bad_layer: str | None
-    checked: list[str]  # which of the source's digests, tokens and template were compared
+    checked: list[str]  # what was compared beside the numbers, such as the digests and the tokens
+    left_out: list[str]  # what the bundle has, or should have, and was not compared
     findings: list[str]  # each way in which the bundle fails
     passed: bool
 
@@ -143,6 +144,7 @@ def verify(
         layer_tolerance=allowed.layer,
         first_bad_layer=bad,
         checked=list(differences),
+        left_out=_left_out(manifest, bool(images)),
         findings=findings,
         passed=not findings,
     )
@@ -160,11 +162,33 @@ def _differences(runner: Runner, checkpoint: "Checkpoint", text: str) -> dict[st
     if own or reference:
         tokens = token_difference(own, reference, manifest.vocabulary, [text[:_MOST_TEXT]])
         found["tokens"] = tokens and f"the bundle's tokenizer is not its source's: {tokens}"
+    found["end tokens"] = _sampling_difference(manifest, checkpoint)
     if own and reference:
         chat = template_difference(own, reference)
         if chat or own.template:
             found["template"] = chat and f"the bundle's chat template is not its source's: {chat}"
     return found
+
+
+def _sampling_difference(manifest: Manifest, checkpoint: "Checkpoint") -> str | None:
+    pairs = {
+        "ends an answer at": (manifest.end_tokens, checkpoint.end_tokens),
+        "never samples": (manifest.suppressed_tokens, checkpoint.suppressed_tokens),
+    }
+    for verb, lists in pairs.items():
+        ours, theirs = (sorted({id for id in x if 0 <= id < manifest.vocabulary}) for x in lists)
+        if ours != theirs:
+            return f"the bundle {verb} the tokens {ours!s:.80}, and its source {theirs!s:.80}"
+    return None
+
+
+def _left_out(manifest: Manifest, has_images: bool) -> list[str]:
+    parts = {
+        "digests": not manifest.source.digests,
+        "adapters": manifest.settings.lora,
+        "tower": manifest.images and not has_images,
+    }
+    return [name for name, is_left_out in parts.items() if is_left_out]
 
 
 def _own_text() -> str:

@@ -5,9 +5,10 @@ Each builds its own normaliser, pre-tokenizer and decoder around the file's voca
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 Settings = Mapping[str, Any]
 
@@ -15,6 +16,10 @@ _SPACE = "▁"
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN_WORDS_WITH_MARKS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _TEKKEN_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
@@ -59,8 +64,21 @@ def _gpt2(inner: Tokenizer, settings: Settings) -> None:
     inner.decoder = decoders.ByteLevel()
 
 
-def _qwen2(inner: Tokenizer, settings: Settings) -> None:
-    words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+def _gpt_neox(inner: Tokenizer, settings: Settings) -> None:
+    _gpt2(inner, settings)
+    inner.normalizer = normalizers.NFC()
+    inner.post_processor = processors.ByteLevel()  # it drops the BOS that the file may add
+
+
+def _cohere(inner: Tokenizer, settings: Settings) -> None:
+    _gpt2(inner, settings)
+    inner.normalizer = normalizers.NFC()
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    inner.pre_tokenizer = pre_tokenizers.Sequence([digits, inner.pre_tokenizer])
+
+
+def _qwen(pattern: str, inner: Tokenizer, settings: Settings) -> None:
+    words = pre_tokenizers.Split(Regex(pattern), "isolated")
     symbols = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")), use_regex=False)
     inner.normalizer = normalizers.NFC()
     inner.pre_tokenizer = pre_tokenizers.Sequence([words, symbols])
@@ -86,13 +104,27 @@ def _roles(**texts: str) -> dict[str, str]:
 _END = "<|endoftext|>"
 _LLAMA_TOKENS = _roles(unk="<unk>", bos="<s>", eos="</s>")
 _GEMMA_TOKENS = _roles(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
+_GPT2_TOKENS = _roles(unk=_END, bos=_END, eos=_END)
+_QWEN_TOKENS = _roles(unk=_END, eos=_END, pad=_END)
+_COHERE_TOKENS = _roles(
+    unk="<UNK>",
+    bos="<BOS_TOKEN>",
+    eos="<|END_OF_TURN_TOKEN|>",
+    pad="<PAD>",
+    cls="<CLS>",
+    sep="<SEP>",
+    mask="<MASK_TOKEN>",
+)
 _AS_SAVED = TokenizerClass()
 _CLASSES = {
     "LlamaTokenizer": TokenizerClass(_llama, False, _LLAMA_TOKENS),
     "CodeLlamaTokenizer": TokenizerClass(_code_llama, False, _LLAMA_TOKENS),
     "GemmaTokenizer": TokenizerClass(_gemma, False, _GEMMA_TOKENS),
-    "GPT2Tokenizer": TokenizerClass(_gpt2, True, _roles(unk=_END, bos=_END, eos=_END)),
-    "Qwen2Tokenizer": TokenizerClass(_qwen2, True, _roles(unk=_END, eos=_END, pad=_END), True),
+    "GPT2Tokenizer": TokenizerClass(_gpt2, True, _GPT2_TOKENS),
+    "Qwen2Tokenizer": TokenizerClass(partial(_qwen, _QWEN_WORDS), True, _QWEN_TOKENS, True),
+    "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, _QWEN_WORDS_WITH_MARKS), True, _QWEN_TOKENS),
+    "GPTNeoXTokenizer": TokenizerClass(_gpt_neox, True, _GPT2_TOKENS | _roles(pad="<|padding|>")),
+    "CohereTokenizer": TokenizerClass(_cohere, True, _COHERE_TOKENS),
 }
 
 # By model type, the class that is used if the checkpoint names none.

@@ -39,7 +39,9 @@ def prompt_differences(
     if text := next((text for text in _texts(ours) if _cut(ours, text) != _cut(theirs, text)), ""):
         differences.append(f"cuts the text {text!r} into other tokens")
     # It gives Gemma 4 a BOS whatever the file says, since the model is lost without one.
-    if metadata["tokenizer.ggml.model"] != "gemma4" and _around(ours) != _around(theirs):
+    if metadata["tokenizer.ggml.model"] != "gemma4" and _tokens_added_to_text(
+        ours
+    ) != _tokens_added_to_text(theirs):
         differences.append("puts other special tokens around a prompt")
     if _adds_bos_to_chats(ours, theirs):
         differences.append("begins a chat with BOS, which the chat template does not write")
@@ -63,11 +65,12 @@ def _cut(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text, add_special=False)
 
 
-def _around(tokenizer: Tokenizer) -> list[int]:
+def _tokens_added_to_text(tokenizer: Tokenizer) -> list[int]:
     return tokenizer.encode("")
 
 
 def _adds_bos_to_chats(ours: Tokenizer, theirs: Tokenizer) -> bool:
+    """Whether the GGUF's tokenizer, `theirs`, begins a chat with a BOS that the source lacks."""
     if not ours.template or not theirs.template or ours.template.source == theirs.template.source:
         return False
     try:
