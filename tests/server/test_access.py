@@ -38,7 +38,8 @@ def inviting(compiled):
 
 @pytest.fixture(scope="module")
 def keyed(compiled, tmp_path_factory):
-    (file := tmp_path_factory.mktemp("keys") / "keys.txt").write_bytes(b"third\r\n\nfourth\n")
+    file = tmp_path_factory.mktemp("keys") / "keys.txt"
+    file.write_bytes("third\r\n\nfourth\n".encode("utf-16"))  # as Windows PowerShell writes it
     options = "--api-key", "second", "--api-key-file", file, "--cors", APP
     with serving(compiled(), *options) as server:
         yield server

@@ -1,6 +1,5 @@
 """`lmcast serve`."""
 
-import codecs
 import os
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from lmcast import api
 from lmcast.cli import shared
 from lmcast.cli.ranks import mind_ranks
 from lmcast.errors import UsageError
+from lmcast.files import read_text
 from lmcast.runtime.runner import Loading
 from lmcast.server.access import read_access
 from lmcast.units import read_size
@@ -80,10 +80,7 @@ def _keys(given: list[str], file: Path | None) -> list[bytes]:
     """The keys of the options, or else of the environment. An empty one never means "no key"."""
     keys = [("--api-key", os.fsencode(key)) for key in given]
     if file is not None:
-        try:
-            lines = file.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
-        except OSError as cause:
-            raise UsageError(f"cannot read --api-key-file {file}: {cause.strerror}") from cause
+        lines = read_text(file, UsageError).encode().splitlines()
         listed = [line.strip() for line in lines if line.strip()]
         keys += [(f"--api-key-file {file}", key) for key in listed or [b""]]
     # Typer would take an empty variable for an absent one.
