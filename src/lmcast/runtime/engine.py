@@ -54,8 +54,8 @@ class Share:
     wanted: int
 
 
-def not_finite(results: str, manifest: Manifest) -> LmcastError:
-    """The error for some results that hold NaN or infinity, with the likeliest remedy first."""
+def not_finite(manifest: Manifest) -> LmcastError:
+    """The error for logits that hold NaN or infinity, with the likeliest remedy first."""
     settings, remedies = manifest.settings, []
     if settings.kv != "f32":
         remedies.append(
@@ -67,7 +67,7 @@ def not_finite(results: str, manifest: Manifest) -> LmcastError:
     if manifest.device:
         remedies.append("find the op with `lmcast verify --against cpu`")
     remedy = ", or else ".join(remedies) or "the model itself overflows float32 on this input"
-    return LmcastError(f"{results} are not finite; {remedy}")
+    return LmcastError(f"the model's logits are not finite; {remedy}")
 
 
 class _Turns:
@@ -190,7 +190,7 @@ class Engine:
             request, first = share.request, share.first_wanted
             request.sequence.computed = share.stop
             if not math.isfinite(sum(self._first_logits[first : first + share.wanted])):
-                request.error, request.done = not_finite("the model's logits", self._manifest), True
+                request.error, request.done = not_finite(self._manifest), True
                 has_nan = True
             if share.wanted and not request.done:
                 request.take(first, share.wanted)

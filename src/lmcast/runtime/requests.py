@@ -146,7 +146,7 @@ class Generation:
         if self._constraint:
             self._constraint.mask(self._logits[row])
         if (token := self._sample(row, self.sequence.tokens)) < 0:
-            raise not_finite("the model's logits", self._manifest)
+            raise not_finite(self._manifest)
         if scores is not None:
             logprobs.append(logprob_of(scores, token, self._top or 0))
         return token, bool(self._constraint and self._constraint.accept(token))

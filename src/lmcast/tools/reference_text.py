@@ -62,13 +62,9 @@ def text_reference(checkpoint: Checkpoint) -> TextReference | None:
 def token_difference(
     own: Tokenizer | None, reference: TextReference | None, vocabulary: int, texts: Sequence[str]
 ) -> str | None:
-    """The first way in which the tokens differ, if they do."""
+    """The first way in which the tokens differ, if they do. One side may have no tokenizer."""
     if not (own and reference):
-        return (
-            f"only the {'bundle' if own else 'source'} has a tokenizer"
-            if own or reference
-            else None
-        )
+        return f"only the {'bundle' if own else 'source'} has a tokenizer"
     known = {text: id for text, id in reference.vocabulary.items() if id < vocabulary}
     for text, id in sorted(known.items(), key=lambda item: item[1]):
         if own.token_id(text) != id:
@@ -87,10 +83,8 @@ def token_difference(
     return None
 
 
-def template_difference(own: Tokenizer | None, reference: TextReference | None) -> str | None:
+def template_difference(own: Tokenizer, reference: TextReference) -> str | None:
     """The first chat that the two render differently, if there is one."""
-    if not (own and reference):
-        return None
     for roles, tools in (*((roles, None) for roles in _CHATS), (_CHATS[0], _TOOLS)):
         messages = [{"role": role, "content": _TURNS[role]} for role in roles]
         found = _rendered(_renderer(own), messages, tools)

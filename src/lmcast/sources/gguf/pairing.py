@@ -46,9 +46,8 @@ def _doubt(model: File, tower: File) -> str | None:
                 return f"was made for {theirs!r:.80}, and the model is {ours!r:.80}"
             agrees |= key == "name"
     own, name = model.paths[0], tower.get("general.name", str, "")
-    if agrees or model_label(own.name) in {model_label(tower.paths[0].name), model_label(name)} - {
-        ""
-    }:
+    tower_labels = {model_label(tower.paths[0].name), model_label(name)} - {""}
+    if agrees or model_label(own.name) in tower_labels:
         return None
     if model_label(name):
         return f"was made for {name!r:.80}"

@@ -39,9 +39,8 @@ def prompt_differences(
     if text := next((text for text in _texts(ours) if _cut(ours, text) != _cut(theirs, text)), ""):
         differences.append(f"cuts the text {text!r} into other tokens")
     # It gives Gemma 4 a BOS whatever the file says, since the model is lost without one.
-    if metadata["tokenizer.ggml.model"] != "gemma4" and _tokens_added_to_text(
-        ours
-    ) != _tokens_added_to_text(theirs):
+    is_gemma4 = metadata["tokenizer.ggml.model"] == "gemma4"
+    if not is_gemma4 and ours.encode("") != theirs.encode(""):
         differences.append("puts other special tokens around a prompt")
     if _adds_bos_to_chats(ours, theirs):
         differences.append("begins a chat with BOS, which the chat template does not write")
@@ -63,10 +62,6 @@ def _texts(tokenizer: Tokenizer) -> Iterator[str]:
 
 def _cut(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text, add_special=False)
-
-
-def _tokens_added_to_text(tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode("")
 
 
 def _adds_bos_to_chats(ours: Tokenizer, theirs: Tokenizer) -> bool:
