@@ -23,7 +23,7 @@ from lmcast.images.tiler import Tiler
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.graph import Graph
 from lmcast.nn.config import Config
-from lmcast.nn.network import Network
+from lmcast.nn.network import PLAIN_IMAGE_ROWS, Network
 from lmcast.nn.state import Limits
 from lmcast.nn.tower import Tower
 from lmcast.nn.vision_config import VisionConfig
@@ -129,7 +129,7 @@ def build_graphs(
     finished = checkpoint.quantised.constants if checkpoint.quantised else ()
     weights = Weights(named_tensors(checkpoint, config), finished)
     weights.check_layer_count(config.num_hidden_layers)
-    net = Network(weights, limits)
+    net = Network(weights, limits, vision.config.image_rows if vision else PLAIN_IMAGE_ROWS)
     logits = TEXT_MODELS[config.model_type].build(net, config)
     graphs = {Entry.STEP: Graph({OutputName.LOGITS: logits})}
     active = weights.parameters.active  # a token of text goes through no tower

@@ -32,6 +32,10 @@ class InputName(StrEnum):
 
     TOKENS = "tokens"
     POSITIONS = "positions"  # the row's position in its sequence
+    # M-RoPE's position of the row along each axis. They differ only within an image.
+    ROPE_TIME = "rope_time"
+    ROPE_HEIGHT = "rope_height"
+    ROPE_WIDTH = "rope_width"
     SLOTS = "slots"  # the row's sequence, as a row of the block tables
     WANTED = "wanted"  # the indices of the rows that get results
     ADAPTERS = "adapters"  # the row's LoRA adapter, counted from 1, or 0 for none
@@ -44,6 +48,10 @@ class InputName(StrEnum):
     AFTER_IMAGE = "after_image"  # 1 if the sequence has an image at or before the row
     PIXELS = "pixels"  # float32: the values of a patch
     TABLE = "table"  # the block table of a tower's keys and values
+
+
+# The positions by which M-RoPE rotates, in the order of its axes.
+MROPE_INPUTS = InputName.ROPE_TIME, InputName.ROPE_HEIGHT, InputName.ROPE_WIDTH
 
 
 class OutputName(StrEnum):

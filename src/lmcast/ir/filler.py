@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmcast.formats import Array
-from lmcast.ir.entry_points import InputName
+from lmcast.ir.entry_points import MROPE_INPUTS, InputName
 
 # The inputs that every step has.
 ROW_INPUTS = InputName.TOKENS, InputName.POSITIONS, InputName.SLOTS, InputName.WANTED
@@ -23,6 +23,7 @@ class GivenRows:
     start: int
     embeddings: Array
     is_bidirectional: bool = False  # whether each of these rows also sees the later ones
+    columns: int = 0  # of the grid in which an image's rows lie for M-RoPE, or 0 if they are text
 
     @property
     def stop(self) -> int:
@@ -67,6 +68,7 @@ class StepFiller:
         self._adapters = inputs.get(InputName.ADAPTERS)
         self._wanted_adapters = inputs.get(InputName.WANTED_ADAPTERS)
         self._long_rope = inputs.get(InputName.LONG_ROPE)
+        self._mrope = [inputs[name] for name in MROPE_INPUTS if name in inputs]
         self._has_bounds = InputName.LASTS in inputs
         self._has_given = False
 
@@ -107,6 +109,8 @@ class StepFiller:
             self._long_rope[rows] = long_rope
         for given in conditioning.given:
             self._add_embeddings(rows, start, given)
+        if self._mrope:
+            self._add_mrope_positions(rows, start, conditioning.given)
         if self._has_bounds:
             if InputName.AFTER_IMAGE in self._inputs:
                 self._add_cross_bounds(rows, conditioning.cross_images)
@@ -123,6 +127,25 @@ class StepFiller:
             self._inputs[InputName.EMBEDDINGS][target] = given.embeddings[source]
             self._inputs[InputName.GIVEN][target] = 1
             self._inputs[InputName.TOKENS][target] = self._filler_token
+
+    def _add_mrope_positions(self, rows: slice, start: int, given: Sequence[GivenRows]) -> None:
+        """Give some rows, which begin at `start`, their positions in time, height and width.
+
+        The three are equal in text. An image's rows share one time, from which their line and
+        column in its grid count. The text after it goes on from the largest of those positions.
+        """
+        time, height, width = (axis[rows] for axis in self._mrope)
+        time[:] = height[:] = width[:] = self._inputs[InputName.POSITIONS][rows]
+        for image in (image for image in given if image.columns):
+            first, stop = (min(max(end - start, 0), len(time)) for end in (image.start, image.stop))
+            if first < stop:
+                index = np.arange(first, stop) + start - image.start
+                time[first:stop] -= index
+                height[first:stop] = time[first:stop] + index // image.columns
+                width[first:stop] = time[first:stop] + index % image.columns
+            count = len(image.embeddings)
+            time[stop:] -= count - max(count // image.columns, image.columns)
+            height[stop:] = width[stop:] = time[stop:]
 
     def _add_bidirectional_bounds(self, rows: slice, given: Sequence[GivenRows]) -> None:
         """Let an image's rows attend to its end. The window still counts back from each row."""

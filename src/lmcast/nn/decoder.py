@@ -39,6 +39,7 @@ def stack(
     x = net.input_rows(table, scale)
     for index in range(config.num_hidden_layers):
         x = net.mark(f"layer.{index}", layer(index, f"model.layers.{index}", x))
+        x = net.add_deepstack(index, x)
     return net.logits(last_norm(x), head, cap)
 
 

@@ -1,5 +1,8 @@
 """The layers that have no state, which text models and image towers share."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 import numpy as np
 
 from lmcast.formats import Array, Stored
@@ -77,6 +80,12 @@ class Layers:
     def tanh_gate(self, name: str, x: Tensor) -> Tensor:
         """Multiply `x` by the tanh of the one number that is stored under `name`."""
         return ops.Mul()(x, self.weights.spread(name, x.width, change=np.tanh))
+
+
+def angles_by_axis(name: str, angles: Sequence[Tensor], axes: Array) -> Tensor:
+    """Combine RoPE's angles along several axes, so that pair i has those of the axis `axes[i]`."""
+    masks = (vector(f"{name}.axis_{i}", np.tile(axes == i, 2) * 1.0) for i in range(len(angles)))
+    return reduce(ops.Add(), map(ops.Mul(), angles, masks))
 
 
 def vector(name: str, values: Array) -> Tensor:

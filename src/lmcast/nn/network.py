@@ -11,12 +11,12 @@ from lmcast.formats import F32, Paged
 from lmcast.formats.activations import BLOCK
 from lmcast.ir import ops
 from lmcast.ir.attention import SinkAttention
-from lmcast.ir.entry_points import Entry, InputName
+from lmcast.ir.entry_points import MROPE_INPUTS, Entry, InputName
 from lmcast.ir.leaves import Input
 from lmcast.ir.paged import Attention, CacheWrite, Convolve
-from lmcast.ir.tensor import Mark, Rows, Tensor, Type
-from lmcast.nn.layers import Layers, vector
-from lmcast.nn.rope import RopeConfig
+from lmcast.ir.tensor import Columns, Mark, Rows, Tensor, Type
+from lmcast.nn.layers import Layers, angles_by_axis, vector
+from lmcast.nn.rope import MropeSection, RopeConfig, mrope_axes
 from lmcast.nn.state import BLOCK_SIZE, AddressInputs, Limits, column, declare
 from lmcast.nn.weights import Weights
 
@@ -32,6 +32,20 @@ class Cache:
     bounds: tuple[Tensor, ...]  # each row's first position to attend to (optional), and its last
 
 
+@dataclass(frozen=True)
+class ImageRows:
+    """What a text model does with the rows of an image, besides taking their embeddings."""
+
+    # If set, the rows are rotated with M-RoPE. This section serves a config that states none.
+    mrope_section: MropeSection | None = None
+    # How many of the first layers get a deep-stack feature of each row added to their result.
+    # The features follow the row's embedding, in the tower's results and in the step's input.
+    deepstack_layers: int = 0
+
+
+PLAIN_IMAGE_ROWS = ImageRows()
+
+
 class Network(Layers):
     """Builds the graph of one step of a text model.
 
@@ -39,8 +53,11 @@ class Network(Layers):
     both prefill and decode. Only the *wanted* rows, which the caller lists, get logits.
     """
 
-    def __init__(self, weights: Weights, limits: Limits) -> None:
+    def __init__(
+        self, weights: Weights, limits: Limits, image_rows: ImageRows = PLAIN_IMAGE_ROWS
+    ) -> None:
         super().__init__(weights)
+        self._image_rows = image_rows
         self.limits, self.addresses = limits, AddressInputs(limits)
         self.tokens, self.wanted = column(InputName.TOKENS), column(InputName.WANTED, Rows.WANTED)
         self.image_caches: dict[str, Tensor] = {}  # the outputs of the cross entry point
@@ -53,9 +70,15 @@ class Network(Layers):
 
     def input_rows(self, table: Tensor, scale: float | None = None) -> Tensor:
         """Return the first layer's input: each token's embedding, or the one given for its row."""
-        given = Input(InputName.EMBEDDINGS.value, Type((Rows.ALL, table.width)))()
-        x = ops.Choose()(column(InputName.GIVEN), self.embed(table, scale), given)
+        x = ops.Choose()(self._is_given, self.embed(table, scale), self._given(0, table.width))
         return self.mark("embedding", x)
+
+    def add_deepstack(self, layer: int, x: Tensor) -> Tensor:
+        """Add to a layer's result the deep-stack features of images, if the layer has any."""
+        if layer >= self._image_rows.deepstack_layers:
+            return x
+        features = self._given(1 + layer, x.width)
+        return ops.Add()(x, ops.Choose()(self._is_given, self._zeros(x.width), features))
 
     def logits(self, x: Tensor, head: Tensor, cap: float | None = None) -> Tensor:
         """Apply the output head to the wanted rows, and then the soft cap if there is one."""
@@ -67,7 +90,7 @@ class Network(Layers):
         return Mark(name)(x)
 
     def rotate(self, x: Tensor, rope: RopeConfig) -> Tensor:
-        """Apply RoPE to the heads of `x`, at each row's position."""
+        """Apply RoPE to the heads of `x`, at each row's position or, with M-RoPE, positions."""
         return ops.Rope()(x, self.angles(rope, x.dim(2)))
 
     def angles(self, rope: RopeConfig, head_size: int) -> Tensor:
@@ -135,8 +158,7 @@ class Network(Layers):
 
     def after_an_image(self, x: Tensor) -> Tensor:
         """Return `x` in the rows that follow an image in their sequence, and else zeros."""
-        zeros = self.addresses.once(vector("zeros", np.zeros(x.width)).op)
-        return ops.Choose()(self._is_after_an_image, zeros, x)
+        return ops.Choose()(self._is_after_an_image, self._zeros(x.width), x)
 
     def convolve(self, name: str, x: Tensor, taps: int, bias: bool) -> Tensor:
         """Apply a causal depthwise convolution, whose earlier rows are kept in a ring buffer."""
@@ -154,10 +176,32 @@ class Network(Layers):
     def _is_after_an_image(self) -> Tensor:
         return column(InputName.AFTER_IMAGE)
 
+    @cached_property
+    def _is_given(self) -> Tensor:
+        return column(InputName.GIVEN)
+
+    @cached_property
+    def _mrope_positions(self) -> list[Tensor]:
+        return [column(name) for name in MROPE_INPUTS]
+
+    def _given(self, part: int, width: int) -> Tensor:
+        """Return a part of the rows that are given: the embedding, or a deep-stack feature."""
+        parts = 1 + self._image_rows.deepstack_layers
+        type = Type((Rows.ALL, parts * width))
+        rows = self.addresses.once(Input(InputName.EMBEDDINGS.value, type))
+        return rows if parts == 1 else Columns(part * width, width)(rows)
+
+    def _zeros(self, width: int) -> Tensor:
+        return self.addresses.once(vector("zeros", np.zeros(width)).op)
+
     def _new_angles(self, name: str, rope: RopeConfig, head_size: int) -> Tensor:
         rotation, original = rope.rotation(head_size), rope.original_max_position_embeddings
         frequencies = vector(f"{name}.frequencies", rotation.frequencies)
         if rotation.long_frequencies is not None and original < self.limits.longest_context:
             long = vector(f"{name}.long_frequencies", rotation.long_frequencies)
             frequencies = ops.Choose()(self.addresses.long_rope_mode(original), frequencies, long)
-        return ops.Angles(rotation.scale)(self.addresses.positions, frequencies)
+        op, section = ops.Angles(rotation.scale), self._image_rows.mrope_section
+        if section is None:
+            return op(self.addresses.positions, frequencies)
+        axes = mrope_axes(rope.mrope_section or section, frequencies.dim(-1))
+        return angles_by_axis(name, [op(at, frequencies) for at in self._mrope_positions], axes)

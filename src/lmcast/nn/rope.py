@@ -4,12 +4,23 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from lmcast.formats import Array
+
+# How many of a head's pairs M-RoPE rotates by a row's position in time, in height and in width.
+MropeSection = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,9 @@ class RopeConfig(BaseModel):
     truncate: bool = True
     short_factor: tuple[PositiveFloat, ...] = ()
     long_factor: tuple[PositiveFloat, ...] = ()
+    # M-RoPE differs from plain RoPE only once a sequence has an image.
+    mrope_section: MropeSection | None = None
+    mrope_interleaved: Literal[True] = True
 
     @property
     def stretch(self) -> float:
@@ -105,6 +119,15 @@ def unscaled_frequencies(theta: float, size: int) -> Array:
     """Return theta to the power of -2i ÷ size, for each pair i."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def mrope_axes(section: MropeSection, pairs: int) -> Array:
+    """Return the axis by which M-RoPE rotates each pair: 0 for time, 1 for height or 2 for width.
+
+    The axes take turns, until height and width have had their share. Time has all the other pairs.
+    """
+    turns, axes = np.divmod(np.arange(pairs), 3)
+    return np.where(turns < np.array(section)[axes], axes, 0)
 
 
 def gather_rope_fields(config: Mapping[str, Any], default_theta: float) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field, model_validator
 from lmcast.images.tiler import Side, Tiler
 from lmcast.ir.tensor import Tensor
 from lmcast.nn.config import Activation, Count, Fields, Size, Width
+from lmcast.nn.network import PLAIN_IMAGE_ROWS, ImageRows
 from lmcast.nn.tower import Tower
 
 # Gives the text of the token with an id.
@@ -51,6 +52,11 @@ class VisionConfig(Fields):
     # Whether the text model reads the tower's results through cross-attention, not as embeddings.
     uses_cross_attention: ClassVar[bool] = False
 
+    @property
+    def image_rows(self) -> ImageRows:
+        """What the text model does with an image's rows, besides taking their embeddings."""
+        return PLAIN_IMAGE_ROWS
+
     def tiler(self, processor: Mapping[str, Any], token_text: TokenText) -> Tiler:
         """Return the tiler for the image processor's settings.
 
@@ -59,7 +65,10 @@ class VisionConfig(Fields):
         raise NotImplementedError
 
     def tower(self, net: Tower, tiler: Any, width: int) -> Tensor:
-        """Build the tower, and return its results: a row of `width` values for each wanted row."""
+        """Build the tower, and return its results: a row of `width` values for each wanted row.
+
+        If the text model takes deep-stack features, those follow in the same row.
+        """
         raise NotImplementedError
 
 
