@@ -66,6 +66,8 @@ def write_checkpoint(folder, config, dtype=torch.float32, shard_size="1GB"):
     for name, parameter in model.state_dict().items():
         if name.endswith(("put_min", "put_max")):  # where a linear layer clips
             parameter.uniform_(1.5, 3).mul_(1 if name.endswith("max") else -1)
+        elif name.endswith("A_log"):  # slow decay, so that early tokens still count at the end
+            parameter.uniform_(-6, -2)
         elif (
             "vision" in name
             and "embedding" in name

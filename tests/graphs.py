@@ -9,6 +9,7 @@ from lmcast.families.opening import open_source
 from lmcast.formats import F32, Stored
 from lmcast.ir.interpreter import empty_state, interpret
 from lmcast.ir.leaves import BlockTable, Constant, Input, LongRopeMode
+from lmcast.ir.recurrent import first_slot
 from lmcast.ir.tensor import Rows, Type
 from lmcast.reports.plan import Report
 
@@ -48,9 +49,9 @@ def interpreted_logits(graph, ids, chunk=None, wanted=None, adapter=0):
     """
     state, chunk, results = empty_state(graph), chunk or len(ids), []
     leaves = [tensor.op for tensor in graph.tensors]
-    state |= {
-        op.name: np.arange(op.blocks)[None, ::-1] for op in leaves if isinstance(op, BlockTable)
-    }
+    for op in (op for op in leaves if isinstance(op, BlockTable)):
+        row = first_slot(op.kind, op.blocks)
+        state[op.name] = (row if op.kind == "recurrent" else row[::-1])[None]
     is_long = any(isinstance(op, LongRopeMode) and len(ids) > op.length for op in leaves)
     for start in range(0, len(ids), chunk):
         tokens = np.array(ids[start : start + chunk])

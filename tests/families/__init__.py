@@ -187,6 +187,25 @@ CPU_ONLY = {
             "v_head_dim": 18,
         },
     ),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", FULL, "linear_attention"],
+            "head_dim": 24,
+            "attention_bias": True,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 6,
+            "linear_key_head_dim": 14,
+            "linear_value_head_dim": 19,
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 500.0,
+                "partial_rotary_factor": 0.5,
+                "mrope_section": [2, 2, 2],
+            },
+        },
+    ),
     "ministral3": (
         "ministral3",
         yarn(original_max_position_embeddings=20, llama_4_scaling_beta=0.3),

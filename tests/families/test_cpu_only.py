@@ -39,7 +39,7 @@ IDS = random_ids(150)
 
 # Between them these have every op, so the other cases are compiled only in the slow suite.
 COMPILED = [
-    case if case in ("gpt-oss", "glm") else pytest.param(case, marks=pytest.mark.slow)
+    case if case in ("gpt-oss", "glm", "qwen3.5") else pytest.param(case, marks=pytest.mark.slow)
     for case in CPU_ONLY
 ]
 
@@ -76,7 +76,7 @@ def test_the_plan_counts_the_parameters_of_transformers(family, case):
     stored = load_file(family(case) / "model.safetensors")
     counts = planned(family(case)).as_json(False)["parameters"]
     assert counts["total"] == sum(tensor.size for tensor in stored.values())
-    assert (counts["active"] < counts["total"]) == (case != "ministral3")
+    assert (counts["active"] < counts["total"]) == (case not in ("ministral3", "qwen3.5"))
 
 
 def test_the_decode_ceiling_counts_only_the_chosen_experts(family):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,7 +12,7 @@ from lmcast.formats import F16
 from lmcast.nn.state import AddressInputs, Limits
 from lmcast.runtime.managers import open_manager
 from lmcast.runtime.scheduler import Scheduler, StepLimits
-from lmcast.runtime.sequence import ImageRange, Sequence
+from lmcast.runtime.sequence import NEVER, ImageRange, Sequence
 
 CONTEXT, IMAGE = 200, 12
 
@@ -25,6 +26,8 @@ class SimulatedModel:
     pages: int = 1000
     window: int | None = None
     taps: int | None = None
+    is_recurrent: bool = False
+    has_points: bool = True
     switch: int | None = None
     kept: int = 10**6
     rows: int = 0  # how many rows have run
@@ -32,10 +35,12 @@ class SimulatedModel:
 
     def __post_init__(self):
         self.capacity = max(self.chunk, IMAGE + self.slots - 1)
-        at = AddressInputs(Limits(F16, CONTEXT, self.slots, self.capacity, self.pages))
+        sizes = CONTEXT, self.slots, self.capacity, self.pages
+        at = AddressInputs(Limits(F16, *sizes, resume_points=self.has_points))
         tables = [at.pages().op]
         tables += [at.ring("window", self.window, 32).op] if self.window else []
         tables += [at.ring("convolution", self.taps, 1).op] if self.taps else []
+        tables += [at.of_recurrent[2].op] if self.is_recurrent else []
         self.tables = [np.zeros(op.type.shape, np.int32) for op in tables]
         self.states = [
             StateEntry(
@@ -56,10 +61,11 @@ class SimulatedModel:
 
     def run(self, step):
         """Write every row's state, and then check that each reads its own sequence's past."""
-        assert sum(stop - sequence.computed for sequence, stop in step) <= self.capacity
+        assert sum(stop - sequence.start for sequence, stop in step) <= self.capacity
+        written = {}
         for is_write in (True, False):
             for sequence, stop in step:
-                assert sequence.computed < stop and sequence.boundary_before(stop) == stop
+                assert sequence.start < stop and sequence.boundary_before(stop) == stop
                 past = hash((sequence.salt, sequence.adapter, sequence.long_rope))
                 values = []
                 for at, token in enumerate((sequence.tokens + sequence.drafts)[:stop]):
@@ -68,26 +74,48 @@ class SimulatedModel:
                     )
                     values.append(past := hash((past, token, images)))
                 for kind, (state, table) in enumerate(zip(self.states, self.tables, strict=True)):
-                    first = max(0, sequence.computed + 1 - (state.window or CONTEXT))
-                    for at in range(sequence.computed if is_write else first, stop):
+                    if state.kind == "recurrent":
+                        if is_write:
+                            self._scan(sequence, table[sequence.slot], values, written)
+                        continue
+                    first = max(0, sequence.start + 1 - (state.window or CONTEXT))
+                    for at in range(sequence.start if is_write else first, stop):
                         index, offset = divmod(at, state.block_size)
                         place = kind, table[sequence.slot, index % table.shape[1]], offset
                         if is_write:
                             self.memory[place] = values[at]
                         assert self.memory[place] == values[at]
         for sequence, stop in step:
-            self.rows += stop - sequence.computed
-            sequence.computed = stop
+            self.rows += stop - sequence.start
+            sequence.ran(stop)
 
-    def finish(self, lengths, drafts=()):
-        """Run each sequence to its length, and return them in the order in which they ended."""
+    def _scan(self, sequence, row, values, written):
+        """Check the recurrent state that a sequence reads, and write its new one."""
+        read, write, first_draft = row
+        assert write not in written and written.get(read, "read") == "read"
+        written |= {read: "read", write: "written"}
+        if sequence.start:
+            assert self.memory["recurrent", read, 0] == values[sequence.start - 1]
+        if (end := min(first_draft, len(values))) > sequence.start:
+            self.memory["recurrent", write, 0] = values[end - 1]
+
+    def finish(self, lengths, drafts=(), failing=()):
+        """Run each sequence to its length, and return them in the order in which they ended.
+
+        The steps whose numbers are in `failing` change the state, but give no results.
+        """
         scheduler, ended, drafts = self.scheduler, [], list(drafts)
         for sequence in lengths:
             scheduler.add(sequence)
-        while step := scheduler.next_step():
+        for number, step in enumerate(iter(scheduler.next_step, [])):
             decoding = {s for s in scheduler.running if len(s.tokens) - s.computed == 1}
             assert decoding <= {sequence for sequence, _ in step}
+            before = [(sequence, sequence.computed) for sequence, _ in step]
             self.run(step)
+            if number in failing:
+                for sequence, computed in before:
+                    sequence.computed, sequence.settled = computed, NEVER
+                continue
             for sequence in (s for s, stop in step if stop >= len(s.tokens)):
                 held = sequence.drafts[: sequence.computed - len(sequence.tokens)]
                 sequence.tokens += [0] * ([*held, 1].index(1) + 1)
@@ -99,7 +127,6 @@ class SimulatedModel:
                 for sequence in scheduler.running[: len(drafts)]:
                     sequence.drafts = drafts.pop()[: scheduler.most_drafts(sequence)]
         assert len(ended) == len(lengths)
-        assert all(manager.use.used == 0 for manager in scheduler.managers)
         return ended
 
 
@@ -110,6 +137,8 @@ models = st.builds(
     pages=st.sampled_from([CONTEXT, 256, 1000]),
     window=st.none() | st.integers(1, 80),
     taps=st.none() | st.integers(1, 5),
+    is_recurrent=st.booleans(),
+    has_points=st.booleans(),
     switch=st.none() | st.integers(1, 150),
     kept=st.sampled_from([1, 64, 10**6]),
 )
@@ -127,7 +156,10 @@ def requests(draw):
         if start + IMAGE < len(tokens)
     )
     salt = draw(st.sampled_from([b"", b"", b"other"]))
-    sequence = Sequence(tokens, images, adapter=draw(st.integers(0, 1)), salt=salt)
+    points = tuple(
+        n for n in sorted(draw(st.sets(st.sampled_from([32, 64, 128])))) if n < len(tokens)
+    )
+    sequence = Sequence(tokens, images, draw(st.integers(0, 1)), salt, points)
     return sequence, min(CONTEXT, len(tokens) + draw(st.integers(1, 70)))
 
 
@@ -136,9 +168,52 @@ def requests(draw):
     models,
     st.lists(requests(), min_size=1, max_size=7),
     st.lists(st.lists(st.integers(0, 1), max_size=15), max_size=40),
+    st.sets(st.integers(0, 60), max_size=3),
 )
-def test_every_sequence_finishes_on_its_own_state_and_no_block_leaks(model, requests, drafts):
-    model.finish(dict(requests), drafts)
+def test_every_sequence_finishes_on_its_own_state_and_no_block_leaks(
+    model, requests, drafts, failing
+):
+    model.finish(dict(requests), drafts, failing)
+    while model.scheduler.points.evict():
+        pass
+    assert all(manager.use.used == 0 for manager in model.scheduler.managers)
+
+
+EVERY_KIND = pytest.mark.parametrize("kind", [{"window": 20}, {"taps": 4}, {"is_recurrent": True}])
+
+
+@EVERY_KIND
+def test_one_slot_keeps_the_system_prompt_and_the_last_turn_through_long_answers(kind):
+    model = SimulatedModel(slots=1, chunk=8, **kind)
+    for turn in range(1, 4):
+        prompt = Sequence([1] * 32 + [2] * (32 * turn + 3), resume_points=(32, 32 + 32 * turn))
+        model.finish({prompt: CONTEXT})
+        assert prompt.reused == (32 * turn if turn > 1 else 0)
+    model.finish({(other := Sequence([1] * 32 + [3] * 5, resume_points=(32,))): 40})
+    assert other.reused == 32
+
+
+def test_a_full_batch_of_conversations_keeps_a_point_for_each():
+    model = SimulatedModel(slots=4, chunk=16, is_recurrent=True)
+    for turn in (1, 2):
+        prompts = [Sequence([n] * (32 * turn + 3), resume_points=(32 * turn,)) for n in range(1, 5)]
+        model.finish(dict.fromkeys(prompts, CONTEXT))
+    assert [prompt.reused for prompt in prompts] == [32] * 4
+
+
+def test_recurrent_state_resumes_near_the_end_of_an_answer_that_is_sent_back():
+    model = SimulatedModel(slots=1, chunk=16, is_recurrent=True)
+    model.finish({(first := Sequence([1] * 40)): 140})
+    model.finish({(second := Sequence([*first.tokens, 2, 2])): 145})
+    assert second.reused == 128
+
+
+def test_a_branch_that_missed_recurrent_state_becomes_a_resume_point():
+    model = SimulatedModel(slots=1, chunk=50, is_recurrent=True)
+    prompts = [Sequence([1] * 70 + [token] * 70) for token in (2, 3, 4)]
+    for prompt in prompts:
+        model.finish({prompt: 141})
+    assert [prompt.reused for prompt in prompts] == [0, 0, 64]
 
 
 def test_prompts_that_arrive_together_compute_their_prefix_once():

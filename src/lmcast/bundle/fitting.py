@@ -28,6 +28,9 @@ _LEAST_CONTEXT = 1024
 # share for other programs.
 _RESERVED_BYTES, _RESERVED_SHARE = 256 << 20, 0.05
 
+# The context is cut for resume points only if they take at most this share of the state's room.
+_POINTS_SHARE = 0.25
+
 # The most tokens in a pool. A block's number must fit 32 bits.
 MOST_KV_TOKENS = (1 << 35) - 1
 
@@ -104,7 +107,7 @@ class _Fitting:
         self._name, self._weights, self._device_room = name, manifest.sizes["weights"], device_room
         self._shapes = [StateShape.of(manifest, state) for state in manifest.state]
         self._resized = cache(lambda sizes: resized(manifest, sizes))
-        self._batch = asked.batch or manifest.settings.batch
+        self._batch, self._has_points = asked.batch or manifest.settings.batch, False
         if self._batch > manifest.settings.batch:
             raise UsageError(
                 f"{name} was compiled for a batch of at most {manifest.settings.batch}; "
@@ -142,6 +145,13 @@ class _Fitting:
         if self._memory and self._must_fit and self._bytes(least, self._least_pool(least)) > budget:
             raise self._refusal(least, self._memory)
 
+        notes, within = [], "--memory" if self._memory else "the memory that is free"
+        limit = f"{within}, {in_units(self._memory or free)}"
+        if lacking := self._choose_points(least, budget):
+            notes.append(
+                f"resume points would take {in_units(lacking)}, too much of {limit}, so a chat's "
+                "turn may compute its earlier turns again; lower --batch or --context"
+            )
         context = _largest(
             least, self._context, lambda n: self._fits(n, self._least_pool(n), budget)
         )
@@ -149,8 +159,6 @@ class _Fitting:
         kv_tokens = self._kv_tokens if self._has_pool(context) else whole
         kv_tokens = kv_tokens or _largest(context, whole, lambda n: self._fits(context, n, budget))
 
-        notes, within = [], "--memory" if self._memory else "the memory that is free"
-        limit = f"{within}, {in_units(self._memory or free)}"
         if context < self._context:
             if self._bytes(self._context, self._least_pool(self._context)) <= budget:
                 limit = "the device's memory"
@@ -163,8 +171,20 @@ class _Fitting:
                 f"with a full KV cache the model needs {in_units(self._bytes(context, kv_tokens))}"
                 f", which may not fit {limit}; lower --context or --kv-tokens, or give --kv int8"
             )
-        sizes = Sizes(context, kv_tokens, self._batch)
-        return Fitted(self._resized(sizes), maps_weights, tuple(notes))
+        return Fitted(self._at(context, kv_tokens), maps_weights, tuple(notes))
+
+    def _choose_points(self, least: int, budget: float) -> int:
+        """Decide whether resume points get room. Return their bytes if they do not, and else 0."""
+        pool = self._least_pool(self._context)
+        without, self._has_points = self._bytes(self._context, pool), True
+        size = self._bytes(self._context, pool) - without
+        is_cheap = size <= (budget - self._weights) * _POINTS_SHARE
+        context = least if is_cheap else self._context
+        self._has_points = not size or self._fits(context, self._least_pool(context), budget)
+        return 0 if self._has_points else size
+
+    def _at(self, context: int, kv_tokens: int) -> Manifest:
+        return self._resized(Sizes(context, kv_tokens, self._batch, self._has_points))
 
     def _has_pool(self, context: int) -> bool:
         return any(shape.is_pooled(context) for shape in self._shapes)
@@ -173,13 +193,13 @@ class _Fitting:
         return self._kv_tokens or context
 
     def _fits(self, context: int, kv_tokens: int, budget: float) -> bool:
-        device = self._resized(Sizes(context, kv_tokens, self._batch)).device
+        device = self._at(context, kv_tokens).device
         if device and self._device_room and sum(device.buffers.values()) > self._device_room:
             return False
         return self._bytes(context, kv_tokens) <= budget
 
     def _bytes(self, context: int, kv_tokens: int) -> int:
-        return sum(self._resized(Sizes(context, kv_tokens, self._batch)).sizes.values())
+        return sum(self._at(context, kv_tokens).sizes.values())
 
     def _refusal(self, context: int, memory: int) -> DoesNotFit:
         """Return the error for sizes that do not fit `--memory`, with options that would."""
@@ -205,7 +225,8 @@ class _Fitting:
 def _bytes_with_int8_cache(manifest: Manifest) -> int:
     """Return the bytes that a bundle would need if it were built again with `--kv int8`."""
     total = sum(manifest.sizes.values())
-    caches = {name for s in manifest.state if s.kind != "convolution" for name in s.tensors}
+    kinds = (state for state in manifest.state if state.kind not in ("convolution", "recurrent"))
+    caches = {name for state in kinds for name in state.tensors}
     for name, tensor in manifest.all_tensors:
         if name in caches:
             blocks, heads, block_size, head_size = tensor.shape

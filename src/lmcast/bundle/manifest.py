@@ -105,6 +105,7 @@ class Settings(Record, frozen=True, kw_only=True):
     chunk: int
     images: int
     kv_tokens: int
+    resume_points: bool = False  # whether the state has room for them beside a full batch
     lora: list[str] = []  # the adapters' names
     device: str = CPU
     offload: str = "all"
@@ -135,7 +136,7 @@ class StateEntry(Record, frozen=True, kw_only=True):
     A kind with a `window` is a ring buffer.
     """
 
-    kind: Literal["pages", "window", "convolution", "images"]
+    kind: Literal["pages", "window", "convolution", "images", "recurrent"]
     table: str
     blocks: int
     block_size: int  # in positions
@@ -472,6 +473,11 @@ class Manifest(Record, frozen=True, kw_only=True):
     def window(self) -> int | None:
         """The length of the sliding window, if some layers have one."""
         return next((state.window for state in self.state if state.kind == "window"), None)
+
+    @property
+    def has_resume_points(self) -> bool:
+        """Whether it has state that a sequence loses as it runs: a ring, or recurrent state."""
+        return any(state.window or state.kind == "recurrent" for state in self.state)
 
     @property
     def targets(self) -> list[str]:

@@ -12,6 +12,10 @@ from lmcast.bundle.manifest import KernelLaunch, Manifest, ProgramEntry, StateEn
 # A cache line, so that threads which write different tensors never share one.
 ALIGNMENT = 64
 
+# The resume points that have room of their own: a system prompt's, and one conversation's. Others
+# use the room of idle slots.
+_SPARE_POINTS = 2
+
 
 class Sizes(NamedTuple):
     """The sizes that decide how much state a loaded model has."""
@@ -19,6 +23,7 @@ class Sizes(NamedTuple):
     context: int  # the positions in the longest sequence
     kv_tokens: int  # the positions in the pool of pages, over all sequences
     batch: int  # the sequences that can run at once
+    resume_points: bool = False  # whether there is room for them beside a full batch
 
 
 class StateShape(NamedTuple):
@@ -47,15 +52,33 @@ class StateShape(NamedTuple):
         by_kind = {"images": self.table_width * self.block_size, "convolution": self.window or 0}
         return by_kind.get(self.kind, 0)
 
+    @property
+    def most_blocks(self) -> int:
+        """The blocks that a sequence needs, however long the context is."""
+        return 1 if self.kind == "recurrent" else self.table_width
+
+    def table_entries(self, context: int) -> int:
+        """Return how much of its row of the table a sequence uses."""
+        return self.table_width if self.kind == "recurrent" else self.slot_blocks(context)
+
+    def point_blocks(self, sizes: Sizes) -> int:
+        """Return the number of blocks that are there for resume points alone."""
+        if not sizes.resume_points or self.is_pooled(sizes.context):
+            return 0
+        if self.kind == "recurrent":  # a step may read one block and write another, in every slot
+            return sizes.batch + _SPARE_POINTS
+        return _SPARE_POINTS * -(-((self.window or 1) - 1) // self.block_size)
+
     def slot_blocks(self, context: int) -> int:
-        """Return the most blocks that one sequence holds, and so how much of a table it uses."""
-        return min(self.table_width, -(-max(context, self.least_positions) // self.block_size))
+        """Return the most blocks that one sequence holds, if it has no resume point."""
+        positions = max(context, self.least_positions)
+        return min(self.most_blocks, -(-positions // self.block_size))
 
     def blocks(self, sizes: Sizes) -> int:
         """Return the number of its blocks, over all sequences."""
         if self.is_pooled(sizes.context):
             return -(-sizes.kv_tokens // self.block_size)
-        return sizes.batch * self.slot_blocks(sizes.context)
+        return sizes.batch * self.slot_blocks(sizes.context) + self.point_blocks(sizes)
 
 
 def aligned(size: int) -> int:

@@ -1,9 +1,11 @@
 """Turns a prompt whose content is a list of text and image parts into text and tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
+from lmcast.chat.branches import shared_prefixes
 from lmcast.errors import UsageError
 from lmcast.text.template import Message
 from lmcast.text.tokenizer import Tokenizer
@@ -76,17 +78,34 @@ class Placeholders:
             tokens += [token] * count
         return tokens, placed
 
+    def shared_length(
+        self, prefix: str, images: Sequence[Sequence[str | int]], tokens: Sequence[int]
+    ) -> int:
+        """Return how many of a rendered conversation's `tokens` a prefix of its text has too."""
+        own, _ = self.encode(prefix, images[: prefix.count(self.text)], add_special=False)
+        pairs = enumerate(zip(own, tokens, strict=False))
+        return next((index for index, (a, b) in pairs if a != b), len(own))
+
+
+class PromptText(NamedTuple):
+    """A prompt as text, with a placeholder for each image."""
+
+    text: str
+    images: list[tuple[object, bool]]  # each with whether the prompt asks for low detail
+    is_raw: bool  # whether no chat template was applied
+    shared_prefixes: Callable[[], set[str]] = set  # see `branches.shared_prefixes`
+
 
 def read_parts(
     prompt: str | Sequence[Message] | Sequence[Part],
     tokenizer: Tokenizer,
     placeholders: Placeholders,
     variables: Mapping[str, Any],
-) -> tuple[str, list[tuple[object, bool]], bool]:
-    """Return a prompt's text, its images, and whether it is raw (no chat template was applied).
+) -> PromptText:
+    """Return a prompt's text and its images.
 
-    Each image comes with whether the prompt asks for low detail. In raw text, the text of a special
-    token is that token. In messages and in the template's variables, it stays text.
+    In raw text, the text of a special token is that token. In messages and in the template's
+    variables, it stays text.
     """
     images: list[tuple[object, bool]] = []
 
@@ -137,23 +156,29 @@ def read_parts(
         return escape(message)
 
     if isinstance(prompt, str):
-        return placeholders.escape(prompt), images, True
+        return PromptText(placeholders.escape(prompt), images, True)
     if "type" in prompt[0] and "role" not in prompt[0]:
         texts = (plain(part).get("text") for part in prompt)
-        return (
+        return PromptText(
             "".join(placeholders.text if t is None else placeholders.escape(t) for t in texts),
             images,
             True,
         )
     messages = [plain_message(message) for message in prompt]
     if images and placeholders.id is None:
-        return "", images, False  # opening the first image will say why it cannot be read
-    if tokenizer.template is None:
+        return PromptText("", images, False)  # opening an image will say why it cannot be read
+    if (template := tokenizer.template) is None:
         raise UsageError("this model has no chat template; give it raw text")
     if not isinstance(variables, Mapping):
         raise UsageError(f"the chat template's variables must be a dict, not {variables!r:.80}")
-    text = tokenizer.template.render(messages, placeholders.id is not None, escape(variables))
-    return text, images, False
+    escaped = escape(variables)
+
+    def render(conversation: Sequence[Message], opens_answer: bool) -> str:
+        given = escaped if opens_answer else escaped | {"add_generation_prompt": False}
+        return template.render(conversation, placeholders.id is not None, given)
+
+    text = render(messages, opens_answer=True)
+    return PromptText(text, images, False, partial(shared_prefixes, text, messages, render))
 
 
 def with_images(text: str, images: Iterable[object]) -> str | list[Part]:

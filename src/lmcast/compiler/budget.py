@@ -29,10 +29,25 @@ def plan_within_memory(
 ) -> Planned:
     """Plan a model, and raise DoesNotFit if it cannot fit `--memory`.
 
-    Unless `--kv-tokens` is given, the KV pool shrinks to the memory that the rest leaves.
+    Unless `--kv-tokens` is given, the KV pool shrinks to the memory that the rest leaves. If that
+    is not enough, the room for resume points goes.
     """
-    planned = plan_model(checkpoint, options, tuning)
-    if options.memory is None or planned.total <= options.memory:
+    if options.memory is None:
+        return plan_model(checkpoint, options, tuning)
+    for tried in (options, options.without_resume_points()):
+        planned = plan_model(checkpoint, tried, tuning)
+        if fitted := _with_smaller_pool(checkpoint, tried, tuning, planned):
+            return fitted
+    with warnings.catch_warnings(action="ignore"):
+        raise _refusal(checkpoint, tried, planned, options.memory)
+
+
+def _with_smaller_pool(
+    checkpoint: Checkpoint, options: Options, tuning: Tuning, planned: Planned
+) -> Planned | None:
+    """Return the plan with the largest KV pool that fits `--memory`, or None if none does."""
+    assert options.memory is not None
+    if planned.total <= options.memory:
         return planned
     fitted, context = planned, planned.lowered.settings.context
     while options.kv_tokens is None and (block := _block_bytes(fitted.largest)):
@@ -45,8 +60,7 @@ def plan_within_memory(
             given = planned.lowered.settings.load_limits
             settings = fitted.lowered.settings.changed(load_limits=given)
             return replace(fitted, lowered=replace(fitted.lowered, settings=settings))
-    with warnings.catch_warnings(action="ignore"):
-        raise _refusal(checkpoint, options, planned, options.memory)
+    return None
 
 
 def _block_bytes(planned: Planned) -> float:

@@ -21,7 +21,7 @@ from lmcast.ir.graph import Graph, Region, computed
 from lmcast.ir.leaves import AdapterWeights, BlockTable, Input, Leaf, LongRopeMode
 from lmcast.ir.memory import shape_of, size_of
 from lmcast.ir.ops import Embed, matrix_of
-from lmcast.ir.paged import storage, table_of, window_of, writes_state
+from lmcast.ir.paged import StateOp, changes_state, storage, table_of, window_of
 from lmcast.ir.tensor import Capacity, Columns, Tensor
 from lmcast.plan.launches import (
     DeviceLaunch,
@@ -162,7 +162,7 @@ class _Entries:
 
     def state(self) -> list[entries.StateEntry]:
         tensors = (tensor for graph in self.plan.graphs.values() for tensor in graph.tensors)
-        writes = list(filter(writes_state, tensors))
+        written = [(table_of(t), StateOp.states(t)[0]) for t in filter(changes_state, tensors)]
         return [
             entries.StateEntry(
                 kind=tensor.op.kind,
@@ -170,7 +170,7 @@ class _Entries:
                 blocks=tensor.op.blocks,
                 block_size=tensor.op.block_size,
                 window=tensor.op.window,
-                tensors=[self.name(write) for write in writes if table_of(write) is tensor],
+                tensors=[self.name(state) for table, state in written if table is tensor],
             )
             for tensor in self.plan.places
             if isinstance(tensor.op, BlockTable)

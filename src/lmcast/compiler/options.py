@@ -135,6 +135,7 @@ class Options(BaseModel):
     stop_after: str | None = None
     jobs: int | None = Field(default=None, ge=1, le=1024)
     _weights_device: str | None = PrivateAttr(default=None)
+    _resume_points: bool = PrivateAttr(default=True)
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -195,6 +196,12 @@ class Options(BaseModel):
         whole = self.model_copy(update={"device": CPU, "shards": 1, "split": None, "memory": None})
         whole._weights_device = self.weights_device
         return whole
+
+    def without_resume_points(self) -> "Options":
+        """Return the same options for a plan whose state has no room for resume points."""
+        smaller = self.model_copy()
+        smaller._resume_points = False
+        return smaller
 
     def require_whole(self) -> None:
         """Raise UsageError if the options ask for loose files, and not for a whole bundle."""
@@ -257,6 +264,7 @@ class Options(BaseModel):
             trained_context,
             self.is_resizable,
             has_experts,
+            self._resume_points,
         )
 
     def _chunk(self, has_experts: bool) -> int:
@@ -284,6 +292,7 @@ class Options(BaseModel):
             chunk=self._chunk(limits.has_experts),
             images=self.images,
             kv_tokens=limits.kv_tokens,
+            resume_points=limits.resume_points,
             lora=list(self.lora),
             load_limits=load_limits if limits.is_resizable else None,
             **self.model_dump(include={"device", "offload", "ngl", "on_cpu", "split", "shards"}),

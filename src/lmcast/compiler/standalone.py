@@ -23,6 +23,7 @@ from lmcast.formats import F32, Array
 from lmcast.images import read_tiler
 from lmcast.images.tiler import Layout, Tiler, with_attention_inputs
 from lmcast.ir.entry_points import Entry, InputName, OutputName
+from lmcast.ir.recurrent import first_slot
 from lmcast.native.library import Numbers, native_files
 from lmcast.text.tokenizer import Tokenizer
 
@@ -65,7 +66,7 @@ def write_standalone(
         "most_rows": [max((p.rows for p in manifest.programs_of(e)), default=0) for e in Entry],
         "inputs": [[_offset(manifest, entry, name) for name in InputName] for entry in Entry],
     }
-    fixed = {s.table: np.arange(tensors[s.table].shape[1]) for s in manifest.state}
+    fixed = {s.table: first_slot(s.kind, tensors[s.table].shape[1]) for s in manifest.state}
     if manifest.images:
         numbers, columns = _image(manifest, data)
         fields, fixed = fields | numbers, fixed | columns
@@ -96,7 +97,7 @@ def _sizes(manifest: Manifest, data: _Data) -> dict[str, Numbers]:
     for name, state in state_tensors(manifest).items():
         shape, size = StateShape.of(manifest, state), manifest.tensors[name].size
         tensors.append(
-            (size // state.blocks, shape.block_size, shape.least_positions, shape.table_width)
+            (size // state.blocks, shape.block_size, shape.least_positions, shape.most_blocks)
         )
     own = min(limits.own_context, limits.kv_tokens or longest) if limits else longest
     return {

@@ -1,12 +1,14 @@
 """The ops that take no inputs: constants, a step's inputs, and state that outlives a step."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 
 from lmcast.formats import Array, Coded, Grouped, Plain, Stored
 from lmcast.ir.tensor import Op, Tensor, Type, require
+
+StateKind: TypeAlias = Literal["pages", "window", "convolution", "images", "recurrent"]
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,10 @@ class BlockTable(Input):
 
     Pages are allocated from a shared pool as a sequence grows. Any other kind has enough blocks
     for every slot. With a `window` the table is a ring buffer, from which a row reads that many
-    positions.
+    positions. `ir.recurrent` defines the table of recurrent state.
     """
 
-    kind: Literal["pages", "window", "convolution", "images"]
+    kind: StateKind
     blocks: int  # in the pool, over all slots
     block_size: int  # in positions
     window: int | None = None

@@ -36,6 +36,9 @@ class StateOp(Op):
     # Whether it stores rows in its first state operand, in place, and has that state as its result.
     writes_state: ClassVar[bool] = False
 
+    # Whether it changes that state in place, and has rows as its result.
+    updates_state: ClassVar[bool] = False
+
     @staticmethod
     def addresses(tensor: Tensor) -> Addresses[Tensor]:
         """Return the operands that say where each row's state lies."""
@@ -262,6 +265,11 @@ def window_of(tensor: Tensor) -> int | None:
 def writes_state(tensor: Tensor) -> bool:
     """Return whether a tensor is the result of an op that writes to state in place."""
     return isinstance(tensor.op, StateOp) and tensor.op.writes_state
+
+
+def changes_state(tensor: Tensor) -> bool:
+    """Return whether a tensor's op writes to its first state operand, or updates it."""
+    return isinstance(op := tensor.op, StateOp) and (op.writes_state or op.updates_state)
 
 
 def reads_state(tensor: Tensor) -> bool:

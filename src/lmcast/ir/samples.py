@@ -15,6 +15,7 @@ from lmcast.ir.leaves import Constant, Input, Transient
 from lmcast.ir.memory import shape_of
 from lmcast.ir.ops import Adapt, Angles, Choose, Embed, Select
 from lmcast.ir.paged import Attention, StateOp, reads_state, storage, window_of
+from lmcast.ir.recurrent import NO_DRAFTS, RecurrentOp, Scan
 from lmcast.ir.segment import name_of
 from lmcast.ir.tensor import Capacity, Op, Tensor, rule_for
 
@@ -68,7 +69,9 @@ def sample_inputs(
 ) -> dict[Tensor, Array]:
     """Return a value for each of a region's inputs that is not a constant, state included."""
     values: dict[Tensor, Array] = {}
-    if state_ops := _state_ops(region.tensors):
+    if isinstance(region.tensors[0].op, RecurrentOp):
+        values |= _recurrent(region.tensors[0], rows, random)
+    elif state_ops := _state_ops(region.tensors):
         values |= _sequences(state_ops, rows, random)
     indices = _indices(region.tensors, Capacity(rows, rows), random)
     values = {x: drawn for x, drawn in indices.items() if x not in region.tensors} | values
@@ -170,6 +173,33 @@ def _experts(first: Tensor, rows: int, random: np.random.Generator) -> dict[Tens
     count = max(2, _EXPERT_WEIGHTS * op.count // (weights.dim(0) * weights.width))
     few = np.linspace(0, op.total - 1, min(count, op.total)).astype(np.int32)
     return {experts: random.choice(few, shape_of(experts, rows))}
+
+
+def _recurrent(op: Tensor, rows: int, random: np.random.Generator) -> dict[Tensor, Array]:
+    """Draw the addresses and the state of an op on recurrent state, and a scan's keys and gates.
+
+    Up to three sequences may each start anew, write another block than they read, or have draft
+    tokens. A block that no row should read holds NaN.
+    """
+    (positions, slots, tables), (state,) = StateOp.addresses(op), StateOp.states(op)
+    in_slots = np.sort(random.integers(3, size=rows, dtype=np.int32))
+    starts = random.choice(np.array([0, 1, 2, 77], np.int32), 3)
+    in_runs = np.arange(rows, dtype=np.int32) - np.searchsorted(in_slots, in_slots)
+    blocks, table = np.full((6, *shape_of(state)[1:]), np.nan, np.float32), []
+    for start, (read, other) in zip(starts, random.permutation(6).reshape(3, 2), strict=True):
+        if start:
+            blocks[read] = random.standard_normal(blocks.shape[1:], np.float32)
+        first_draft = random.choice([NO_DRAFTS, start + random.integers(rows // 3 + 2)])
+        table.append((read, random.choice([read, other]), first_draft))
+    values = {positions: (starts[in_slots] + in_runs).astype(np.int32), slots: in_slots}
+    values |= {tables: np.array(table, np.int32), state: blocks}
+    if isinstance(op.op, Scan):  # long keys or gates past 1 would make the state overflow
+        operands = Scan.operands(op)
+        keys, bound = operands.keys.origin, operands.keys.dim(2) ** -0.5
+        values[keys] = random.uniform(-bound, bound, shape_of(keys, rows)).astype(np.float32)
+        for gate in (operands.decays.origin, operands.strengths.origin):
+            values[gate] = random.random(shape_of(gate, rows), np.float32)
+    return values
 
 
 @dataclass(frozen=True)

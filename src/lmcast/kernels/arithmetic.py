@@ -69,6 +69,20 @@ def silu(f: Function, x: Expr) -> Expr:
 
 
 @primitive
+def softplus(f: Function, x: Expr) -> Expr:
+    """Return ln(1 + eˣ), as max(x, 0) + 2 artanh z, where z = t ÷ (2 + t) and t = e^−|x|.
+
+    z is at most ⅓, so the series up to z¹³ is within 1e-8.
+    """
+    t = f.let("t", exp2(magnitude(x) * -LOG2_E))
+    z = f.let("z", t / (2.0 + t))
+    series = x.type(2 / 13)
+    for power in range(11, 0, -2):
+        series = f.let("series", fma(series, z * z, 2 / power))
+    return fma(series, z, maximum(0.0, x))
+
+
+@primitive
 def gelu_tanh(f: Function, x: Expr) -> Expr:
     """Return GELU in its tanh form, using that (1 + tanh u) / 2 is the sigmoid of 2u."""
     inner = x * (1.0 + 0.044715 * (x * x))

@@ -1,6 +1,6 @@
 """Each pointwise op as a kernel expression. Every back end uses this one definition."""
 
-from lmcast.ir import experts, ops
+from lmcast.ir import activations, experts, ops
 from lmcast.ir.tensor import Op
 from lmcast.kernels import arithmetic
 from lmcast.kernels.language.expression import Expr
@@ -19,6 +19,12 @@ def pointwise_value(op: Op, *operands: Expr) -> Expr:
             return arithmetic.silu(x)
         case experts.Sigmoid(), (x,):
             return arithmetic.sigmoid(x)
+        case activations.Exp(), (x,):
+            return arithmetic.exp2(x * arithmetic.LOG2_E)
+        case activations.Softplus(), (x,):
+            return arithmetic.softplus(x)
+        case activations.SquaredRelu(), (x,):
+            return arithmetic.maximum(0.0, x) * arithmetic.maximum(0.0, x)
         case ops.Clamp(), (x, low, high):
             return arithmetic.minimum(high, arithmetic.maximum(low, x))
         case ops.Gelu(), (x,):

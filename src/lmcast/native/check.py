@@ -17,7 +17,8 @@ from lmcast.ir.interpreter import evaluate, on_demand
 from lmcast.ir.leaves import StackedWeights
 from lmcast.ir.memory import arguments, offset_of, size_of
 from lmcast.ir.ops import Product
-from lmcast.ir.paged import storage, stored_rows
+from lmcast.ir.paged import StateOp, storage, stored_rows
+from lmcast.ir.recurrent import RecurrentOp
 from lmcast.ir.samples import Draw, ordinary, sample_inputs
 from lmcast.ir.tensor import Tensor
 from lmcast.plan.launches import Code
@@ -92,7 +93,13 @@ class KernelCheck:
             inputs = sample_inputs(self.region, rows, random, draw)
             memory = self.launch(inputs, rows, threads)
             expected = evaluate(self.region.tensors, {**constants, **inputs})
-            for output in self.region.outputs:
+            updated = (
+                x
+                for t in self.region.tensors
+                if isinstance(t.op, RecurrentOp)
+                for x in StateOp.states(t)
+            )
+            for output in (*self.region.outputs, *updated):
                 if not _agrees(output, memory[storage(output)], expected):
                     raise KernelError(
                         f"the kernel {self.region} gives a wrong {output.op.label} for {rows} "
@@ -149,8 +156,9 @@ def _agrees(tensor: Tensor, memory: Array, values: Mapping[Tensor, Array]) -> bo
         found = memory.view(tensor.format.dtype).reshape(expected.shape).astype(np.float32)
     elif isinstance(tensor.format, Paged):
         found = tensor.format.decode(memory, tensor.dim(2), tensor.dim(3)).reshape(expected.shape)
-        largest = np.abs(values[stored_rows(tensor).origin]).max()
-        if largest > F16_LIMIT / 2 and tensor.format.element != F32:
+        is_narrow = tensor.format.element != F32
+        largest = np.abs(values[stored_rows(tensor).origin]).max() if is_narrow else 0
+        if largest > F16_LIMIT / 2:
             # Random rows may overflow a cache, and at its limit only one side need give NaN.
             allowed, is_past = TOLERANCE * largest, np.isnan(found) | np.isnan(expected)
             found, expected = np.where(is_past, 0, found), np.where(is_past, 0, expected)

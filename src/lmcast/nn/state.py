@@ -5,10 +5,11 @@ from typing import Literal
 
 from lmcast.bundle.sizes import Sizes, StateShape
 from lmcast.errors import SourceError
-from lmcast.formats import I32, Paged, Plain
+from lmcast.formats import F32, I32, Paged, Plain
 from lmcast.ir.entry_points import Entry, InputName
-from lmcast.ir.leaves import BlockTable, Input, LongRopeMode, State
+from lmcast.ir.leaves import BlockTable, Input, LongRopeMode, State, StateKind
 from lmcast.ir.paged import CacheWrite
+from lmcast.ir.recurrent import Column
 from lmcast.ir.tensor import Op, Rows, Tensor, Type
 
 # Positions in a block of the KV cache: two of the widest vectors, or a cache line of float16.
@@ -29,6 +30,7 @@ class Limits:
     trained_context: int = 0  # the model's own context
     is_resizable: bool = False  # whether the loader may choose other sizes
     has_experts: bool = False
+    resume_points: bool = False  # whether there is room for them beside a full batch
 
     @property
     def longest_context(self) -> int:
@@ -82,6 +84,18 @@ class AddressInputs:
         """Return the block table of the cross-attention cache, which holds the images."""
         return self._table("tables.images", "images", self.limits.image_positions, BLOCK_SIZE, None)
 
+    @property
+    def of_recurrent(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The positions, the slots and the block table, as an op on recurrent state takes them."""
+        tables = self._table("tables.recurrent", "recurrent", len(Column), 1, None)
+        return self.positions, self.slots, tables
+
+    def recurrent(self, name: str, *shape: int) -> Tensor:
+        """Declare float32 recurrent state, of which each block has this shape of three axes."""
+        *_, tables = self.of_recurrent
+        assert isinstance(tables.op, BlockTable)
+        return State(name, Type((tables.op.blocks, *shape), Paged(F32)))()
+
     def write(self, name: str, x: Tensor, format: Paged, tables: Tensor) -> Tensor:
         """Declare a state tensor, write the heads of `x` to it, and return the updated state."""
         return CacheWrite()(declare(name, x, format, tables), x, self.positions, self.slots, tables)
@@ -93,16 +107,11 @@ class AddressInputs:
         return self.once(LongRopeMode(InputName.LONG_ROPE.value, Type((Rows.ALL,), I32), length))
 
     def _table(
-        self,
-        name: str,
-        kind: Literal["pages", "window", "convolution", "images"],
-        positions: int,
-        block_size: int,
-        window: int | None,
+        self, name: str, kind: StateKind, positions: int, block_size: int, window: int | None
     ) -> Tensor:
         """Return a block table with room for `positions` in every slot."""
         limits, width = self.limits, -(-positions // block_size)
-        sizes = Sizes(limits.context, limits.kv_tokens, limits.sequences)
+        sizes = Sizes(limits.context, limits.kv_tokens, limits.sequences, limits.resume_points)
         blocks = StateShape(kind, block_size, window, width).blocks(sizes)
         type = Type((limits.sequences, width), I32)
         return self.once(BlockTable(name, type, kind, blocks, block_size, window))

@@ -77,11 +77,19 @@ class Weights:
 
     def taps(self, name: str, width: int, count: int) -> list[Tensor]:
         """Return a depthwise convolution's weights, as one vector for each tap."""
-        stored = self._find(name, (width, 1, count))
-        return [
-            constant(f"{name}[:,0,{tap}]", stored.changed(itemgetter((..., 0, tap)), width))
-            for tap in range(count)
-        ]
+        return self.split_taps(name, [width], count)[0]
+
+    def split_taps(self, name: str, widths: Sequence[int], count: int) -> list[list[Tensor]]:
+        """Return the `taps` for each of some adjacent parts of a convolution's channels."""
+        stored = self._find(name, (sum(widths), 1, count))
+
+        def vector(start: int, stop: int, tap: int) -> Tensor:
+            values = stored.changed(itemgetter((..., 0, tap)), sum(widths))
+            channels = f"{start}:{stop}" if len(widths) > 1 else ":"
+            return constant(f"{name}[{channels},0,{tap}]", values.picked(np.arange(start, stop)))
+
+        bounds = pairwise([0, *accumulate(widths)])
+        return [[vector(start, stop, tap) for tap in range(count)] for start, stop in bounds]
 
     def spread(
         self,

@@ -21,6 +21,7 @@ from lmcast.ir.experts import Route, StackedMatmul
 from lmcast.ir.graph import Graph, Region, computed
 from lmcast.ir.ops import Matmul, Product, RowOp
 from lmcast.ir.paged import Attention, writes_state
+from lmcast.ir.recurrent import RecurrentConvolve
 from lmcast.ir.tensor import Op, Tensor, rule_for
 
 # Takes a region's first op and a row op's fusion width, which is None for the whole row. Returns
@@ -97,6 +98,7 @@ def _fits_in_kv_head(attention: Tensor, width: int | None) -> bool:
 _FITS: dict[type[Op], Fits] = {
     RowOp: lambda first, width: True,
     Matmul: lambda first, width: width is not None,
+    RecurrentConvolve: lambda first, width: width is not None,
     StackedMatmul: lambda first, width: width is not None and PADDING % width == 0,
     Attention: _fits_in_kv_head,
 }

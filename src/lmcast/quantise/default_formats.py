@@ -10,6 +10,7 @@ from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import AdapterWeights, Input
 from lmcast.ir.ops import Embed, Matmul, Product, matrix_of
 from lmcast.ir.paged import Attention
+from lmcast.ir.recurrent import Scan
 from lmcast.ir.tensor import Rows, Tensor
 
 # The format of each matrix, by its name.
@@ -42,6 +43,7 @@ def step_formats(graph: Graph, settings: Settings) -> Formats:
     if settings.quant != "int4":
         return _uniform(graph, settings.quant, settings.group)
     bits = dict.fromkeys(matrices(graph), 4) | dict.fromkeys(_sensitive(graph), 6)
+    bits |= dict.fromkeys(_gates(graph), 8)
     if not has_compact_int4(settings):
         return {matrix: Grouped(count, settings.group) for matrix, count in bits.items()}
     # The codebook lowers the error by enough to pay for a smaller output head, which is large.
@@ -88,6 +90,12 @@ def _sensitive(graph: Graph) -> Iterator[str]:
             before_attention.update(tensor.inputs)
         elif isinstance(tensor.op, Matmul) and tensor.rows is Rows.WANTED:
             yield _matrix(tensor)
+
+
+def _gates(graph: Graph) -> Iterator[str]:
+    """Yield the matrices of each scan's gates. They are tiny, and their errors add up over rows."""
+    for operands in (Scan.operands(t) for t in graph.tensors if isinstance(t.op, Scan)):
+        yield from _projection(operands.decays) + _projection(operands.strengths)
 
 
 def _matrix(use: Tensor) -> str:

@@ -75,9 +75,9 @@ class Report:
     def one_sequence(self) -> int:
         """The bytes in all, if the state holds just one sequence of the whole context."""
         manifest, context = self.manifest, self.manifest.settings.context
-        total = sum(manifest.sizes.values())
+        total, alone = sum(manifest.sizes.values()), Sizes(context, context, 1)
         for state in manifest.state:
-            blocks = StateShape.of(manifest, state).blocks(Sizes(context, context, 1))
+            blocks = StateShape.of(manifest, state).blocks(alone)
             total -= self._size(state) * (state.blocks - blocks) // state.blocks
         return total
 
@@ -284,8 +284,13 @@ class Report:
             return f"images: {slots} × {positions // slots:,} positions, touched as they are used"
         if self._kind(state) == "pages":
             return f"pages: {positions:,} positions, touched as they are used"
+        held = StateShape.of(self.manifest, state).slot_blocks(self.manifest.settings.context)
+        spare = state.blocks - slots * held
+        if state.kind == "recurrent":
+            return f"recurrent state: {slots} sequences and {spare} resume points"
         rings = f"rings for a {state.kind} of {state.window}"
-        return f"{rings}: {slots} × {positions // slots:,} positions"
+        more = f", and {spare * state.block_size:,} for resume points" * bool(spare)
+        return f"{rings}: {slots} × {held * state.block_size:,} positions{more}"
 
 
 def _memory(sizes: Mapping[str, int]) -> dict[str, int]:

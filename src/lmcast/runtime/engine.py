@@ -20,7 +20,7 @@ from lmcast.ir.filler import Conditioning, StepFiller, fill_cross, fill_tower
 from lmcast.runtime.executors import Executor, Outputs
 from lmcast.runtime.managers import open_manager
 from lmcast.runtime.scheduler import Scheduler, StepLimits
-from lmcast.runtime.sequence import Sequence
+from lmcast.runtime.sequence import NEVER, Sequence
 
 AnyExecutor = TypeVar("AnyExecutor", bound=Executor)
 
@@ -178,12 +178,13 @@ class Engine:
                     sequence.is_fresh = False
                 filler.add(
                     sequence.pending(stop),
-                    sequence.computed,
+                    sequence.start,
                     slot,
                     sequence.first_wanted,
                     sequence.long_rope,
                     request.conditioning,
                 )
+                sequence.settled = NEVER
                 scheduled.append((request, stop, wanted, filler.wanted - wanted))
                 outputs = outputs if request.outputs is outputs else outputs | request.outputs
             self.executor.run(Entry.STEP, filler.rows, filler.wanted, outputs)
@@ -213,7 +214,7 @@ class Engine:
         """Give each request its rows of the outputs, and drop those that are then done."""
         self._needs_reset, has_nan = True, False
         for request, stop, first, wanted in scheduled:
-            request.sequence.computed = stop
+            request.sequence.ran(stop)
             if not self._are_finite(request.outputs, first, wanted):
                 request.error, request.done, has_nan = not_finite(self.manifest), True, True
             if wanted and not request.done:
@@ -257,8 +258,9 @@ class Engine:
         manifest, tables = self.manifest, self.executor.inputs(Entry.STEP)
         managers, settings = [], manifest.settings
         for state in manifest.state:  # a table may have been compiled for larger sizes
-            width = StateShape.of(manifest, state).slot_blocks(settings.context)
-            table = tables[state.table][: settings.batch, :width]
+            shape = StateShape.of(manifest, state)
+            table = tables[state.table][: settings.batch, : shape.table_entries(settings.context)]
+            state = state.changed(kind="pages") if shape.is_pooled(settings.context) else state
             managers.append(open_manager(state, table, self._cache_tokens))
         limits = StepLimits(
             slots=settings.batch,

@@ -15,7 +15,7 @@ from lmcast.formats import Array
 from lmcast.ir.filler import Conditioning, CrossImage, GivenRows
 from lmcast.runtime import sequence as sequences
 from lmcast.runtime.embeddings import EmbeddingSource, PlacedEmbeddings, checked_rows, digest_of
-from lmcast.runtime.sequence import ImageRange
+from lmcast.runtime.sequence import PREFIX_BLOCK, ImageRange
 from lmcast.text.template import Message
 from lmcast.text.tokenizer import Tokenizer
 
@@ -48,6 +48,8 @@ class EncodedPrompt:
     images: tuple[PromptImage, ...] = ()
     adapter: int = 0  # counted from 1, or 0 for none
     salt: bytes = b""  # no cache is shared between prompts whose salts differ
+    # The lengths at which later prompts are likely to branch. By default, that is its last token.
+    branches: frozenset[int] = frozenset()
 
     def sequence(self, manifest: Manifest) -> sequences.Sequence:
         """Return a new sequence of this prompt's tokens, for the scheduler."""
@@ -61,7 +63,9 @@ class EncodedPrompt:
                 )
                 for p in self.placed
             ]
-        return sequences.Sequence(list(self.tokens), tuple(ranges), self.adapter, self.salt)
+        lengths = (min(n, len(self.tokens) - 1) for n in self.branches or [len(self.tokens)])
+        points = tuple(sorted({n - n % PREFIX_BLOCK for n in lengths} - {0}))
+        return sequences.Sequence(list(self.tokens), tuple(ranges), self.adapter, self.salt, points)
 
     def conditioning(self, manifest: Manifest) -> Conditioning:
         """Return the prompt's adapter and embeddings. Its images must have been encoded."""
@@ -187,7 +191,9 @@ class Prompts:
             )
         image_token = images.placeholder if images else None
         placeholders = Placeholders(tokenizer, image_token, self.manifest.placeholders)
-        text, sources, is_raw = read_parts(prompt, tokenizer, placeholders, variables)
+        text, sources, is_raw, render_prefixes = read_parts(
+            prompt, tokenizer, placeholders, variables
+        )
         if images and images.attention == "cross" and len(sources) > self.manifest.settings.images:
             raise TooManyImages(
                 f"the prompt has {len(sources)} images, and the model has room for "
@@ -208,14 +214,17 @@ class Prompts:
         if is_raw and bos and opened and images and images.attention == "cross":
             text, is_raw = _bos_after_images(text, placeholders.text, bos), False
         # A template writes its own special tokens.
-        tokens, runs = placeholders.encode(text, [image.layout.parts for image in opened], is_raw)
+        parts = [image.layout.parts for image in opened]
+        tokens, runs = placeholders.encode(text, parts, is_raw)
         if not tokens:
             raise UsageError("the prompt is empty: its text gives no tokens")
         self.require_ids(token for token in tokens if token != placeholders.id)
         placed = (
             PlacedEmbeddings(run.start, run.count, opened[run.image], run.offset) for run in runs
         )
-        return EncodedPrompt(tokens, tuple(placed), tuple(opened))
+        prefixes = render_prefixes() if self.manifest.has_resume_points else ()
+        branches = (placeholders.shared_length(prefix, parts, tokens) for prefix in prefixes)
+        return EncodedPrompt(tokens, tuple(placed), tuple(opened), branches=frozenset(branches))
 
 
 def _bos_after_images(text: str, placeholder: str, bos: str) -> str:

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lmcast.runtime.managers.manager import StateManager
+from lmcast.runtime.resume_points import ResumePoints
 from lmcast.runtime.sequence import PREFIX_BLOCK, Sequence
 
 # Each sequence that runs in a step, and the position before which it stops.
 Step: TypeAlias = list[tuple[Sequence, int]]
+
+# No more resume points are kept for each slot than this, so that old ones do not fill a ring.
+_POINTS_PER_SLOT = 8
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,14 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._free_slots = list(reversed(range(limits.slots)))
         self._favours_short = False
+        self._is_recurrent = any(manager.is_recurrent for manager in managers)
+        self._keeps_points = caches_prefixes and any(m.has_resume_points for m in managers)
+        self.points = ResumePoints(managers, _POINTS_PER_SLOT * limits.slots)
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. Whatever was computed for it before is forgotten."""
         sequence.restart()
-        sequence.slot, sequence.drafts = None, []
+        sequence.slot, sequence.drafts, sequence.is_recurrent = None, [], self._is_recurrent
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -64,7 +71,9 @@ class Scheduler:
         """
         limits = self._limits
         switch = None if self._is_long(sequence) else limits.long_rope_length
-        share = ((limits.wanted or limits.rows) - len(self._free_slots)) // len(self.running)
+        replayed = sum(s.computed - s.start for s in self.running) if self._is_recurrent else 0
+        rows = (limits.wanted or limits.rows) - len(self._free_slots) - replayed
+        share = rows // len(self.running)
         return min(share - 1, min(switch or limits.context, limits.context) - len(sequence.tokens))
 
     def next_step(self) -> Step:
@@ -80,11 +89,12 @@ class Scheduler:
             self._reuse_prefix(sequence, sequence.slot or 0)
 
         self._favours_short = not self._favours_short
-        while not self._can_append(step := self._choose_rows()):
-            self._preempt(self.running[-1])
+        while short := self._short_of_blocks(step := self._choose_rows()):
+            if not (short.has_resume_points and self.points.evict()):
+                self._preempt(self.running[-1])
         for sequence, stop in step:
-            slot = sequence.slot or 0
-            sequence.allocated = min(manager.allocate(slot, stop) for manager in self.managers)
+            rows = sequence.slot or 0, stop, len(sequence.tokens)
+            sequence.allocated = min(manager.allocate(*rows) for manager in self.managers)
         return step
 
     def _plain_decode(self) -> Step:
@@ -94,7 +104,7 @@ class Scheduler:
             stop = sequence.computed + 1
             if stop != len(sequence.tokens) or stop > sequence.allocated or sequence.drafts:
                 return []
-            if stop - 1 == switch:
+            if stop - 1 == switch or sequence.settled != sequence.computed:
                 return []
             step.append((sequence, stop))
         return step
@@ -106,9 +116,12 @@ class Scheduler:
     def _advance(self, sequence: Sequence, slot: int) -> None:
         """Cache what a sequence has computed, and slide its windows past what it no longer reads.
 
-        If its LongRoPE mode has changed, it starts again from its first token.
+        It starts again if its LongRoPE mode has changed, or if its recurrent state has rows that it
+        must run again, as after a step that failed.
         """
-        if (is_long := self._is_long(sequence)) != sequence.long_rope:
+        is_long = self._is_long(sequence)
+        is_ahead = sequence.is_recurrent and sequence.settled > sequence.computed
+        if is_ahead or is_long != sequence.long_rope:
             self._release(sequence, slot)
             sequence.long_rope = is_long
         self._cache_prefix(sequence, slot)
@@ -121,6 +134,27 @@ class Scheduler:
             for manager in self.managers:
                 manager.keep(slot, keys, sequence.cached_blocks)
             sequence.cached_blocks = len(keys)
+            self._keep_points(sequence, slot, keys)
+
+    def _keep_points(self, sequence: Sequence, slot: int, keys: list[bytes]) -> None:
+        """Keep the resume points that a sequence has passed, and one after the last of its keys.
+
+        That one moves on with the sequence. It serves after a preemption, and for a next turn that
+        repeats the whole answer, but is left out once more than half the slots are busy, since it
+        would evict the others. The earliest point is added last, and so is evicted last.
+        """
+        if not self._keeps_points:
+            return
+        passed = [
+            n // PREFIX_BLOCK for n in sequence.resume_points if n <= len(keys) * PREFIX_BLOCK
+        ]
+        is_new = keys[-1] not in self.points and len(keys) not in passed
+        has_room = keys[-1] in self.points or 2 * len(self.running) <= self._limits.slots + 1
+        for count in (*[len(keys)] * has_room, *reversed(passed)):
+            self.points.add(slot, keys[:count], sequence.settled)
+        if is_new and keys[-1] in self.points:
+            self.points.discard(sequence.latest_point)
+            sequence.latest_point = keys[-1]
 
     def _release(self, sequence: Sequence, slot: int) -> None:
         self._cache_prefix(sequence, slot)
@@ -141,27 +175,42 @@ class Scheduler:
         if sequence.first_wanted // PREFIX_BLOCK <= sequence.computed // PREFIX_BLOCK:
             return
         keys = sequence.keys(sequence.first_wanted)
-        hits = set.intersection(*(manager.resumable_lengths(keys) for manager in self.managers))
-        length = max((hit for hit in hits if sequence.boundary_before(hit) == hit), default=0)
+        hits = {manager: manager.resumable_lengths(keys) for manager in self.managers}
+        shared = set.intersection(*hits.values())
+        length = max((hit for hit in shared if sequence.boundary_before(hit) == hit), default=0)
+        paged = (max(hits[m], default=0) for m in self.managers if not m.has_resume_points)
+        if (
+            not sequence.furthest
+            and not sequence.computed
+            and (n := min(paged, default=0)) > length
+        ):
+            # It branches from an earlier prompt where there was no resume point, so others may too.
+            sequence.resume_points = tuple(sorted({*sequence.resume_points, n}))
         if length > sequence.computed:
-            sequence.cached_blocks = length // PREFIX_BLOCK
+            keys, sequence.cached_blocks = keys[: length // PREFIX_BLOCK], length // PREFIX_BLOCK
             for manager in self.managers:
-                manager.resume(slot, keys[: sequence.cached_blocks])
+                manager.resume(slot, keys)
             sequence.reused += max(0, length - max(sequence.computed, sequence.furthest))
-            sequence.computed, sequence.allocated = length, 0
+            sequence.computed, sequence.settled, sequence.allocated = length, length, 0
+            self._keep_points(sequence, slot, keys)
 
     def _can_admit(self, newcomer: Sequence) -> bool:
         """Return whether a sequence can start without another being preempted at once."""
         lengths = [len(sequence.tokens) for sequence in (*self.running, newcomer)]
         return bool(self._free_slots) and all(m.can_hold(lengths) for m in self.managers)
 
-    def _can_append(self, step: Step) -> bool:
-        """Return whether every kind of state has enough free blocks for a step."""
+    def _short_of_blocks(self, step: Step) -> StateManager | None:
+        """Return a manager that has too few free blocks for a step, if there is one."""
         for manager in self.managers:
             needed = sum(manager.blocks_needed(sequence.slot or 0, stop) for sequence, stop in step)
             if needed > manager.use.total - manager.use.used:
-                return False
-        return True
+                return manager
+        return None
+
+    def _next_snapshot(self, sequence: Sequence) -> int:
+        """Return where a prompt's chunk must end at the latest, so that its state can be kept."""
+        points = sequence.resume_points if self._is_recurrent and self._keeps_points else ()
+        return next((n for n in points if n > sequence.start), len(sequence.tokens))
 
     def _choose_rows(self) -> Step:
         """Take every decoding row, and then a chunk of prompt rows.
@@ -169,19 +218,23 @@ class Scheduler:
         The oldest prompt and the shortest take turns to go first, so neither waits for the other.
         A bidirectional image may go past the chunk, since its rows must run together.
         """
-        prompts = [s for s in self.running if len(s.tokens) - s.computed > 1]
+        step, prompts, taken, limits = Step(), list[Sequence](), 0, self._limits
+        for s in (s for s in self.running if s.computed < s.length):
+            if len(s.tokens) - s.computed <= 1 and taken + s.length - s.start <= limits.rows:
+                step.append((s, s.length))
+                taken += s.length - s.start
+            elif len(s.tokens) - s.start > 1:
+                prompts.append(s)
         if self._favours_short:
-            prompts.sort(key=lambda s: len(s.tokens) - s.computed)
-        step = [(s, s.length) for s in self.running if len(s.tokens) - 1 <= s.computed < s.length]
-        taken, limits = sum(stop - sequence.computed for sequence, stop in step), self._limits
+            prompts.sort(key=lambda s: len(s.tokens) - s.start)
         free, wanted_left = limits.rows - taken, (limits.wanted or limits.rows) - taken
         chunk = min(limits.chunk, free)
         for sequence in prompts:
             if chunk <= 0 or wanted_left <= 0:
                 break
-            start = sequence.computed
+            start = sequence.start
             first_wanted = max(start, sequence.first_wanted)
-            most = min(len(sequence.tokens), start + chunk, first_wanted + wanted_left)
+            most = min(self._next_snapshot(sequence), start + chunk, first_wanted + wanted_left)
             stop = sequence.boundary_before(most)
             if stop == start:
                 stop = next(image.stop for image in sequence.image_ranges if image.start == start)

@@ -29,9 +29,13 @@ class Sequence:
     image_ranges: tuple[ImageRange, ...] = ()
     adapter: int = 0  # counted from 1, or 0 for none
     salt: bytes = b""  # cached state is shared only between sequences with the same salt
+    resume_points: tuple[int, ...] = ()  # the lengths at which later prompts may branch, ascending
     wanted_from: int = NEVER  # the rows from here on get results, as the last token's always does
     drafts: list[int] = field(default_factory=list)  # run after the tokens, and may be rejected
     computed: int = 0  # how many of the tokens and draft tokens the state holds
+    is_recurrent: bool = False  # whether it has recurrent state, which takes in no draft token
+    settled: int = 0  # how many tokens such state holds; `NEVER` while a step is changing it
+    latest_point: bytes = b""  # the key of the resume point that moves on with it
     reused: int = 0  # how many of the prompt's tokens came from the prefix cache
     furthest: int = 0  # the most it had computed before a restart; regaining those is no cache hit
     long_rope: bool = False  # whether the state was computed with LongRoPE's long factors
@@ -52,20 +56,33 @@ class Sequence:
         return min(self.wanted_from, len(self.tokens) - 1)
 
     @property
+    def start(self) -> int:
+        """The position of its next step's first row.
+
+        With recurrent state, that step runs the draft tokens that were accepted once more.
+        """
+        return min(self.computed, self.settled) if self.is_recurrent else self.computed
+
+    @property
     def committed(self) -> int:
-        """The number of computed positions that hold no draft token, and so are final."""
-        return min(self.computed, len(self.tokens))
+        """The number of positions that will not run again, and so are final."""
+        return min(self.start, len(self.tokens))
+
+    def ran(self, stop: int) -> None:
+        """Note that a step has computed its rows up to `stop`."""
+        self.computed, self.settled = stop, min(stop, len(self.tokens))
 
     def restart(self) -> None:
         """Note that none of its state is held any more, so that it runs from its first token."""
         self.furthest = max(self.furthest, self.computed)
-        self.computed = self.cached_blocks = self.allocated = 0
+        self.computed = self.settled = self.cached_blocks = self.allocated = 0
 
     def pending(self, stop: int) -> list[int]:
-        """Return the tokens and draft tokens that are not computed yet, up to `stop`."""
-        tokens, known = self.tokens[self.computed : stop], len(self.tokens)
+        """Return the tokens and draft tokens of its next step, which ends before `stop`."""
+        start, known = self.start, len(self.tokens)
+        tokens = self.tokens[start:stop]
         if stop > known:
-            tokens += self.drafts[max(0, self.computed - known) : stop - known]
+            tokens += self.drafts[max(0, start - known) : stop - known]
         return tokens
 
     def boundary_before(self, position: int) -> int:

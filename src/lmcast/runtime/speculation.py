@@ -136,15 +136,16 @@ class Budgeted:
         # The times of the latest steps without drafts, by the number of sequences.
         self._plain: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))
         self._lengths: dict[Sequence, int] = {}  # of the present step's sequences, before it
-        self._drafts, self._asked, self._proposed = 0, 0.0, 0.0
+        self._drafts = 0  # the present step's rows of draft tokens, and of those that run again
+        self._asked = self._proposed = 0.0
 
     def propose(self, most: Mapping[Sequence, int]) -> None:
-        self._asked, self._drafts = self._clock(), 0
+        self._asked = self._clock()
         self._lengths = {sequence: len(sequence.tokens) for sequence in most}
         if self.credit > 0 and self._plain[len(most)]:
             affordable = 1 + int(self.credit / least_chance(len(most)))
             self._drafter.propose({s: min(limit, affordable) for s, limit in most.items()})
-            self._drafts = sum(len(sequence.drafts) for sequence in most)
+        self._drafts = sum(len(s.drafts) + s.computed - s.start for s in most)
         self._proposed = self._clock()
 
     def end_step(self, rows: int) -> None:
@@ -179,7 +180,9 @@ class _DraftRequest:
 
     def __init__(self, logits: Array, followed: Sequence) -> None:
         self.done = False
-        self.sequence = Sequence(list(followed.tokens), salt=followed.salt)
+        self.sequence = Sequence(
+            list(followed.tokens), salt=followed.salt, resume_points=followed.resume_points
+        )
         self._logits, self._most, self._least, self._chance = logits, 0, 1.0, 1.0
         self.drafts: list[int] = []
 

@@ -7,7 +7,7 @@ the kernel's loop nest. The row ops in the region are then emitted into that nes
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from lmcast.ir import experts, ops, paged
+from lmcast.ir import experts, ops, paged, recurrent
 from lmcast.ir.attention import JoinHeads, ScaleByPosition
 from lmcast.ir.graph import Region
 from lmcast.ir.tensor import Op, Tensor, rule_for
@@ -16,6 +16,7 @@ from lmcast.kernels.cpu.attention import attention_kernel
 from lmcast.kernels.cpu.kernel import Kernel
 from lmcast.kernels.cpu.loops import copy
 from lmcast.kernels.cpu.matmul import matmul_kernel
+from lmcast.kernels.cpu.recurrent import convolution_kernel, scan_kernel
 from lmcast.kernels.cpu.rows import rows_kernel
 from lmcast.kernels.cpu.stacked_matmul import stacked_kernel
 from lmcast.kernels.cpu.strip import EmitOps, Strip
@@ -52,6 +53,8 @@ RULES: Mapping[type[Op], Rule] = {
     paged.CacheWrite: Rule(row_ops.cache_write),
     paged.Convolve: Rule(row_ops.convolve),
     paged.Attention: Rule(kernel=attention_kernel),
+    recurrent.RecurrentConvolve: Rule(kernel=convolution_kernel),
+    recurrent.Scan: Rule(kernel=scan_kernel),
     JoinHeads: Rule(row_ops.join_heads),
     ScaleByPosition: Rule(row_ops.scale_by_position),
     experts.StackedMatmul: Rule(kernel=stacked_kernel),

@@ -22,7 +22,7 @@ typedef struct {
 
 /* What decides the size of a state tensor. See `StateShape` in `bundle/sizes.py`. */
 typedef struct {
-    int64_t block_bytes, block_size, least_positions, table_width;
+    int64_t block_bytes, block_size, least_positions, most_blocks;
 } StateTensor;
 
 /* What the library must know to run without Python. `compiler/standalone.py` generates it. */

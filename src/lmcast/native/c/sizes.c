@@ -15,7 +15,7 @@ static int64_t lay_out(lmcast_model *model, int64_t context) {
     for (int64_t i = 0; i < standalone.state_tensors.size / (int64_t)sizeof *tensors; i++) {
         int64_t positions = context > tensors[i].least_positions ? context : tensors[i].least_positions;
         int64_t blocks = (positions + tensors[i].block_size - 1) / tensors[i].block_size;
-        if (blocks > tensors[i].table_width) blocks = tensors[i].table_width;
+        if (blocks > tensors[i].most_blocks) blocks = tensors[i].most_blocks;
         model->state_offsets[i] = end;
         end += (blocks * tensors[i].block_bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     }

@@ -10,7 +10,8 @@ from lmcast.ir import ops
 from lmcast.ir.attention import JoinHeads
 from lmcast.ir.experts import Combine, StackedMatmul, StackedOperands, padded
 from lmcast.ir.tensor import Columns, Op, Tensor, View, rule_for
-from lmcast.quantise.calibration.stateless import StatelessOp, cannot_calibrate
+from lmcast.quantise.calibration.stateless import cannot_calibrate
+from lmcast.quantise.calibration.stateless_op import StatelessOp
 
 # Gradients end at these ops, which are computed from tokens and positions.
 _FROM_INTEGERS = ops.Embed, ops.Angles

@@ -6,7 +6,7 @@ quick in NumPy, and gives it a gradient.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,10 @@ from lmcast.ir.paged import (
     ConvolveOperands,
     StateOp,
 )
+from lmcast.ir.recurrent import RecurrentConvolve, RecurrentConvolveOperands, Scan, ScanOperands
 from lmcast.ir.tensor import Op, Tensor, Type, rule_for
+from lmcast.quantise.calibration.scans import StatelessScan
+from lmcast.quantise.calibration.stateless_op import StatelessOp
 
 # This many rows attend at once. Each such block skips the positions after it.
 _BLOCK = 128
@@ -75,6 +78,16 @@ def _convolution(op: Convolve, inputs: tuple[Tensor, ...]) -> Tensor:
     return StatelessConvolve()(given.history, *given.taps)
 
 
+def _recurrent_convolution(op: RecurrentConvolve, inputs: tuple[Tensor, ...]) -> Tensor:
+    given = RecurrentConvolveOperands.of(inputs)
+    return StatelessConvolve()(given.x, *given.taps)
+
+
+def _scan(op: Scan, inputs: tuple[Tensor, ...]) -> Tensor:
+    _, queries, keys, values, decays, strengths, *_ = ScanOperands(*inputs)
+    return StatelessScan(op.is_delta)(queries, keys, values, decays, strengths)
+
+
 def _token_embeddings(op: Choose, inputs: tuple[Tensor, ...]) -> Tensor | None:
     """Drop the choice between a token's embedding and a given one, since none is given."""
     embedded, *_, given = ChooseOperands.of(inputs).options
@@ -88,20 +101,11 @@ _RULES: dict[type[Op], Callable[[Any, tuple[Tensor, ...]], Tensor | None]] = {
     Attention: _attention,
     LatentAttention: _latent_attention,
     Convolve: _convolution,
+    RecurrentConvolve: _recurrent_convolution,
+    Scan: _scan,
     Select: lambda op, inputs: GatherOperands(*inputs).table,
     Choose: _token_embeddings,
 }
-
-
-@dataclass(frozen=True)
-class StatelessOp(Op):
-    """The form that an op on state takes when its rows are one whole sequence."""
-
-    reads_other_rows: ClassVar[bool] = True
-
-    def backward(self, inputs: list[Array], gradient: Array) -> list[Array]:
-        """Return the gradients of the leading operands, given the gradient of the result."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)

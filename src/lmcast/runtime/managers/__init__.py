@@ -8,6 +8,7 @@ from lmcast.formats import Array
 from lmcast.runtime.managers.images import ImageManager
 from lmcast.runtime.managers.manager import StateManager
 from lmcast.runtime.managers.pages import PageManager
+from lmcast.runtime.managers.recurrent import RecurrentManager
 from lmcast.runtime.managers.windows import WindowManager
 
 # A convolution's history is a short window over blocks of one position.
@@ -16,6 +17,7 @@ _MANAGERS: dict[str, type[StateManager]] = {
     "window": WindowManager,
     "convolution": WindowManager,
     "images": ImageManager,
+    "recurrent": RecurrentManager,
 }
 
 

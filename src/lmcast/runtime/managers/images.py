@@ -31,7 +31,7 @@ class ImageManager(StateManager):
     def blocks_needed(self, slot: int, stop: int) -> int:
         return 0
 
-    def allocate(self, slot: int, stop: int) -> int:
+    def allocate(self, slot: int, stop: int, first_draft: int) -> int:
         return sys.maxsize
 
     def release_before(self, slot: int, position: int) -> None:

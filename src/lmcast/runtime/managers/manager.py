@@ -23,6 +23,12 @@ class StateManager(ABC):
     which is a hash of all that has shaped its state up to the end of those tokens.
     """
 
+    # Whether a sequence loses this state as it runs, unless a resume point pins it.
+    has_resume_points = False
+
+    # Whether the state sums up all rows so far, so that lowering a length cannot take rows back.
+    is_recurrent = False
+
     @abstractmethod
     def __init__(self, state: StateEntry, table: Array, cache_tokens: int) -> None:
         """Take charge of a block `table`, the input in which programs find each slot's blocks.
@@ -45,8 +51,11 @@ class StateManager(ABC):
         """Return how many more blocks a slot needs to run the positions before `stop`."""
 
     @abstractmethod
-    def allocate(self, slot: int, stop: int) -> int:
-        """Give a slot its blocks up to `stop`, and return how many positions they hold."""
+    def allocate(self, slot: int, stop: int, first_draft: int) -> int:
+        """Give a slot its blocks up to `stop`, of which any from `first_draft` on are drafts.
+
+        Return the length up to which it can then decode without another call.
+        """
 
     @abstractmethod
     def release_before(self, slot: int, position: int) -> None:
@@ -67,3 +76,13 @@ class StateManager(ABC):
     @abstractmethod
     def resume(self, slot: int, keys: Sequence[bytes]) -> None:
         """Give a slot the cached blocks that it needs to go on after the last of the keys."""
+
+    def pin(self, slot: int, keys: Sequence[bytes], length: int) -> list[int] | None:
+        """Hold and return the blocks needed after the last of the keys, or None if they are gone.
+
+        `length` is the number of tokens that the slot's recurrent state holds.
+        """
+        return []
+
+    def unpin(self, blocks: Iterable[int]) -> None:  # noqa: B027
+        """Let go of the blocks that `pin` returned."""

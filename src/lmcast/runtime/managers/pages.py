@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from lmcast.bundle.manifest import StateEntry
 from lmcast.formats import Array
 from lmcast.runtime.managers.manager import BlockUse, StateManager
-from lmcast.runtime.managers.pool import BlockPool
+from lmcast.runtime.managers.pool import BlockName, BlockPool
 from lmcast.runtime.sequence import PREFIX_BLOCK
 
 
@@ -36,7 +36,7 @@ class PageManager(StateManager):
     def blocks_needed(self, slot: int, stop: int) -> int:
         return max(0, -(-stop // self._block_size) - self._end(slot))
 
-    def allocate(self, slot: int, stop: int) -> int:
+    def allocate(self, slot: int, stop: int, first_draft: int) -> int:
         for _ in range(self.blocks_needed(slot, stop)):
             self._append(slot, self._pool.take())
         return self._end(slot) * self._block_size
@@ -71,10 +71,15 @@ class PageManager(StateManager):
 
     def resume(self, slot: int, keys: Sequence[bytes]) -> None:
         self.release(slot)
-        self._starts[slot] = start = self._first_block_read(length := len(keys) * PREFIX_BLOCK)
-        for index in range(start, length // self._block_size):
-            key = keys[index * self._block_size // PREFIX_BLOCK]
-            self._append(slot, self._pool.share((key, index)))
+        self._starts[slot] = self._first_block_read(len(keys) * PREFIX_BLOCK)
+        for name in self._names_read(keys):
+            self._append(slot, self._pool.share(name))
+
+    def _names_read(self, keys: Sequence[bytes]) -> list[BlockName]:
+        """Return the names of the blocks that the row after the last of the keys reads."""
+        length = len(keys) * PREFIX_BLOCK
+        indices = range(self._first_block_read(length), length // self._block_size)
+        return [(keys[index * self._block_size // PREFIX_BLOCK], index) for index in indices]
 
     def _first_block_read(self, position: int) -> int:
         """Return the index, within its sequence, of the first block that a row reads."""

@@ -1,0 +1,34 @@
+"""Finds where later prompts are likely to branch from a conversation, by asking its template."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from os.path import commonprefix
+
+from lmcast.errors import UsageError
+from lmcast.text.template import Message
+
+# Renders messages, with or without the header that opens the assistant's answer.
+Render = Callable[[Sequence[Message], bool], str]
+
+# They begin with a character that a user's message is unlikely to begin with.
+_QUESTION, _ANSWER = ({"role": role, "content": "¿"} for role in ("user", "assistant"))
+
+
+def shared_prefixes(text: str, messages: Sequence[Message], render: Render) -> set[str]:
+    """Return the beginnings of a conversation's `text` that later prompts are likely to share.
+
+    Another conversation shares the system prompt and the tools. The next prompt of this one shares
+    all up to the answer's header, or less if the template rewrites earlier turns, as it does when
+    it drops their thoughts.
+    """
+    system = list(takewhile(lambda m: m["role"] in ("system", "developer"), messages))
+
+    def shared_with(other: Sequence[Message], opens_answer: bool = True) -> str | None:
+        with contextlib.suppress(UsageError):  # a template may refuse any order of roles
+            return commonprefix([text, render(other, opens_answer)])  # noqa: RUF071
+        return None
+
+    header = shared_with(messages, opens_answer=False) or text
+    next_turn = (shared_with([*messages, _ANSWER, _QUESTION]) or header)[: len(header)]
+    return {shared_with([*system, _QUESTION]) or "", next_turn, header} - {""}
