@@ -18,7 +18,7 @@ from lmcast.devices.registry import find_device
 from tests.checkpoints import write_llama
 from tests.families import write_family
 from tests.native import unoptimised
-from tests.vision import VISION, write_vision
+from tests.vision import ALL_VISION, write_vision
 
 # Use one thread, because each pytest worker has one core. Also, on Intel CPUs, if two threads share
 # PyTorch's first sine or cosine, a race in MKL can leave one's results right to only four digits.
@@ -63,7 +63,7 @@ def tiny(tmp_path_factory):
 def family(tmp_path_factory):
     """A function from a case in `FAMILIES` or `VISION` to its checkpoint. Do not change it."""
     return cache(
-        lambda case: (write_vision if case in VISION else write_family)(
+        lambda case: (write_vision if case in ALL_VISION else write_family)(
             tmp_path_factory.mktemp(case), case
         )
     )

@@ -5,6 +5,7 @@ import base64
 import io
 import json
 import math
+from copy import deepcopy
 from functools import lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.mllama import processing_mllama
 from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.checkpoints import AWKWARD, byte_tokenizer, editing_json, write_checkpoint
 from tests.families import family_config
@@ -47,6 +49,35 @@ _GEMMA_ENCODER = _ENCODER | {
 }
 _GEMMA = {"image_token_id": IMAGE, "boi_token_id": IMAGE + 1, "eoi_token_id": IMAGE + 2}
 _GEMMA_PROCESSOR = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+_QWEN_ENCODER = {
+    "hidden_size": 36,
+    "intermediate_size": 53,
+    "depth": 3,
+    "num_heads": 3,
+    "patch_size": 4,
+    "num_position_embeddings": 49,
+    "out_hidden_size": AWKWARD["hidden_size"],
+}
+_QWEN = {
+    "image_token_id": IMAGE,
+    "vision_start_token_id": IMAGE + 1,
+    "vision_end_token_id": IMAGE + 2,
+    "video_token_id": IMAGE + 3,
+}
+_QWEN_TEXT = {k: v for k, v in AWKWARD.items() if k != "rope_theta"} | {
+    "num_hidden_layers": 3,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 50.0,
+        "mrope_section": [5, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+_QWEN_PROCESSOR = {
+    "patch_size": 4,
+    "size": {"shortest_edge": 256, "longest_edge": 3000},
+    **_COLOURS,
+}
 
 # Each case's model type, config and image processor's config.
 VISION = {
@@ -115,11 +146,36 @@ VISION = {
         },
         {"size": {"height": 36, "width": 36}, **_COLOURS},
     ),
+    "qwen3-vl": (
+        "qwen3_vl",
+        {
+            **_QWEN,
+            "text_config": _QWEN_TEXT,
+            "vision_config": _QWEN_ENCODER | {"deepstack_visual_indexes": [0, 1]},
+        },
+        _QWEN_PROCESSOR,
+    ),
 }
+
+# Cases whose text models have ops that only the CPU runs.
+CPU_VISION = {
+    "qwen3-vl-moe": (
+        "qwen3_vl_moe",
+        {
+            **_QWEN,
+            "text_config": _QWEN_TEXT
+            | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 43}
+            | {"num_hidden_layers": 2},
+            "vision_config": _QWEN_ENCODER | {"deepstack_visual_indexes": [2, 0]},
+        },
+        _QWEN_PROCESSOR,
+    ),
+}
+ALL_VISION = VISION | CPU_VISION
 
 
 def write_vision(folder, case, special=_SPECIAL, **text):
-    model_type, config, processor = VISION[case]
+    model_type, config, processor = ALL_VISION[case]
     config = config | {"text_config": config["text_config"] | text}
     if "layer_types" in text:
         config["text_config"].pop("per_layer_config", None)
@@ -128,9 +184,14 @@ def write_vision(folder, case, special=_SPECIAL, **text):
     )
     _tokenizer(special).save(str(folder / "tokenizer.json"))
     with editing_json(folder / "tokenizer_config.json") as settings:
-        settings["chat_template"] = _TEMPLATE
+        settings["chat_template"] = _TEMPLATE.replace("<image>", _marker(model_type))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
+
+
+def _marker(model_type):
+    """What the family's chat template writes for an image."""
+    return "<|image_start|><image><|image_end|>" if model_type.startswith("qwen") else "<image>"
 
 
 def random_image(width, height):
@@ -159,13 +220,13 @@ def asking(*content, role="user"):
 
 def processed(case, *content):
     """The ids and the other inputs for `asking(*content)`, by way of `transformers`."""
-    model_type, _, settings = VISION[case]
+    model_type, _, settings = ALL_VISION[case]
     images = [x for x in content if not isinstance(x, str)]
     texts, inputs = _PROCESSORS[model_type](settings, images)
     texts = iter(texts)
     body = "".join(x if isinstance(x, str) else next(texts) for x in content)
     ids = _tokenizer().encode(f"<s>u:{body}a:").ids
-    if model_type == "gemma4":
+    if model_type.startswith(("gemma4", "qwen")):
         inputs["mm_token_type_ids"] = (np.array([ids]) == IMAGE).astype(int)
     if model_type == "mllama":
         processing = processing_mllama
@@ -198,6 +259,12 @@ def _gemma4(settings, images):
 
 def _mllama(settings, images):
     return ["<image>"] * len(images), dict(MllamaImageProcessorPil(**settings)([images]))
+
+
+def _qwen(settings, images):
+    inputs = dict(Qwen2VLImageProcessorPil(**deepcopy(settings))(images))
+    counts = np.prod(inputs["image_grid_thw"], axis=1) // 4
+    return [f"<|image_start|>{'<image>' * count}<|image_end|>" for count in counts], inputs
 
 
 def lfm2_processor(settings):
@@ -249,3 +316,4 @@ def _lfm2(settings, images):
 
 
 _PROCESSORS = {"idefics3": _idefics3, "lfm2_vl": _lfm2, "gemma4": _gemma4, "mllama": _mllama}
+_PROCESSORS |= dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _qwen)

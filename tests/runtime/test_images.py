@@ -16,7 +16,7 @@ from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling
 from tests.checkpoints import editing_json, reference_logits, relative_error
 from tests.graphs import planned
-from tests.vision import IMAGE, VISION, asking, data_url, processed, random_image
+from tests.vision import ALL_VISION, IMAGE, VISION, asking, data_url, processed, random_image
 
 WIDE, TALL, SMALL = random_image(131, 67), random_image(40, 101), random_image(30, 21)
 GREEDY = {"max_tokens": 8, "ignore_eos": True}
@@ -39,7 +39,7 @@ def count_tower_runs(runner, monkeypatch):
     return runs
 
 
-@pytest.mark.parametrize("case", VISION)
+@pytest.mark.parametrize("case", ALL_VISION)
 def test_f32_matches_transformers_from_images_to_logits(family, exact, case):
     with lmcast.load(exact(case), threads=2) as model:
         for content in [
@@ -55,7 +55,7 @@ def test_f32_matches_transformers_from_images_to_logits(family, exact, case):
         assert relative_error(model.logits(ids), reference_logits(family(case), ids)) < 1e-4
 
 
-@pytest.mark.parametrize("case", VISION)
+@pytest.mark.parametrize("case", ALL_VISION)
 def test_verify_follows_an_answer_about_two_images(exact, tmp_path, case):
     for name, image in {"a.png": WIDE, "b.png": SMALL}.items():
         image.save(tmp_path / name)

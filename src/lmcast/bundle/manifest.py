@@ -104,6 +104,7 @@ class Settings(Record, frozen=True, kw_only=True):
     batch: int
     chunk: int
     images: int
+    tower_tokens: int | None = None
     kv_tokens: int
     resume_points: bool = False  # whether the state has room for them beside a full batch
     lora: list[str] = []  # the adapters' names
@@ -128,6 +129,7 @@ class Images(Record, frozen=True, kw_only=True):
     filler: int  # the token of a row whose embedding is given
     attention: Literal["causal", "bidirectional", "cross"]
     tiler: dict[str, Any]
+    deepstack_layers: int = 0  # how many features follow the embedding, in each of an image's rows
 
 
 class StateEntry(Record, frozen=True, kw_only=True):
@@ -486,6 +488,11 @@ class Manifest(Record, frozen=True, kw_only=True):
     @property
     def width(self) -> int:
         """The number of values in an embedding of the text model."""
+        return self.given_width // (1 + self.images.deepstack_layers if self.images else 1)
+
+    @property
+    def given_width(self) -> int:
+        """The number of values in an image's row: its embedding and any deep-stack features."""
         return self.tensors[self.entry_points[Entry.STEP].inputs[InputName.EMBEDDINGS]].shape[1]
 
     def row_shape(self, output: OutputName) -> list[int]:

@@ -180,6 +180,14 @@ _COMPILE_OPTIONS = {
             "model, 0 leaves out the image tower. Default: 4."
         ),
     ],
+    "tower_tokens": Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="The most tokens for one image that the tower has room for, in a model that takes "
+            "images of any size. Larger images are scaled down. Default: 2048.",
+        ),
+    ],
     "kv_tokens": Annotated[
         str | None,
         Option(

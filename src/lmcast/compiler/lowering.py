@@ -101,7 +101,7 @@ class FloatModel:
 def float_model(checkpoint: Checkpoint, options: Options) -> FloatModel:
     """Read a checkpoint's config, and build its graphs for the options' limits."""
     config = read_config(checkpoint)
-    vision = read_vision(checkpoint) if options.images else None
+    vision = read_vision(checkpoint, options.tower_tokens) if options.images else None
     results = vision.tiler.capacity[1] if vision else 0
     limits = options.limits(
         config.rope_parameters.context,
@@ -169,6 +169,7 @@ def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowe
         placeholder=vision.config.image_token_id,
         filler=model.config.filler_token,
         attention=model.image_attention,
+        deepstack_layers=vision.config.image_rows.deepstack_layers,
         tiler=vision.tiler.model_dump(mode="json"),
     )
     sizes = _capacities(settings, limits, vision)

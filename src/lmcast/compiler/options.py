@@ -121,6 +121,7 @@ class Options(BaseModel):
     batch: int = Field(default=8, ge=1, le=1024)
     chunk: int | None = Field(default=None, ge=1, le=8192)
     images: int = Field(default=4, ge=0, le=64)
+    tower_tokens: Tokens | None = Field(default=None, ge=1)
     kv_tokens: Tokens | None = Field(default=None, ge=1, le=MOST_KV_TOKENS)
     memory: Bytes | None = None
     target: Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(listed)] = []
@@ -291,6 +292,7 @@ class Options(BaseModel):
             batch=self.batch,
             chunk=self._chunk(limits.has_experts),
             images=self.images,
+            tower_tokens=self.tower_tokens,
             kv_tokens=limits.kv_tokens,
             resume_points=limits.resume_points,
             lora=list(self.lora),

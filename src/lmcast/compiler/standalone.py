@@ -127,12 +127,13 @@ def _image(manifest: Manifest, data: _Data) -> tuple[dict[str, Numbers], dict[st
     tiler = read_tiler(images.tiler)
     layout = _one_tile(tiler)
     width, height = layout.tile
-    indices = np.arange(1, 1 + height * width * 3, dtype=np.float32).reshape(height, width, 3)
+    indices = np.arange(1, 1 + height * width * 3, dtype=np.int32).reshape(height, width, 3)
     (run,) = map(with_attention_inputs, tiler.runs_of([indices], layout))
     levels = tiler.pixels(Image.frombytes("L", (256, 1), bytes(range(256))).convert("RGB"))
     settings, uses_cross_attention = manifest.settings, images.attention == "cross"
     numbers: dict[str, Numbers] = {
-        "width": manifest.width,
+        "width": manifest.given_width,
+        "columns": layout.columns,
         "tower_results": manifest.tensors[tower.outputs[OutputName.RESULTS]].offset,
         "image_width": width,
         "image_height": height,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from lmcast.bundle.manifest import Parameters
-from lmcast.errors import SourceError, explain
+from lmcast.errors import SourceError, UsageError, explain
 from lmcast.families import multimodal
 from lmcast.families.multimodal import Item
 from lmcast.families.registry import TEXT_MODELS, VISION_MODELS
@@ -71,8 +71,11 @@ def has_tower(fields: Mapping[str, Any]) -> bool:
     return bool(model and model.tower and fields.get("vision_config") is not None)
 
 
-def read_vision(checkpoint: Checkpoint) -> Vision | None:
-    """Return the settings of the checkpoint's image tower, or None if it has none to compile."""
+def read_vision(checkpoint: Checkpoint, tower_tokens: int | None = None) -> Vision | None:
+    """Return the settings of the checkpoint's image tower, or None if it has none to compile.
+
+    `tower_tokens` is the most results for one image, in a tower that takes images of any size.
+    """
     fields, tokenizer = checkpoint.config, checkpoint.tokenizer
     if fields.get("vision_config") is None or fields["model_type"] not in VISION_MODELS:
         return None
@@ -93,6 +96,13 @@ def read_vision(checkpoint: Checkpoint) -> Vision | None:
         tiler = config.tiler(checkpoint.processor or fields, token_text)
         if tiler.capacity[0] > _MOST_PATCHES:
             raise ValueError(f"a tile has more than {_MOST_PATCHES:,} patches")
+    if tower_tokens:
+        tiler = tiler.with_tower_tokens(tower_tokens)
+        if tiler.capacity[0] > _MOST_PATCHES:
+            raise UsageError(
+                f"--tower-tokens {tower_tokens} takes more than the {_MOST_PATCHES:,} patches "
+                "that a tower can have"
+            )
     return Vision(config, tiler)
 
 

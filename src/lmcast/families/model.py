@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lmcast.families.gguf import GgufMapping
 from lmcast.families.gguf.tower import TowerMapping
 from lmcast.families.layouts import TensorLayout
@@ -41,6 +43,11 @@ class TiledPrompt(NamedTuple):
     @property
     def all_tiles(self) -> list[Array]:
         return [tile for tiles in self.tiles for tile in tiles]
+
+    @property
+    def token_types(self) -> Array:
+        """A batch of one sequence, with 1 for each token of an image and 0 for the others."""
+        return np.asarray(np.array([self.ids]) == self.placeholder, int)
 
 
 @dataclass(frozen=True)

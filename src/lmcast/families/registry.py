@@ -27,6 +27,8 @@ FAMILIES = (
     "qwen3",
     "qwen3_5",
     "qwen3_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
     "smollm3",
 )
 

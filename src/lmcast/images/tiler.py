@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated, Self, TypeAlias
 
 import numpy as np
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator
 
+from lmcast.errors import UsageError
 from lmcast.formats import Array
 
 Size: TypeAlias = tuple[int, int]  # width and height
@@ -28,6 +29,7 @@ class Layout:
     parts: tuple[str | int, ...]  # what goes in the prompt: text, or a count of placeholders
     tokens: int  # the number of the tower's results
     empty: int = 0  # how many of those, at the end, come from tiles that hold no image
+    columns: int = 0  # of the grid that the results form, if the text model rotates by it
 
     @property
     def placeholders(self) -> int:
@@ -69,6 +71,13 @@ class Tiler(BaseModel):
     def capacity(self) -> tuple[int, int]:
         """The most patches and the most results that one run of the tower can have."""
         raise NotImplementedError
+
+    def with_tower_tokens(self, tokens: int) -> Self:
+        """Return a tiler for a tower that gives at most so many results for an image."""
+        raise UsageError(
+            "this model's processor fixes the size of its tower, so --tower-tokens does not apply; "
+            "for coarser images, give --image-max-tokens when you run it"
+        )
 
     def layouts(self, size: Size) -> Iterator[Layout]:
         """Yield the layout that `transformers` would choose, and then ever coarser ones."""

@@ -124,7 +124,9 @@ class StepFiller:
             target = slice(rows.start + first - start, rows.start + stop - start)
             source = slice(first - given.start, stop - given.start)
             self._has_given = True
-            self._inputs[InputName.EMBEDDINGS][target] = given.embeddings[source]
+            embeddings, width = self._inputs[InputName.EMBEDDINGS], given.embeddings.shape[1]
+            embeddings[target, :width] = given.embeddings[source]
+            embeddings[target, width:] = 0  # bare embeddings have no deep-stack features
             self._inputs[InputName.GIVEN][target] = 1
             self._inputs[InputName.TOKENS][target] = self._filler_token
 

@@ -84,8 +84,22 @@ class Layers:
 
 def angles_by_axis(name: str, angles: Sequence[Tensor], axes: Array) -> Tensor:
     """Combine RoPE's angles along several axes, so that pair i has those of the axis `axes[i]`."""
-    masks = (vector(f"{name}.axis_{i}", np.tile(axes == i, 2) * 1.0) for i in range(len(angles)))
-    return reduce(ops.Add(), map(ops.Mul(), angles, masks))
+    return _pick_columns(name, angles, np.tile(axes, 2))
+
+
+def side_by_side(name: str, parts: Sequence[Tensor]) -> Tensor:
+    """Concatenate the rows of tensors that have one width."""
+    if len(parts) == 1:
+        return parts[0]
+    owners, columns = np.divmod(np.arange(len(parts) * parts[0].width), parts[0].width)
+    order = vector(f"{name}.order", columns)
+    return _pick_columns(name, [ops.Reorder()(part, order) for part in parts], owners)
+
+
+def _pick_columns(name: str, options: Sequence[Tensor], choices: Array) -> Tensor:
+    """Take column i from the option `choices[i]`. Masks do so exactly, and on every device."""
+    masks = (vector(f"{name}.mask_{index}", choices == index) for index in range(len(options)))
+    return reduce(ops.Add(), map(ops.Mul(), options, masks))
 
 
 def vector(name: str, values: Array) -> Tensor:

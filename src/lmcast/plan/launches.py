@@ -270,11 +270,12 @@ def _program(
     scratch += max((aligned(life.size) for life in growing.values()), default=0)
     lifetimes |= growing
 
+    def place(tensor: Tensor) -> Place:
+        whole = fixed.get(tensor.origin) or Place("scratch", offsets[tensor.origin])
+        return Place(whole.buffer, whole.offset + offset_of(tensor))
+
     def places(launch: Launch) -> list[Place]:
-        found = [
-            fixed.get(t) or Place("scratch", offsets[t.origin] + offset_of(t))
-            for t in (launch.arguments if isinstance(launch, KernelLaunch) else ())
-        ]
+        found = list(map(place, launch.arguments if isinstance(launch, KernelLaunch) else ()))
         return [*found, Place("scratch", offsets[launch])] if launch in offsets else found
 
     indices, lists = range(start, len(all_launches)), [places(launch) for launch in launches]

@@ -211,6 +211,8 @@ class Report:
             for label, count in Counter(launch.label for launch in launches).most_common():
                 yield f"{count:>6} × {label}"
 
+        for tower in manifest.programs_of(Entry.TOWER):
+            yield f"\nThe tower has room for {tower.wanted:,} tokens of an image at a time."
         for name, layout in self.image_layouts.items():
             yield f"\n{name}: {layout}"
 

@@ -16,7 +16,8 @@ class EncodedImage:
     A prompt takes it wherever it takes an image, so the tower can run in another process or on
     another machine.
 
-    - `embeddings` is float32 of shape [tokens, the text model's width].
+    - `embeddings` is float32 of shape [tokens, the text model's width]. In a model with
+      deep-stack features, each row goes on with those, and so is several times as wide.
     - `size` is the image's width and height in pixels, from which its tiling follows.
     """
 
@@ -36,6 +37,11 @@ class EmbeddingSource:
         """The rows, which must exist by now."""
         assert self.rows is not None
         return self.rows
+
+    @property
+    def columns(self) -> int:
+        """The width of the grid in which the rows lie for M-RoPE, or 0 if they count as text."""
+        return 0
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ class PromptImage(EmbeddingSource):
     image: Image.Image | None = None
     seconds: float = 0  # spent so far on decoding and encoding it
 
+    @property
+    def columns(self) -> int:
+        return self.layout.columns
+
 
 class ImageEncoder:
     """Decodes and tiles images, and runs the tower on them. Any thread may call it."""
@@ -45,7 +49,7 @@ class ImageEncoder:
         """
         assert manifest.images
         self.tiler = read_tiler(manifest.images.tiler)
-        self._width = manifest.width
+        self._width = manifest.given_width
         self._run, self._most_tokens = run, most_tokens
         self._cache: OrderedDict[tuple[bytes, int, bytes], Array] = OrderedDict()
         self._is_adapted = (

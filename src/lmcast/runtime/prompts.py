@@ -77,7 +77,8 @@ class EncodedPrompt:
             ]
             return Conditioning(self.adapter, cross_images=images)
         given = [
-            GivenRows(p.start, p.embeddings, attention == "bidirectional") for p in self.placed
+            GivenRows(p.start, p.embeddings, attention == "bidirectional", p.source.columns)
+            for p in self.placed
         ]
         return Conditioning(self.adapter, given)
 

@@ -155,7 +155,7 @@ def _reference_inputs(tiler: Gemma4Tiler, prompt: TiledPrompt) -> dict[str, Any]
     return {
         "pixel_values": stack_padded([(tiler.patches(tile) + 1) / 2 for tile in tiles]),
         "image_position_ids": stack_padded(positions, fill=-1),
-        "mm_token_type_ids": (np.array([prompt.ids]) == prompt.placeholder).astype(int),
+        "mm_token_type_ids": prompt.token_types,
     }
 
 

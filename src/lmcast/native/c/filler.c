@@ -51,11 +51,25 @@ static void fill_image_row(const lmcast_model *model, int32_t row, int32_t posit
     if (image) put_embeddings(model, ENTRY_STEP, row, 1, image->rows + (position - image->start) * s->width);
 }
 
+/* An image's rows share one time, and the text after it goes on from the image's largest position. */
+static void fill_mrope_positions(const lmcast_model *model, int32_t row, int32_t position) {
+    int64_t time = position, index = 0, lines = s->results / s->columns;
+    for (int32_t i = 0; i < model->image_count && model->images[i].start <= position; i++) {
+        int64_t offset = position - model->images[i].start;
+        if (offset < s->results) time -= index = offset;
+        else time -= s->results - (lines > s->columns ? lines : s->columns);
+    }
+    put_step(model, INPUT_ROPE_TIME, row, time);
+    put_step(model, INPUT_ROPE_HEIGHT, row, time + index / s->columns);
+    put_step(model, INPUT_ROPE_WIDTH, row, time + index % s->columns);
+}
+
 void fill_step(const lmcast_model *model, int32_t start, int32_t end, bool is_long) {
     int32_t rows = end - start;
     for (int32_t row = 0; row < rows; row++) {
         put_step(model, INPUT_TOKENS, row, model->tokens[start + row]);
         put_step(model, INPUT_POSITIONS, row, start + row);
+        if (s->columns) fill_mrope_positions(model, row, start + row);
         if (has_entry(ENTRY_CROSS)) fill_cross_bounds(model, row, start + row);
         else fill_image_row(model, row, start + row);
     }

@@ -43,6 +43,7 @@ typedef struct {
 
     int64_t width, image_width, image_height, patches, placeholder, filler;
     int64_t results;       /* the rows that the tower gives for one image */
+    int64_t columns;       /* the width of the grid that they form for M-RoPE, or 0 */
     int64_t empty_results; /* how many of them, at the end, come from empty tiles */
     int64_t tower_results; /* their offset in the outputs */
     int64_t most_images, is_bidirectional;
