@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.mllama import processing_mllama
@@ -108,6 +109,18 @@ VISION = {
             **_COLOURS,
         },
     ),
+    "gemma3-vision": (
+        "gemma3",
+        {
+            "image_token_index": IMAGE,
+            "boi_token_index": IMAGE + 1,
+            "eoi_token_index": IMAGE + 2,
+            "mm_tokens_per_image": 49,  # more than the sliding window
+            "text_config": family_config("gemma3", final_logit_softcapping=None).to_dict(),
+            "vision_config": _ENCODER | {"num_attention_heads": 3, "image_size": 56},
+        },
+        {"size": {"height": 56, "width": 56}, "image_seq_length": 49, **_COLOURS},
+    ),
     "gemma4-both-ways": (
         "gemma4",
         {
@@ -184,14 +197,16 @@ def write_vision(folder, case, special=_SPECIAL, **text):
     )
     _tokenizer(special).save(str(folder / "tokenizer.json"))
     with editing_json(folder / "tokenizer_config.json") as settings:
-        settings["chat_template"] = _TEMPLATE.replace("<image>", _marker(model_type))
+        settings["chat_template"] = _TEMPLATE.replace("<image>", _marker(model_type, special))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
 
 
-def _marker(model_type):
+def _marker(model_type, special):
     """What the family's chat template writes for an image."""
-    return "<|image_start|><image><|image_end|>" if model_type.startswith("qwen") else "<image>"
+    if model_type.startswith("qwen"):
+        return special[1] + special[0] + special[2]
+    return special[1] if model_type == "gemma3" else "<image>"
 
 
 def random_image(width, height):
@@ -228,6 +243,8 @@ def processed(case, *content):
     ids = _tokenizer().encode(f"<s>u:{body}a:").ids
     if model_type.startswith(("gemma4", "qwen")):
         inputs["mm_token_type_ids"] = (np.array([ids]) == IMAGE).astype(int)
+    if model_type == "gemma3":
+        inputs["token_type_ids"] = (np.array([ids]) == IMAGE).astype(int)
     if model_type == "mllama":
         processing = processing_mllama
         seen = [processing.get_cross_attention_token_mask(ids, IMAGE)]
@@ -249,6 +266,12 @@ def _idefics3(settings, images):
     expand = transformers.Idefics3Processor.replace_image_token
     texts = [expand(processor, inputs, index) for index in range(len(images))]
     return texts, {"pixel_values": inputs["pixel_values"]}
+
+
+def _gemma3(settings, images):
+    pixels = Gemma3ImageProcessorPil(**settings)(images)["pixel_values"]
+    text = f"\n\n<|image_start|>{'<image>' * settings['image_seq_length']}<|image_end|>\n\n"
+    return [text] * len(images), {"pixel_values": pixels}
 
 
 def _gemma4(settings, images):
@@ -316,4 +339,4 @@ def _lfm2(settings, images):
 
 
 _PROCESSORS = {"idefics3": _idefics3, "lfm2_vl": _lfm2, "gemma4": _gemma4, "mllama": _mllama}
-_PROCESSORS |= dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _qwen)
+_PROCESSORS |= {"gemma3": _gemma3} | dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _qwen)

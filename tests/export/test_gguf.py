@@ -13,6 +13,7 @@ from lmcast.export.gguf import export_gguf
 from lmcast.families.opening import open_source
 from lmcast.families.registry import TEXT_MODELS
 from tests.checkpoints import (
+    AWKWARD,
     divergence,
     editing_json,
     random_ids,
@@ -85,10 +86,17 @@ def test_a_granite_with_a_scaled_rope_comes_back_as_the_same_model(tmp_path, con
     check_round_trip(write_family(tmp_path / "source", "granite", **config), tmp_path)
 
 
-@pytest.mark.parametrize("case", ["idefics3", "lfm2-vl", "gemma4-both-ways", "gemma4-causal"])
+@pytest.mark.parametrize(
+    "case", ["idefics3", "lfm2-vl", "gemma3-vision", "gemma4-both-ways", "gemma4-causal"]
+)
 def test_a_tower_comes_back_from_the_mmproj_beside_its_model(tmp_path, case):
-    tokens = ["<|image|>", "<|image>", "<image|>"] if "gemma" in case else ["<image>"]
+    tokens = ["<|image|>", "<|image>", "<image|>"] if "gemma4" in case else ["<image>"]
+    tokens = (
+        ["<image_soft_token>", "<start_of_image>", "<end_of_image>"] if "gemma3" in case else tokens
+    )
     text = CHANGES.get({"lfm2-vl": "lfm2", "gemma4-causal": "gemma4-small"}.get(case), {})
+    if "gemma3" in case:  # any other scalar is folded into the queries' norm
+        text = {"query_pre_attn_scalar": AWKWARD["head_dim"]}
     source = write_vision(tmp_path / "source", case, tokens, **text)
     path = export(source, tmp_path / "tiny-F32.gguf", inexact=case == "gemma4-causal")
     found, expected = constants_of(path), constants_of(source)

@@ -31,12 +31,23 @@ class Placeholders:
 
     If a user types the token's text, it is encoded as ordinary text. So are the `others`, which are
     placeholders for media that the model cannot be given.
+
+    `text` is what stands for a whole image in a prompt's text. That is the placeholder too, unless
+    the model has another token as a `marker`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, id: int | None, others: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        id: int | None,
+        others: Iterable[int] = (),
+        marker: str | None = None,
+    ) -> None:
         self.id, self._tokenizer = id, tokenizer
-        self.text = "" if id is None else tokenizer.token(id) or ""
-        self._hidden = frozenset([self.text, *(tokenizer.token(other) or "" for other in others)])
+        self._token = "" if id is None else tokenizer.token(id) or ""
+        self.text = marker or self._token
+        media = (tokenizer.token(other) or "" for other in others)
+        self._hidden = frozenset([self.text, self._token, *media])
 
     def escape(self, text: str) -> str:
         """Escape any placeholders in a text, so that they are encoded as ordinary text."""
@@ -61,13 +72,15 @@ class Placeholders:
         for image, (piece, parts) in enumerate(zip(pieces, [*images, ()], strict=True)):
             whole, offset = whole + piece, 0
             for part in parts:
-                whole += part if isinstance(part, str) else self.text
+                whole += part if isinstance(part, str) else self._token
                 if isinstance(part, int):
                     runs.append((image, offset, part))
                     offset += part
         found = self._tokenizer.encode(whole, add_special)
         if sum(token == self.id for token in found) != len(runs):
-            raise UsageError(f"the tokenizer does not keep the image placeholder {self.text} whole")
+            raise UsageError(
+                f"the tokenizer does not keep the image placeholder {self._token} whole"
+            )
 
         tokens, placed, remaining = list[int](), [], iter(runs)
         for token in found:

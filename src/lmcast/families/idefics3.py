@@ -22,10 +22,10 @@ from lmcast.families.gguf.tower import (
 from lmcast.families.model import ImageTower, TiledPrompt, VisionModel
 from lmcast.images.idefics3 import Idefics3Tiler
 from lmcast.images.tiler import Side
-from lmcast.ir.ops import Add, Embed, Select
+from lmcast.ir.ops import Select
 from lmcast.ir.tensor import Tensor
 from lmcast.nn.config import Count, Width
-from lmcast.nn.siglip import siglip
+from lmcast.nn.siglip import siglip_on_tile
 from lmcast.nn.tower import Tower
 from lmcast.nn.vision_config import (
     Encoder,
@@ -62,11 +62,7 @@ class Idefics3Config(VisionConfig):
         return Idefics3Tiler.model_validate({"size": {"longest_edge": 4 * side}, **settings})
 
     def tower(self, net: Tower, tiler: Idefics3Tiler, width: int) -> Tensor:
-        config, name = self.vision_config, "vision_model.embeddings"
-        x = net.convolve_patches(f"{name}.patch_embedding", config.patch_size, config.hidden_size)
-        x = Add()(x, net.weights.take(f"{name}.patch_embedding.bias", x.width))
-        table = net.weights.take(f"{name}.position_embedding.weight", tiler.capacity[0], x.width)
-        x = siglip(net, config, "vision_model", Add()(x, Embed()(table, net.column("places"))))
+        x = siglip_on_tile(net, self.vision_config, "vision_model", patches=tiler.capacity[0])
         x = Select()(x, net.wanted(self.scale_factor**2))
         return net.linear("connector.modality_projection.proj", x.reshape(x.width), width)
 

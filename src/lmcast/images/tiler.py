@@ -72,6 +72,11 @@ class Tiler(BaseModel):
         """The most patches and the most results that one run of the tower can have."""
         raise NotImplementedError
 
+    @property
+    def marker(self) -> str | None:
+        """The token that the chat template writes for an image, if that is not the placeholder."""
+        return None
+
     def with_tower_tokens(self, tokens: int) -> Self:
         """Return a tiler for a tower that gives at most so many results for an image."""
         raise UsageError(

@@ -151,8 +151,9 @@ class StepFiller:
 
     def _add_bidirectional_bounds(self, rows: slice, given: Sequence[GivenRows]) -> None:
         """Let an image's rows attend to its end. The window still counts back from each row."""
-        positions, firsts, lasts = self._bounds(rows)
-        firsts[:] = np.maximum(0, positions + 1 - self._window) if self._window else 0
+        positions, lasts = (self._inputs[n][rows] for n in (InputName.POSITIONS, InputName.LASTS))
+        if (firsts := self._inputs.get(InputName.FIRSTS)) is not None:
+            firsts[rows] = np.maximum(0, positions + 1 - self._window) if self._window else 0
         lasts[:] = positions
         for image in (image for image in given if image.is_bidirectional):
             lasts[(image.start <= positions) & (positions < image.stop)] = image.stop - 1
@@ -163,8 +164,8 @@ class StepFiller:
         `fill_cross` says at which positions they lie. As in `transformers`, a row before the first
         image attends to all of them, empty tiles included.
         """
-        positions, firsts, lasts = self._bounds(rows)
-        after = self._inputs[InputName.AFTER_IMAGE][rows]
+        names = InputName.POSITIONS, InputName.FIRSTS, InputName.LASTS, InputName.AFTER_IMAGE
+        positions, firsts, lasts, after = (self._inputs[name][rows] for name in names)
         firsts[:], lasts[:], after[:] = 0, sum(len(image.embeddings) for image in images) - 1, 0
         first = end = 0
         for index, image in enumerate(images):
@@ -172,10 +173,6 @@ class StepFiller:
             first, end = first if is_adjacent else end, end + image.filled
             seeing = positions >= image.position
             firsts[seeing], lasts[seeing], after[seeing] = first, end - 1, 1
-
-    def _bounds(self, rows: slice) -> list[Array]:
-        names = InputName.POSITIONS, InputName.FIRSTS, InputName.LASTS
-        return [self._inputs[name][rows] for name in names]
 
 
 def fill_tower(inputs: Mapping[str, Array], values: Mapping[str, Array], adapter: int) -> None:

@@ -133,4 +133,5 @@ def self_attention(
     """Apply any RoPE to Q and K, add K and V to the layer's cache, and attend over that cache."""
     if config.has_rope(index):
         q, k = (net.rotate(x, config.rope(index)) for x in (q, k))
-    return net.attend(q, net.cache(f"layer.{index}", k, v, config.window(index)), scale)
+    cache = net.cache(f"layer.{index}", k, v, config.window(index), config.has_bidirectional_images)
+    return net.attend(q, cache, scale)

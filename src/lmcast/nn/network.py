@@ -120,8 +120,11 @@ class Network(Layers):
         keys = self.addresses.write(f"{name}.keys", k, Paged(limits.kv, transposed=True), tables)
         values = self.addresses.write(f"{name}.values", v, Paged(limits.kv), tables)
         if bidirectional and limits.bidirectional_rows:
-            widened = window and window + limits.bidirectional_rows - 1
-            return Cache(keys, values, tables, widened, self.addresses.bounds)
+            firsts, lasts = self.addresses.bounds
+            if not window:  # `firsts` is for the layers that have one
+                return Cache(keys, values, tables, None, (lasts,))
+            widened = window + limits.bidirectional_rows - 1
+            return Cache(keys, values, tables, widened, (firsts, lasts))
         return Cache(keys, values, tables, window, (self.addresses.positions,))
 
     def image_cache(

@@ -1,10 +1,19 @@
 """The encoder of SigLIP and SigLIP 2, which several image towers use."""
 
-from lmcast.ir.ops import Add
+from lmcast.ir.ops import Add, Embed
 from lmcast.ir.tensor import Tensor
 from lmcast.nn.config import ACTIVATIONS
 from lmcast.nn.tower import Tower
 from lmcast.nn.vision_config import Encoder
+
+
+def siglip_on_tile(net: Tower, config: Encoder, name: str, patches: int) -> Tensor:
+    """Embed a tile of so many patches, each at its entry of the input `places`, and encode it."""
+    module = f"{name}.embeddings"
+    x = net.convolve_patches(f"{module}.patch_embedding", config.patch_size, config.hidden_size)
+    x = Add()(x, net.weights.take(f"{module}.patch_embedding.bias", x.width))
+    table = net.weights.take(f"{module}.position_embedding.weight", patches, x.width)
+    return siglip(net, config, name, Add()(x, Embed()(table, net.column("places"))))
 
 
 def siglip(net: Tower, config: Encoder, name: str, x: Tensor) -> Tensor:

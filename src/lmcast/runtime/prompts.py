@@ -191,7 +191,8 @@ class Prompts:
                 "this model's checkpoint had no tokenizer.json, so it takes only token ids"
             )
         image_token = images.placeholder if images else None
-        placeholders = Placeholders(tokenizer, image_token, self.manifest.placeholders)
+        marker = self.images.tiler.marker if self.images else None
+        placeholders = Placeholders(tokenizer, image_token, self.manifest.placeholders, marker)
         text, sources, is_raw, render_prefixes = read_parts(
             prompt, tokenizer, placeholders, variables
         )

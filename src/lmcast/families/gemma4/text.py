@@ -10,7 +10,8 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from lmcast.families import gemma3, gguf
+from lmcast.families import gguf
+from lmcast.families.gemma3 import text as gemma3
 from lmcast.families.gguf.rope import FACTORS, INFINITE_FACTOR, stored_factors
 from lmcast.families.model import TextModel
 from lmcast.ir.experts import Pick

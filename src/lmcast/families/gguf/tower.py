@@ -38,12 +38,12 @@ class TowerKeys(Keys):
         super().__init__(file, f"{file.architecture}.vision.")
         self._tokenizer = tokenizer
 
-    def token_id(self, token: str) -> int:
+    def token_id(self, token: str, *substitutes: str) -> int:
         """Return the id of a token that the tower needs. An mmproj file states no ids."""
-        if not self._tokenizer or (id := self._tokenizer.token_id(token)) is None:
-            path = self.file.paths[0]
-            raise SourceError(f"{path} needs the token {token}, which the model lacks")
-        return id
+        for text in (token, *substitutes):
+            if self._tokenizer and (id := self._tokenizer.token_id(text)) is not None:
+                return id
+        raise SourceError(f"{self.file.paths[0]} needs the token {token}, which the model lacks")
 
     def token_limit(self, key: str, merged: int) -> int:
         """Convert a key's limit in pixels to tokens of `merged`² patches. Return 0 if absent."""

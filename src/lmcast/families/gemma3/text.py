@@ -1,6 +1,6 @@
 """Gemma 3, which has a norm on each side of every block, and sliding layers with their own RoPE.
 
-Its image tower is not compiled. The next generation builds on the public names of this module.
+The next generation builds on the public names of this module.
 """
 
 import math
@@ -13,7 +13,7 @@ from pydantic import PositiveFloat
 
 from lmcast.families import gguf
 from lmcast.families.gguf.rules import PATTERN_KEY
-from lmcast.families.model import TextModel, VisionModel
+from lmcast.families.model import TextModel
 from lmcast.formats import Stored
 from lmcast.ir.tensor import Tensor
 from lmcast.nn.config import (
@@ -94,6 +94,10 @@ class Gemma3Config(GemmaConfig):
     query_pre_attn_scalar: PositiveFloat = 256
     attn_logit_softcapping: float | None = None
     use_bidirectional_attention: Literal[False] = False
+
+    @property
+    def has_bidirectional_images(self) -> bool:
+        return True
 
 
 def build(net: Network, config: Gemma3Config) -> Tensor:
@@ -189,7 +193,7 @@ def _write_period(config: Gemma3Config, export: gguf.Export) -> gguf.Values:
 
 
 # A norm multiplies by 1 plus its weights, and GGUF stores that sum.
-_NORM_OFFSET = gguf.Transform(
+NORM_OFFSET = gguf.Transform(
     r"norm\.weight$",
     read=lambda norm, fields: norm.changed(lambda weights: weights - 1),
     write=lambda norm, config: norm.changed(lambda weights: weights + 1),
@@ -207,13 +211,19 @@ _OLLAMA_KEYS = (
 
 # Ollama keeps the chat template outside the file.
 _CHAT_TEMPLATE = r"""{{ bos_token }}
-{%- set system = messages[0].content ~ '\n\n' if messages[0].role == 'system' else '' %}
+{%- macro text(content) %}
+    {%- if content is string %}{{ content }}{% else %}
+        {%- for part in content %}{{ part.text if part.type == 'text' else '<start_of_image>' }}
+        {%- endfor %}
+    {%- endif %}
+{%- endmacro %}
+{%- set system = text(messages[0].content) ~ '\n\n' if messages[0].role == 'system' else '' %}
 {%- for message in (messages[1:] if system else messages) %}
     {%- if message.role != loop.cycle('user', 'assistant') %}
         {{- raise_exception('the user and the assistant must take turns') }}
     {%- endif %}
     {{- '<start_of_turn>' ~ loop.cycle('user', 'model') ~ '\n' ~ (system if loop.first else '') }}
-    {{- message.content | trim ~ '<end_of_turn>\n' }}
+    {{- text(message.content) | trim ~ '<end_of_turn>\n' }}
 {%- endfor %}
 {{- '<start_of_turn>model\n' if add_generation_prompt else '' }}"""
 
@@ -266,7 +276,7 @@ GGUF = gguf.GgufMapping(
         gguf.Rule(read=_read_query_scalar),
     ),
     names=GEMMA_NAMES,
-    transforms=(_NORM_OFFSET, gguf.Transform(r"attn_q_norm\.weight$", write=_fold_query_scalar)),
+    transforms=(NORM_OFFSET, gguf.Transform(r"attn_q_norm\.weight$", write=_fold_query_scalar)),
     activation=GEMMA_ACTIVATION,
     correct=_correct,
     tokenizer=TokenizerQuirks(unmarked_added_tokens=re.compile(r"<[^<>\s]+>|\[multimodal\]")),
@@ -275,12 +285,3 @@ GGUF = gguf.GgufMapping(
 _TOKENIZER = AutoTokenizerRule("GemmaTokenizer")
 
 TEXT = TextModel(("gemma3_text",), Gemma3Config, build, GGUF, tokenizer=_TOKENIZER)
-
-VISION = VisionModel(
-    ("gemma3",),
-    TEXT,
-    tower=None,
-    image_modules=("vision_tower", "multi_modal_projector"),
-    tokenizers={"gemma3": _TOKENIZER},
-    tied=True,
-)
