@@ -77,6 +77,7 @@ def load(
     cache_tokens: int | None = None,
     lookup: bool | None = None,
     draft: str | os.PathLike[str] | None = None,
+    mtp: bool = False,
     mmap: bool = False,
     progress: bool = False,
     **options: object,
@@ -101,13 +102,14 @@ def load(
       is one context, and 0 turns the cache off.
     - `lookup` turns speculative decoding by prompt lookup on or off. By default it is used on the
       CPU, for as long as it saves time. Or else `draft` names a smaller model with the same tokens,
-      which proposes the draft tokens. Neither changes an answer.
+      which proposes the draft tokens, or `mtp` has the model's own head for multi-token prediction
+      do so. None of them changes an answer.
     - `progress` shows the stages of a compile, if one is needed, on standard error.
 
     Raises BundleError if the bundle is damaged or was built for another machine, DeviceError if its
     device fails, and UsageError for a bad option.
     """
-    loading = Loading(threads, image_max_tokens, cache_tokens, lookup, mmap=mmap)
+    loading = Loading(threads, image_max_tokens, cache_tokens, lookup, mmap=mmap, mtp=mtp)
     return Model(open_runner(model, loading, progress, options, draft))
 
 

@@ -98,7 +98,7 @@ def decode_time(text, row_cost, proposing=0.0):
             if sequence.tokens[-1] != draft:
                 break
         now[0] += 1 + row_cost * len(drafts)
-        budgeted.end_step(1 + len(drafts))
+        budgeted.end_step([], 1 + len(drafts))
     return now[0]
 
 

@@ -112,6 +112,7 @@ def run(
     lookup: shared.Lookup = None,
     mmap: shared.Mmap = False,
     draft: shared.Draft = None,
+    mtp: shared.Mtp = False,
     threads: shared.Threads = None,
     verbose: Annotated[
         bool,
@@ -171,6 +172,7 @@ def run(
         none_if_minus_one(threads),
         image_max_tokens,
         lookup=lookup,
+        mtp=mtp,
         profile=bool(trace),
         map_weights=prompt is not None and not trace,
         mmap=mmap,

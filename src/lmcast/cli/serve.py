@@ -74,6 +74,7 @@ def serve(
     lookup: shared.Lookup = None,
     mmap: shared.Mmap = False,
     draft: shared.Draft = None,
+    mtp: shared.Mtp = False,
     image_max_tokens: shared.ImageMaxTokens = None,
     threads: shared.Threads = None,
 ) -> None:
@@ -88,7 +89,12 @@ def serve(
         raise UsageError(f"--max-body is {max_body!r} ({cause})") from cause
     prefix_cache_tokens = sys.maxsize if cache_tokens is None else cache_tokens
     loading = Loading(
-        shared.none_if_minus_one(threads), image_max_tokens, prefix_cache_tokens, lookup, mmap=mmap
+        shared.none_if_minus_one(threads),
+        image_max_tokens,
+        prefix_cache_tokens,
+        lookup,
+        mmap=mmap,
+        mtp=mtp,
     )
     with listen.bind(host, port) as listener:
         access = read_access(keys, cors or (), allow_host or (), host, listener.getsockname()[0])

@@ -60,6 +60,13 @@ Draft = Annotated[
         help="Use speculative decoding, with this smaller model as the draft model.",
     ),
 ]
+Mtp = Annotated[
+    bool,
+    Option(
+        "--mtp",
+        help="Use speculative decoding, with the model's own head for multi-token prediction.",
+    ),
+]
 Mmap = Annotated[
     bool,
     Option(

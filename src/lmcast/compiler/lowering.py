@@ -31,7 +31,7 @@ from lmcast.nn.state import Limits
 from lmcast.passes.adapt import adapt
 from lmcast.passes.narrow import narrow
 from lmcast.passes.partition import Reasons
-from lmcast.passes.quantise import quantise, round_activations, substitute
+from lmcast.passes.quantise import quantise, round_activations, share_constants, substitute
 from lmcast.passes.rescale_caches import estimate_gains, rescale_caches
 from lmcast.passes.shard import shard
 from lmcast.passes.split import residual_after_last_mixer
@@ -144,7 +144,9 @@ def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowe
     def narrowed(whole: Tensor | None) -> dict[Entry, Graph]:
         graphs = {**plain, Entry.STEP: narrow(plain[Entry.STEP], whole)}
         format = F32 if quant == "f32" else F16
-        return {n: adapt(n, g, adapters, format) if adapters else g for n, g in graphs.items()}
+        graphs = {n: adapt(n, g, adapters, format) if adapters else g for n, g in graphs.items()}
+        # A draft head takes no adapters, which could only make its drafts better.
+        return graphs | {n: narrow(g) for n, g in plain.items() if n is Entry.DRAFT}
 
     graphs, formats, values = narrowed(None), Formats(), tuning.constants
     if not finished:
@@ -163,6 +165,8 @@ def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowe
         stored = {m: finished.constants[m] for graph in graphs.values() for m in matrices(graph)}
         formats = {name: matrix.format or F32 for name, matrix in stored.items()}
     graphs = {n: quantise(substitute(g, values), formats) for n, g in graphs.items()}
+    if Entry.DRAFT in graphs:
+        graphs[Entry.DRAFT] = share_constants(graphs[Entry.DRAFT], graphs[Entry.STEP])
     contents = contents_of(graphs.values(), quant, settings, gains, adapters)
 
     images = vision and Images(
@@ -223,6 +227,7 @@ def _capacities(
         wanted = max(DEFAULT_CHUNK, settings.batch + limits.bidirectional_rows)
     return {
         Entry.STEP: [Capacity(n, min(n, wanted)) for n in sorted({1, *between, limits.rows})],
+        Entry.DRAFT: [Capacity(limits.rows, settings.batch)],
         Entry.TOWER: [Capacity(patches, results)],
         Entry.CROSS: [Capacity(min(_CROSS_ROWS, results), 0)],
     }

@@ -265,6 +265,7 @@ class Options(BaseModel):
             trained_context,
             self.is_resizable,
             has_experts,
+            self.device == CPU and self.shards == 1 and not self.split,
             self._resume_points,
         )
 

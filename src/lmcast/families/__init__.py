@@ -22,6 +22,7 @@ from lmcast.formats import F16, F32, Stored
 from lmcast.images.tiler import Tiler
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.graph import Graph
+from lmcast.nn import draft_head
 from lmcast.nn.config import Config
 from lmcast.nn.network import PLAIN_IMAGE_ROWS, Network
 from lmcast.nn.state import Limits
@@ -107,12 +108,21 @@ def read_vision(checkpoint: Checkpoint, tower_tokens: int | None = None) -> Visi
 
 
 def named_tensors(checkpoint: Checkpoint, config: Config) -> Mapping[str, Stored] | None:
-    """Return the checkpoint's tensors as its family's graphs take them, if it has weights."""
-    if not (tensors := checkpoint.tensors):
-        return tensors
-    return TEXT_MODELS[config.model_type].layout.arranged(
-        renamed(checkpoint, config, tensors), config
-    )
+    """Return the checkpoint's tensors as its family's graphs take them, if it has weights.
+
+    Those of a draft head are left out.
+    """
+    return checkpoint.tensors and _arranged(checkpoint, config, of_draft_head=False)
+
+
+def _arranged(checkpoint: Checkpoint, config: Config, of_draft_head: bool) -> dict[str, Stored]:
+    """Return the tensors of the draft head, or else all the others, as the graphs take them."""
+    model, tensors = TEXT_MODELS[config.model_type], checkpoint.tensors or {}
+    named = {
+        model.draft_name(config, n): t for n, t in renamed(checkpoint, config, tensors).items()
+    }
+    part = {n: t for n, t in named.items() if n.startswith(draft_head.PREFIX) == of_draft_head}
+    return model.layout.arranged(part, config)
 
 
 def renamed(checkpoint: Checkpoint, config: Config, items: Mapping[str, Item]) -> dict[str, Item]:
@@ -137,7 +147,11 @@ def build_graphs(
     Raises SourceError if a tensor is missing, is left over or has another shape.
     """
     finished = checkpoint.quantised.constants if checkpoint.quantised else ()
-    weights = Weights(named_tensors(checkpoint, config), finished)
+    tensors = named_tensors(checkpoint, config)
+    # A draft head changes no answer, so one that is malformed is left out and is no error.
+    with contextlib.suppress(SourceError):
+        tensors = tensors and {**tensors, **_arranged(checkpoint, config, of_draft_head=True)}
+    weights = Weights(tensors, finished)
     weights.check_layer_count(config.num_hidden_layers)
     net = Network(weights, limits, vision.config.image_rows if vision else PLAIN_IMAGE_ROWS)
     logits = TEXT_MODELS[config.model_type].build(net, config)
@@ -158,8 +172,13 @@ def build_graphs(
     if model := VISION_MODELS.get(checkpoint.config["model_type"]):
         left_out = model.unused_modules + (() if vision else model.image_modules)
         weights.ignore(*(f"{module}." for module in left_out))
+    parameters = weights.parameters.changed(active=active)
+    if net.build_draft_head and limits.draft_head:
+        with contextlib.suppress(SourceError):
+            graphs[Entry.DRAFT] = net.build_draft_head()
+    weights.ignore(draft_head.PREFIX)
     weights.check_all_used()
-    return Built(graphs, weights.parameters.changed(active=active))
+    return Built(graphs, parameters)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ class GlmConfig(Config):
     topk_group: Count = 1
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 1.8
-    num_nextn_predict_layers: int = Field(default=0, ge=0)  # draft layers, which are not used
+    num_nextn_predict_layers: int = Field(default=0, ge=0)  # draft heads; the first is used
 
     @property
     def routing(self) -> Routing:
@@ -83,7 +83,12 @@ class GlmConfig(Config):
         return gain**2 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
 
     def has_experts(self, layer: int) -> bool:
-        return self.mlp_layer_types[layer] == "sparse" if self.mlp_layer_types else layer > 0
+        types = self.mlp_layer_types
+        return types[layer] == "sparse" if types and layer < len(types) else layer > 0
+
+    @property
+    def has_draft_head(self) -> bool:
+        return self.num_nextn_predict_layers > 0
 
     def heads(self, layer: int) -> tuple[int, int, int]:
         """Return the heads that RoPE rotates: a part of each query, and one key for all."""
@@ -144,7 +149,27 @@ def build(net: Network, config: GlmConfig) -> Tensor:
         shared = net.gated_mlp(name, x, shared_width, ACTIVATIONS[activation])
         return Add()(routed(index, layer, x), shared)
 
-    return decoder(net, config, attention, mlp)
+    return decoder(net, config, attention, mlp, may_draft=True)
+
+
+# The modules of a draft layer that are not those of any layer. llama.cpp has its own name for one.
+_DRAFT_MODULES = {
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head.norm": "norm",
+    "shared_head_norm": "norm",
+}
+
+
+def _draft_name(config: GlmConfig, name: str) -> str:
+    """Rename a tensor of the draft layers, which the checkpoint numbers after the others."""
+    found = re.fullmatch(r"(?:model\.layers|blk)\.(\d+)\.(?:nextn\.)?(.+)\.(\w+)", name)
+    index = int(found[1]) - config.num_hidden_layers if found else -1
+    if not (found and 0 <= index < config.num_nextn_predict_layers):
+        return name
+    own = None if index else _DRAFT_MODULES.get(found[2])
+    return f"mtp.{own or f'layers.{index}.{found[2]}'}.{found[3]}"
 
 
 _JOINT = "kv_b_proj.weight"
@@ -152,14 +177,11 @@ _JOINT = "kv_b_proj.weight"
 
 @dataclass(frozen=True)
 class _Layout(TensorLayout):
-    """Cuts `kv_b_proj` into a key and a value matrix for each head, and drops the draft layers."""
+    """Cuts `kv_b_proj` into a key and a value matrix for each head."""
 
     def arranged(self, tensors: Mapping[str, Stored], config: Any) -> dict[str, Stored]:
-        found, layers = dict[str, Stored](), config.num_hidden_layers
+        found = dict[str, Stored]()
         for name, tensor in tensors.items():
-            layer = re.match(r"(?:model\.layers|blk)\.(\d+)\.", name)
-            if layer and 0 <= int(layer[1]) - layers < config.num_nextn_predict_layers:
-                continue
             found |= _by_head(name, tensor, config) if name.endswith(_JOINT) else {name: tensor}
         return super().arranged(found, config)
 
@@ -275,4 +297,5 @@ TEXT = TextModel(
     GGUF,
     tokenizer=AutoTokenizerRule(is_forced=True),
     layout=_Layout(),
+    draft_name=_draft_name,
 )

@@ -30,6 +30,9 @@ class TextModel:
     genai: GenAiMapping | None = None  # None if it cannot be read from ONNX Runtime GenAI's folders
     tokenizer: AutoTokenizerRule = field(default_factory=AutoTokenizerRule)
     layout: TensorLayout = field(default_factory=TensorLayout)
+    # Takes the config and a tensor's name, and gives that name as `nn.draft_head` has it if the
+    # tensor belongs to a draft head.
+    draft_name: Callable[[Any, str], str] = lambda config, name: name
 
 
 class TiledPrompt(NamedTuple):

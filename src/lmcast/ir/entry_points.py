@@ -13,6 +13,7 @@ class Entry(StrEnum):
     STEP = "step"  # one step of the text model, on a table of rows
     TOWER = "tower"  # one run of the image tower, whose rows are patches
     CROSS = "cross"  # stores the keys and values that cross-attention takes from an image
+    DRAFT = "draft"  # the head for multi-token prediction, on the rows of a step
 
     def tensor_name(self, name: str) -> str:
         """Return the graph's name for an input or output. Only a step's have no prefix."""
@@ -59,4 +60,7 @@ class OutputName(StrEnum):
 
     LOGITS = "logits"
     HIDDEN = "hidden"  # the embedding and each layer's result, as [rows, 1 + layers, width]
+    LAST_LAYER = "last_layer"  # the last layer's result for all of a step's rows, wanted or not
+    DRAFT_LOGITS = "draft_logits"  # the draft head's prediction of the token after the next
+    DRAFT_HIDDEN = "draft_hidden"  # the draft head's result, from which it predicts one further
     RESULTS = "results"  # the tower's embeddings for the text model

@@ -47,7 +47,7 @@ class Run(NamedTuple):
 
     def state_before(self, state: Array) -> Array:
         """Return a copy of the sequence's state before these rows."""
-        return np.zeros_like(state[0]) if self.read is None else state[self.read].copy()
+        return np.zeros_like(state[0]) if self.read is None else np.array(state[self.read])
 
 
 def runs_of(positions: Array, slots: Array, tables: Array) -> Iterator[Run]:

@@ -106,6 +106,11 @@ class Config(Fields):
         return False
 
     @property
+    def has_draft_head(self) -> bool:
+        """Whether the config describes a head for multi-token prediction."""
+        return False
+
+    @property
     def filler_token(self) -> int:
         """The token id that a row gets if its embedding is given, as those of an image are."""
         return 0

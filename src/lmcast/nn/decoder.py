@@ -1,10 +1,12 @@
 """The stack of layers that makes up every text model, and the blocks that most models share."""
 
 from collections.abc import Callable
+from functools import partial
 
 from lmcast.ir.ops import Add
 from lmcast.ir.tensor import Tensor
 from lmcast.nn.config import ACTIVATIONS, Activation, Config
+from lmcast.nn.draft_head import PROJECTION, DraftHead
 from lmcast.nn.network import Network
 
 # A layer, or a part of one. It takes the layer's index, the layer's name in the checkpoint, such as
@@ -30,17 +32,24 @@ def stack(
     last_norm: Callable[[Tensor], Tensor],
     scale: float | None = None,
     cap: float | None = None,
+    draft_norm: Callable[[str, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Build a model from whole layers, each with its norms and residuals, and return its logits.
 
-    `scale` multiplies the token embeddings, and `cap` is the soft cap of the logits.
+    `scale` multiplies the token embeddings, and `cap` is the soft cap of the logits. A family
+    whose checkpoints may have a draft head gives its norm as `draft_norm`. The head's layer gets
+    the index `num_hidden_layers`.
     """
     table, head = embeddings(net, config)
     x = net.input_rows(table, scale)
     for index in range(config.num_hidden_layers):
         x = net.mark(f"layer.{index}", layer(index, f"model.layers.{index}", x))
         x = net.add_deepstack(index, x)
-    return net.logits(last_norm(x), head, cap)
+    x = last_norm(x)
+    if draft_norm and net.weights.has(f"{PROJECTION}.weight", default=config.has_draft_head):
+        draft = DraftHead(table, head, x, draft_norm, partial(layer, config.num_hidden_layers))
+        net.build_draft_head = partial(draft.graph, net)
+    return net.logits(x, head, cap)
 
 
 def decoder(
@@ -50,14 +59,17 @@ def decoder(
     mlp: Block,
     norms: tuple[str, str, str] = ("input_layernorm", "post_attention_layernorm", "norm"),
     scale: float | None = None,
+    may_draft: bool = False,
 ) -> Tensor:
     """Build a pre-norm decoder, and return its logits.
 
     Each layer computes x += mixer(rms_norm(x)), and then x += mlp(rms_norm(x)). The mixer is the
     block that mixes positions, and is usually attention. `norms` names the norm before the mixer,
-    that before the MLP, and that before the head. `scale` multiplies the embeddings.
+    that before the MLP, and that before the head. `scale` multiplies the embeddings. `may_draft`
+    says that the family's checkpoints may have a draft head.
     """
     eps = config.rms_norm_eps
+    draft_norm = partial(net.rms_norm, eps=eps) if may_draft else None
 
     def layer(index: int, name: str, x: Tensor) -> Tensor:
         if config.is_skipped(index, net.limits):
@@ -66,7 +78,8 @@ def decoder(
         x = Add()(x, mixer(index, name, net.rms_norm(f"{name}.{norms[0]}", x, eps)))
         return Add()(x, mlp(index, name, net.rms_norm(f"{name}.{norms[1]}", x, eps)))
 
-    return stack(net, config, layer, lambda x: net.rms_norm(f"model.{norms[2]}", x, eps), scale)
+    last_norm = partial(net.rms_norm, f"model.{norms[2]}", eps=eps)
+    return stack(net, config, layer, last_norm, scale, draft_norm=draft_norm)
 
 
 def sandwich_layer(

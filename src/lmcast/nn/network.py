@@ -12,6 +12,7 @@ from lmcast.formats.activations import BLOCK
 from lmcast.ir import ops
 from lmcast.ir.attention import SinkAttention
 from lmcast.ir.entry_points import MROPE_INPUTS, Entry, InputName
+from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Input
 from lmcast.ir.paged import Attention, CacheWrite, Convolve
 from lmcast.ir.tensor import Columns, Mark, Rows, Tensor, Type
@@ -61,6 +62,7 @@ class Network(Layers):
         self.limits, self.addresses = limits, AddressInputs(limits)
         self.tokens, self.wanted = column(InputName.TOKENS), column(InputName.WANTED, Rows.WANTED)
         self.image_caches: dict[str, Tensor] = {}  # the outputs of the cross entry point
+        self.build_draft_head: Callable[[], Graph] | None = None  # set if the model has one
         self._angles: dict[tuple[RopeConfig, int], Tensor] = {}
 
     def embed(self, table: Tensor, scale: float | None = None) -> Tensor:

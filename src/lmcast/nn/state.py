@@ -30,6 +30,7 @@ class Limits:
     trained_context: int = 0  # the model's own context
     is_resizable: bool = False  # whether the loader may choose other sizes
     has_experts: bool = False
+    draft_head: bool = False  # whether a head for multi-token prediction is built, if there is one
     resume_points: bool = False  # whether there is room for them beside a full batch
 
     @property

@@ -129,6 +129,11 @@ class Weights:
         del self._sizes[second]
         return a, a
 
+    def has(self, name: str, default: bool) -> bool:
+        """Return whether the model has a tensor, or `default` if only its config is known."""
+        known = self._stored or self._finished
+        return name in known if known else default
+
     def ignore(self, *prefixes: str) -> None:
         """Allow the tensors whose names have these prefixes to go unused."""
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}

@@ -13,7 +13,7 @@ from lmcast.formats.activations import BLOCK
 from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant, constant
 from lmcast.ir.ops import Matmul, MatmulOperands, Product, Quantise, Reorder, matrix_of
-from lmcast.ir.tensor import Tensor, Type
+from lmcast.ir.tensor import Op, Tensor, Type
 
 # After a matrix's name, this names the vector that lists its columns in their stored order.
 ORDER_SUFFIX = ".order"
@@ -33,6 +33,12 @@ def substitute(graph: Graph, values: Mapping[str, Stored]) -> Graph:
         return None
 
     return graph.rewrite(rule)
+
+
+def share_constants(graph: Graph, other: Graph) -> Graph:
+    """Return the graph with the other's tensor for each constant that both have, to store one."""
+    shared: dict[Op, Tensor] = {t.op: t for t in other.tensors if isinstance(t.op, Constant)}
+    return graph.rewrite(lambda tensor, _: shared.get(tensor.op))
 
 
 def _with_format(tensor: Tensor, formats: Mapping[str, WeightFormat]) -> Tensor | None:

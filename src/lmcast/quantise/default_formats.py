@@ -51,6 +51,13 @@ def step_formats(graph: Graph, settings: Settings) -> Formats:
     return {matrix: compact(count, settings.group) for matrix, count in bits.items()}
 
 
+def draft_formats(graph: Graph, settings: Settings) -> Formats:
+    """Return a draft head's formats. None gets more bits, since its errors change no answer."""
+    if has_compact_int4(settings):
+        return dict.fromkeys(matrices(graph), compact(4, settings.group))
+    return _uniform(graph, settings.quant, settings.group)
+
+
 def prefill_formats(graph: Graph, settings: Settings) -> Formats:
     """Return the formats of a graph that always runs many rows, which have at least 8 bits.
 

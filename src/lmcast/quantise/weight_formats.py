@@ -30,6 +30,7 @@ _DEFAULTS = {
     Entry.STEP: choose.step_formats,
     Entry.TOWER: choose.tower_formats,
     Entry.CROSS: choose.prefill_formats,
+    Entry.DRAFT: choose.draft_formats,
 }
 
 
@@ -72,8 +73,8 @@ def weight_formats(
         if settings.quant == KEPT:
             formats |= {m: constants[m].stored.format or F32 for m in choose.matrices(graph)}
         else:
-            chosen = _DEFAULTS[entry](graph, settings)
-            formats |= {m: _unless_wider(constants[m], format) for m, format in chosen.items()}
+            for m, format in _DEFAULTS[entry](graph, settings).items():  # the first graph decides
+                formats.setdefault(m, _unless_wider(constants[m], format))
     routers = [name for name, op in constants.items() if isinstance(op, RouterWeights)]
     if settings.quant != KEPT:
         formats |= dict.fromkeys(routers, FLOATS.get(settings.quant, F16))

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -41,24 +42,29 @@ class Request(Protocol):
         """
 
 
-class Drafter(Protocol):
-    """Proposes draft tokens for speculative decoding. The answers never depend on them."""
-
-    def propose(self, most: Mapping[Sequence, int]) -> None:
-        """Set the `drafts` of each sequence in `most`, to at most its number of tokens there."""
-
-    def end_step(self, rows: int) -> None:
-        """Learn that a step of so many rows has run, and that its tokens have been drawn."""
-
-    def forget(self, sequence: Sequence) -> None:
-        """Drop whatever is kept for a sequence that has ended."""
-
-    def close(self) -> None: ...
-
-
 # A request's part of a step: the position before which its rows end, its first row in the step's
 # outputs, and how many rows it has there. A named tuple would add microseconds to every step.
 Scheduled: TypeAlias = tuple[Request, int, int, int]
+
+
+class Drafter(ABC):
+    """Proposes draft tokens for speculative decoding. The answers never depend on them."""
+
+    outputs: Outputs = frozenset()  # those of each step that `end_step` reads
+
+    @abstractmethod
+    def propose(self, most: Mapping[Sequence, int]) -> None:
+        """Set the `drafts` of each sequence in `most`, to at most its number of tokens there."""
+
+    @abstractmethod
+    def forget(self, sequence: Sequence) -> None:
+        """Drop whatever is kept for a sequence that has ended."""
+
+    def end_step(self, scheduled: list[Scheduled], rows: int) -> None:  # noqa: B027
+        """Learn that a step of so many rows has run, and that its tokens have been drawn."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free whatever the drafter has loaded."""
 
 
 def not_finite(manifest: Manifest) -> LmcastError:
@@ -187,10 +193,12 @@ class Engine:
                 sequence.settled = NEVER
                 scheduled.append((request, stop, wanted, filler.wanted - wanted))
                 outputs = outputs if request.outputs is outputs else outputs | request.outputs
+            if self._drafter and self._drafter.outputs:
+                outputs |= self._drafter.outputs
             self.executor.run(Entry.STEP, filler.rows, filler.wanted, outputs)
             self._hand_out(scheduled)
             if self._drafter:
-                self._drafter.end_step(filler.rows)
+                self._drafter.end_step(scheduled, filler.rows)
             return True
 
     def run_tower(self, values: Mapping[str, Array], adapter: int) -> Array:
@@ -262,13 +270,15 @@ class Engine:
             table = tables[state.table][: settings.batch, : shape.table_entries(settings.context)]
             state = state.changed(kind="pages") if shape.is_pooled(settings.context) else state
             managers.append(open_manager(state, table, self._cache_tokens))
+        largest = manifest.programs_of(Entry.STEP)[-1]
+        wants_every_row = self._drafter and OutputName.LAST_LAYER in self._drafter.outputs
         limits = StepLimits(
             slots=settings.batch,
             chunk=settings.chunk,
-            rows=manifest.programs_of(Entry.STEP)[-1].rows,
+            rows=largest.wanted if wants_every_row else largest.rows,
             context=settings.context,
             long_rope_length=manifest.long_rope_length,
-            wanted=manifest.programs_of(Entry.STEP)[-1].wanted,
+            wanted=largest.wanted,
         )
         return Scheduler(managers, limits, caches_prefixes=self._cache_tokens > 0)
 

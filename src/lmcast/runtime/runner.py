@@ -15,9 +15,10 @@ from lmcast.bundle.fitting import NO_SIZES, SizeOptions, fit
 from lmcast.bundle.read import Bundle, open_bundle
 from lmcast.errors import UsageError
 from lmcast.formats import Array
-from lmcast.ir.entry_points import OutputName
+from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.native import host
 from lmcast.native.session import choose_code
+from lmcast.runtime.draft_head import HeadDrafter
 from lmcast.runtime.engine import Drafter, Engine
 from lmcast.runtime.executors.opening import Opening, open_executor
 from lmcast.runtime.profile import Profile, ProfiledEngine
@@ -54,6 +55,7 @@ class Loading:
     profile: bool = False
     sizes: SizeOptions = NO_SIZES
     mmap: bool = False  # whether the weights stay mapped, so that processes share one copy
+    mtp: bool = False  # whether the model's own head for multi-token prediction drafts
 
     def __post_init__(self) -> None:
         def require(name: str, least: int, most: int | None = None) -> None:
@@ -67,8 +69,8 @@ class Loading:
         require("threads", 1, MOST_THREADS)
         require("image_max_tokens", 1)
         require("cache_tokens", 0)
-        if self.lookup and self.draft:
-            raise UsageError("speculate by prompt lookup or by a draft model, not by both")
+        if sum(map(bool, (self.lookup, self.draft, self.mtp))) > 1:
+            raise UsageError("speculate by only one of prompt lookup, a draft model and --mtp")
 
 
 DEFAULT_LOADING = Loading()
@@ -100,6 +102,12 @@ class Runner:
 
     def _load(self, folder: Path, loading: Loading) -> None:
         bundle, free = open_bundle(folder), host.free_memory()
+        if loading.mtp and Entry.DRAFT not in bundle.manifest.entry_points:
+            raise UsageError(
+                f"{bundle.manifest.source.name} has no head for multi-token prediction: its "
+                "checkpoint needs all of that head's tensors, and its bundle no --device, --shards "
+                "or --split; leave --mtp out"
+            )
         if bundle.manifest.settings.load_limits:
             choose_code(bundle, loading.target)  # the library vouches for the limits
         if loading.draft:  # the two models divide the memory in proportion to their sizes
@@ -281,6 +289,8 @@ class Runner:
                 self.engine.remove(request)
 
     def _drafter(self, loading: Loading) -> Drafter | None:
+        if loading.mtp:
+            return HeadDrafter(self.local)
         if loading.draft is None and loading.lookup is None:
             # On a device, a row's logits may depend on the other rows, and so would an answer.
             is_plain = not (self.manifest.device or self.manifest.shard or self.profile)

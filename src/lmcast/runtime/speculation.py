@@ -15,7 +15,7 @@ from lmcast.errors import LmcastError
 from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.filler import Conditioning
-from lmcast.runtime.engine import Drafter, Engine
+from lmcast.runtime.engine import Drafter, Engine, Scheduled
 from lmcast.runtime.sequence import Sequence
 
 MOST_DRAFTS = 15
@@ -68,7 +68,7 @@ class _PairIndex:
         return best
 
 
-class PromptLookup:
+class PromptLookup(Drafter):
     """Drafts by prompt lookup, which expects repeated text to continue as it did before.
 
     It counts how often a match of each length did continue, whether or not it was drafted, and so
@@ -99,9 +99,6 @@ class PromptLookup:
                 drafts.append(tokens[ahead] if ahead < 0 else drafts[ahead])
             sequence.drafts = drafts
 
-    def end_step(self, rows: int) -> None:
-        pass
-
     def forget(self, sequence: Sequence) -> None:
         self._indexes.pop(sequence, None)
         self._counts.pop(sequence, None)
@@ -123,7 +120,7 @@ class PromptLookup:
             count[0] += 1
 
 
-class Budgeted:
+class Budgeted(Drafter):
     """Lets another drafter spend only the time that it has saved, and 1% of the rest.
 
     What a row costs depends on the CPU, the model and the depth, so this times the steps. Its
@@ -148,7 +145,7 @@ class Budgeted:
         self._drafts = sum(len(s.drafts) + s.computed - s.start for s in most)
         self._proposed = self._clock()
 
-    def end_step(self, rows: int) -> None:
+    def end_step(self, scheduled: list[Scheduled], rows: int) -> None:
         seconds, lengths, self._lengths = self._clock() - self._proposed, self._lengths, {}
         if rows != len(lengths) + self._drafts or not lengths:  # a prompt has shared the step
             return
@@ -210,7 +207,7 @@ class _DraftRequest:
                 self.sequence.drafts.append(token)
 
 
-class DraftModel:
+class DraftModel(Drafter):
     """Drafts with a smaller model that has the same tokens, for as long as that is confident."""
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
@@ -241,9 +238,6 @@ class DraftModel:
                 break
         for sequence in most.keys() & self._requests.keys():
             sequence.drafts = list(self._requests[sequence].drafts)
-
-    def end_step(self, rows: int) -> None:
-        pass
 
     def forget(self, sequence: Sequence) -> None:
         if request := self._requests.pop(sequence, None):

@@ -31,6 +31,7 @@ class Qwen35Config(Config):
     linear_value_head_dim: Count = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
+    mtp_num_hidden_layers: int = 0
 
     partial_rope: ClassVar[bool] = True
 
@@ -44,8 +45,14 @@ class Qwen35Config(Config):
             self.linear_conv_kernel_dim,
         )
 
+    @property
+    def has_draft_head(self) -> bool:
+        return self.mtp_num_hidden_layers > 0
+
     def has_attention(self, layer: int) -> bool:
-        """Return whether a layer has attention. The others have a Gated DeltaNet."""
+        """Return whether a layer has attention, as the draft head's does, or a Gated DeltaNet."""
+        if layer == self.num_hidden_layers:
+            return True
         if self.layer_types is not None:
             return self.layer_types[layer] == FULL
         return (layer + 1) % self.full_attention_interval == 0
@@ -95,8 +102,7 @@ def build_with(net: Network, config: Qwen35Config, mlp: Block) -> Tensor:
         x = Add()(x, h)
         return Add()(x, mlp(index, name, norm(f"{name}.post_attention_layernorm", x)))
 
-    net.weights.ignore("mtp.")
-    return stack(net, config, layer, lambda x: norm("model.norm", x))
+    return stack(net, config, layer, lambda x: norm("model.norm", x), draft_norm=norm)
 
 
 TEXT = TextModel(("qwen3_5_text",), Qwen35Config, build)

@@ -43,6 +43,9 @@ class LocalExecutor(Executor):
             for p in points.values()
             for name, tensor in p.outputs.items()
         }
+        if Entry.DRAFT in points:
+            shape = self._inputs[Entry.DRAFT][InputName.EMBEDDINGS].shape
+            self._outputs[OutputName.LAST_LAYER] = np.empty(shape, np.float32)
         self._by_program: dict[tuple[int, Outputs], list[Action]] = {}
         self._by_rows: dict[tuple[Entry, int, Outputs], list[Action]] = {}
 
@@ -83,16 +86,24 @@ class LocalExecutor(Executor):
         """Yield a program's actions, as far as the outputs need them.
 
         A layer's result lies in scratch, which later launches reuse. So for the hidden states the
-        program stops after each layer, and that result is copied.
+        program stops after each layer, and that result is copied. For the last layer's result,
+        every row is wanted up to there.
         """
         entry, start = self.manifest.programs[program], 0
-        with_hidden = OutputName.HIDDEN in outputs
-        for index, layer in enumerate(self.manifest.layers if with_hidden else ()):
-            stop = max(start, entry.tensors[layer.tensor].first + 1)
-            yield from self._launches(program, range(start, stop), with_hidden)
-            yield _copying(self._outputs, index, *self._layer_rows(program, index))
+        with_hidden, with_last = OutputName.HIDDEN in outputs, OutputName.LAST_LAYER in outputs
+        layers = range(len(self.manifest.layers))
+        if with_last:
+            yield self._want_other_rows
+        for index in layers if with_hidden else layers[-1:] if with_last else ():
+            stop = max(start, entry.tensors[self.manifest.layers[index].tensor].first + 1)
+            launches = self._launches(program, range(start, stop), with_hidden)
+            yield from map(_on_every_row, launches) if with_last else launches
+            if with_hidden:
+                yield _copying(self._outputs, index, *self._layer_rows(program, index))
             start = stop
-        if outputs != {OutputName.HIDDEN}:
+        if with_last:
+            yield partial(self._copy_last_layer, *self._layer_rows(program, layers[-1]))
+        if not (with_hidden and OutputName.LOGITS not in outputs):
             yield from self._launches(program, range(start, entry.launch_count), with_hidden)
 
     def _launches(self, program: int, indices: range, with_hidden: bool) -> Iterator[Action]:
@@ -113,10 +124,26 @@ class LocalExecutor(Executor):
                         assert self._bind_host
                         yield self._bind_host(launch, view)
 
+    def _want_other_rows(self, rows: int, wanted: int) -> None:
+        """List the step's other rows after the wanted ones, which so keep their places."""
+        inputs = self._inputs[Entry.STEP]
+        order = inputs[InputName.WANTED]
+        order[wanted:rows] = np.delete(np.arange(rows), order[:wanted])
+        if InputName.WANTED_ADAPTERS in inputs:  # only drafts depend on these rows
+            inputs[InputName.WANTED_ADAPTERS][wanted:rows] = 0
+
+    def _copy_last_layer(self, result: Array, picks: Array | None, rows: int, wanted: int) -> None:
+        order = self._inputs[Entry.STEP][InputName.WANTED][:rows] if picks is None else slice(rows)
+        self._outputs[OutputName.LAST_LAYER][order] = result[:rows]
+
     def _layer_rows(self, program: int, index: int) -> tuple[Array, Array | None]:
         """Return a layer's result and, unless it has only the wanted rows, their indices."""
         layer, wanted = self.manifest.layers[index], self._inputs[Entry.STEP][InputName.WANTED]
         return self.session.view(layer.tensor, program), None if layer.rows == "wanted" else wanted
+
+
+def _on_every_row(action: Action) -> Action:
+    return lambda rows, wanted: action(rows, rows)
 
 
 def _copying(
