@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 from itertools import cycle
 
 import gguf
@@ -58,6 +59,17 @@ def write_gguf(path, architecture, metadata, tensors, **options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+@contextmanager
+def rewriting(path):
+    """Yield the keys and the tensors of an F32 file, and write them back afterwards."""
+    reader = gguf.GGUFReader(path)
+    keys = {k: field.contents() for k, field in reader.fields.items() if not k.startswith("GGUF.")}
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    del reader, keys["lmcast.checksum"]
+    yield keys, tensors
+    write_gguf(path, keys.pop("general.architecture"), keys, tensors)
 
 
 # Early merges win: "abc" is "ab" and "c", and would be "a" and "bc" if they were reversed.

@@ -48,6 +48,7 @@ FOR_GGUF = {
     "qwen3-moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "lfm2-moe": {"routed_scaling_factor": 1.0},
     "gpt-oss": {"swiglu_limit": 7.0},
+    "qwen3.5": {"attention_bias": False, "linear_value_head_dim": 14},
 }
 
 

@@ -153,6 +153,36 @@ class Stored:
 
         return replace(self, shape=(len(rows), *self.shape[1:]), fetch=fetch, flat=None)
 
+    def permuted(self, columns: Array) -> Stored:
+        """Return a matrix whose column j is this one's column `columns[j]`, in the same format.
+
+        Codes move only with all those that share their scales. If they cannot, they stay where
+        they are, and the result has an `order`.
+        """
+        width = len(columns)
+        sources = columns if self.order is None else np.argsort(self.order)[columns]
+        if np.array_equal(sources, np.arange(width)):
+            return replace(self, order=None)
+        if isinstance(self.format, Grouped):
+            block = max(field.every for field in self.format.fields)
+            if width % block or (sources != _spread(sources[::block] // block, block)).any():
+                return replace(self, order=np.argsort(sources))
+
+        def fetch(rows: slice) -> Array | Coded:
+            if not isinstance(found := self.fetch(rows), Coded):
+                return found.take(sources, axis=1)
+            fields = {
+                f.name: found.fields[f.name].take(sources[:: f.every] // f.every, axis=1)
+                for f in found.format.fields
+            }
+            return Coded(found.format, found.codes.take(sources, axis=1), fields)
+
+        return Stored(self.shape, fetch, self.format)
+
+    def reshaped(self, *shape: int) -> Stored:
+        """Return a small tensor in another shape, as floats. Each read reads all of it."""
+        return Stored(shape, lambda rows: self.read().reshape(shape)[rows])
+
     def transposed(self) -> Stored:
         """Return the transpose of a matrix. A read needs all of it, so the last few are cached."""
         format = self.format if isinstance(self.format, Plain) else None
@@ -183,6 +213,11 @@ class Stored:
 @lru_cache(maxsize=4)
 def _whole(matrix: Stored) -> Array:
     return matrix.read()
+
+
+def _spread(blocks: Array, size: int) -> Array:
+    """Return the indices of all the values in these blocks of `size`."""
+    return np.asarray((blocks[:, None] * size + np.arange(size)).ravel())
 
 
 def _peaks(rows: Array) -> Array:

@@ -44,6 +44,7 @@ ACTIVATIONS: dict[Activation, Op] = {
 AttentionType: TypeAlias = Literal["full_attention", "sliding_attention"]
 FULL: Final = "full_attention"
 SLIDING: Final = "sliding_attention"
+LINEAR: Final = "linear_attention"  # the type of a recurrent layer
 
 
 class Fields(BaseModel):

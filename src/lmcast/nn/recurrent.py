@@ -16,7 +16,7 @@ from lmcast.nn.layers import vector
 from lmcast.nn.network import Network
 
 # Gated DeltaNet adds this to the sum of squares when it normalises a query or a key.
-_LENGTH_EPS = 1e-6
+LENGTH_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _convolved(
 def _with_length(net: Network, x: Tensor, length: float) -> Tensor:
     """Scale each head to a Euclidean length, which is an RMS norm with equal weights."""
     size = x.dim(2)
-    return RmsNorm(_LENGTH_EPS / size)(x, _filled(net, size, length * size**-0.5))
+    return RmsNorm(LENGTH_EPS / size)(x, _filled(net, size, length * size**-0.5))
 
 
 def _steps(net: Network, name: str, x: Tensor) -> Tensor:

@@ -57,9 +57,9 @@ class TextTensors:
             if is_calibrated := bool(calibrated.keys() & parts):
                 joined = Stored.joined([calibrated.get(p, constants[p].stored) for p in parts])
                 values = _unpadded(joined, values.shape) if len(values.shape) == 3 else joined
+            values = self.mapping.write_tensor(name, values, self.config, is_calibrated)
             if values.order is not None:  # a GGUF has its columns in order
                 values = values.changed(lambda weights: weights)
-            values = self.mapping.write_tensor(name, values, self.config, is_calibrated)
             entries.append(TensorToWrite(name, values, self._type(source_name)))
         return entries
 

@@ -22,7 +22,7 @@ from lmcast.sources.gguf.vocabulary import (
 from lmcast.text.tokenizer import Tokenizer
 
 # Each of the known pre-tokenizers splits this text in a different way.
-PROBE = "He'll SAY it'S camelCase: 12345 apples,  (x/y)/\n\n\t né 日本語 6.7!\r\n  end  "
+PROBE = "He'll SAY it'S camelCase: 12345 apples,  (x/y)/\n\n\t né नमस्ते 日本語 6.7!\r\n  end  "
 
 # The score of a token that no merge makes, which is below that of every merge.
 _NO_SCORE = -1e9

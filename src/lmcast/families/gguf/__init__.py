@@ -16,7 +16,7 @@ from lmcast.families.gguf.rules import (
 )
 from lmcast.families.gguf.tensor_names import Names, expert_names, layer_names, names
 from lmcast.families.gguf.text import GgufMapping
-from lmcast.families.gguf.transforms import INTERLEAVED_ROPE, Transform
+from lmcast.families.gguf.transforms import INTERLEAVED_ROPE, Transform, norm_offset
 
 __all__ = [
     "HEADS_FILL_WIDTH",
@@ -40,4 +40,5 @@ __all__ = [
     "expert_names",
     "layer_names",
     "names",
+    "norm_offset",
 ]

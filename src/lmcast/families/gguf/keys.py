@@ -82,6 +82,10 @@ class TextKeys(Keys):
             self.fail(f"{key} lists {len(values)} layers of {self.layers}")
         return values
 
+    def layer_has(self, layer: int, start: str) -> bool:
+        """Return whether a layer has a tensor whose GGUF name starts in this way within it."""
+        return any(name.startswith(f"blk.{layer}.{start}") for name in self.file.tensors)
+
     def any_layer_has(self, ending: str) -> bool:
         """Return whether some layer has a tensor whose GGUF name ends in this way."""
         return any(name.startswith("blk.") and name.endswith(ending) for name in self.file.tensors)

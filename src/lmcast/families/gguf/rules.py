@@ -48,6 +48,21 @@ def _write_sizes(config: Config, export: Export) -> Values:
 SIZES = Rule(_read_sizes, _write_sizes)
 
 
+@dataclass(frozen=True)
+class DraftLayers:
+    """A rule for the multi-token-prediction layers, which `block_count` includes."""
+
+    field: str
+
+    def read(self, keys: TextKeys, fields: Values) -> Values:
+        if not 0 <= (count := keys.integer("nextn_predict_layers", 0)) < keys.layers:
+            keys.fail(f"nextn_predict_layers is {count}, but block_count is {keys.layers}")
+        return {"num_hidden_layers": keys.layers - count, self.field: count}
+
+    def write(self, config: Config, export: Export) -> Values:
+        return {}
+
+
 def _require_heads_fill_width(config: Config, export: Export) -> Values:
     heads, _, head_size = config.heads(0)
     if heads * head_size != config.hidden_size:

@@ -1,6 +1,7 @@
 """The GGUF mapping of a text model, with the defaults that Llama-like families share."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 
 from lmcast.families.gguf.keys import Export, Key, KeyRule, TextKeys, Values
 from lmcast.families.gguf.rope import FACTOR_TENSORS, Rope
-from lmcast.families.gguf.rules import SIZES, WINDOW_KEY, FixedActivation
+from lmcast.families.gguf.rules import SIZES, WINDOW_KEY, DraftLayers, FixedActivation
 from lmcast.families.gguf.tensor_names import DECODER_NAMES, Names
 from lmcast.families.gguf.transforms import Transform, tensor_to_gguf, tensors_from_gguf
 from lmcast.formats import Stored
@@ -41,7 +42,10 @@ class GgufMapping:
 
     has_biases: bool = False  # whether llama.cpp loads biases. If not, none can be exported
     can_export: bool = True  # False if llama.cpp does not have the architecture
-    correct: Callable[[File], File] | None = None  # repairs the metadata of known bad converters
+    correct: Callable[[File], File] | None = None  # evens out what converters do differently
+    # If files may end in multi-token-prediction layers, the config's field that counts them. Their
+    # tensors are read as `mtp.layers.0` and so on, and an export leaves them out.
+    draft_layers: str | None = None
     tokenizer: TokenizerQuirks = field(default_factory=TokenizerQuirks)
 
     def corrected(self, file: File) -> File:
@@ -76,7 +80,9 @@ class GgufMapping:
     ) -> dict[str, Stored]:
         """Return a file's weights with the names and the layout that `transformers` gives them."""
         weights = {name: tensor for name, tensor in tensors.items() if name not in FACTOR_TENSORS}
-        return tensors_from_gguf(weights, self._all_names, self.transforms, dict(config))
+        found = tensors_from_gguf(weights, self._all_names, self.transforms, dict(config))
+        first, count = config["num_hidden_layers"], config.get(self.draft_layers or "", 0)
+        return {_as_draft(name, range(first, first + count)): t for name, t in found.items()}
 
     def gguf_name(self, name: str) -> str | None:
         """Return the GGUF name of a checkpoint's tensor, or None if llama.cpp would not load it."""
@@ -93,11 +99,20 @@ class GgufMapping:
 
     @property
     def _rules(self) -> tuple[KeyRule, ...]:
-        return SIZES, _NORM_EPSILON, self.activation, self.rope, *self.keys
+        drafts = [DraftLayers(self.draft_layers)] if self.draft_layers else []
+        return SIZES, *drafts, _NORM_EPSILON, self.activation, self.rope, *self.keys
 
     @cached_property
     def _all_names(self) -> Names:
         return self.names + DECODER_NAMES
+
+
+def _as_draft(name: str, drafts: range) -> str:
+    """Return a tensor's name, which moves under `mtp.layers` if its layer is one of the drafts."""
+    found = re.fullmatch(r"(?:model\.layers|blk)\.(\d{1,4})\.(.+)", name)
+    if found and int(found[1]) in drafts:
+        return f"mtp.layers.{drafts.index(int(found[1]))}.{found[2]}"
+    return name
 
 
 def _refuse_other_kinds_of_model(keys: TextKeys) -> None:

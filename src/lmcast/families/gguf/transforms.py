@@ -64,6 +64,16 @@ def tensor_to_gguf(
     return tensor
 
 
+def norm_offset(pattern: str) -> Transform:
+    """Return the transform of norms that multiply by 1 plus their weights. GGUF stores that sum."""
+    return Transform(
+        pattern,
+        read=lambda norm, fields: norm.changed(lambda weights: weights - 1),
+        write=lambda norm, config: norm.changed(lambda weights: weights + 1),
+        is_in_graph=True,
+    )
+
+
 def _transpose_heads(tensor: Stored, head_size: int, first_axis: int) -> Stored:
     """Permute each head's rows: reshape them to [first_axis, rest], and transpose that."""
     rows = tensor.shape[0]

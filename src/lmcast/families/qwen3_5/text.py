@@ -5,7 +5,9 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
+from lmcast.families.layouts import TensorLayout
 from lmcast.families.model import TextModel
+from lmcast.families.qwen3_5.files import GGUF
 from lmcast.ir.experts import Sigmoid
 from lmcast.ir.ops import Add, Mul, Reorder
 from lmcast.ir.tensor import Tensor
@@ -14,6 +16,7 @@ from lmcast.nn.decoder import Block, mlp_block, self_attention, stack
 from lmcast.nn.layers import vector
 from lmcast.nn.network import Network
 from lmcast.nn.recurrent import ScanSizes, gated_delta_net
+from lmcast.sources.tokenizer.classes import AutoTokenizerRule
 
 
 class Qwen35Config(Config):
@@ -24,6 +27,8 @@ class Qwen35Config(Config):
     max_position_embeddings: Size = 32_768
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_bias: bool = False
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"  # of the Gated DeltaNets
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
     full_attention_interval: Count = 4
     linear_conv_kernel_dim: Count = 4
@@ -105,4 +110,14 @@ def build_with(net: Network, config: Qwen35Config, mlp: Block) -> Tensor:
     return stack(net, config, layer, lambda x: norm("model.norm", x), draft_norm=norm)
 
 
-TEXT = TextModel(("qwen3_5_text",), Qwen35Config, build)
+# A text model that was saved on its own may still have the names that it had beside its tower.
+_LAYOUT = TensorLayout([(r"^model\.language_model\.", "model."), (r"^model\.(?=mtp\.)", "")])
+
+TEXT = TextModel(
+    ("qwen3_5_text",),
+    Qwen35Config,
+    build,
+    GGUF,
+    tokenizer=AutoTokenizerRule("Qwen3_5Tokenizer"),
+    layout=_LAYOUT,
+)

@@ -32,8 +32,9 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _by_word(digits: str) -> tuple[str]:
-    return (rf"(?i:{_SUFFIXES})|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+def _by_word(digits: str, letters: str = r"\p{L}") -> tuple[str]:
+    words = f"(?i:{_SUFFIXES})|{_LEAD}[{letters}]+"
+    return (rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
 def _by_case(digits: str, suffix: str) -> tuple[str]:
@@ -50,6 +51,7 @@ _SPLITTERS = {
     "glm4": Splitter(_by_word(r"\p{N}{1,3}"), whole_words=True, adds_bos=False),
     "dbrx smaug-bpe": Splitter(_by_word(r"\p{N}{1,3}")),
     "qwen2 deepseek-r1-qwen": Splitter(_by_word(r"\p{N}"), composes=True),
+    "qwen35": Splitter(_by_word(r"\p{N}", r"\p{L}\p{M}"), composes=True),
     "tekken pixtral": Splitter(_by_case(r"\p{N}", ""), whole_words=True),
     "gpt-4o": Splitter(_by_case(r"\p{N}{1,3}", f"(?i:{_SUFFIXES})?")),
 }

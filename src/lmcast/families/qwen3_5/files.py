@@ -1,0 +1,129 @@
+"""How GGUF stores a Qwen3.5.
+
+In a checkpoint, the value heads that share a key are neighbours. llama.cpp repeats the whole list
+of keys instead, so its files have each key's first value head, then each key's second, and so on.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lmcast.families import gguf
+from lmcast.families.gguf import recurrent
+from lmcast.formats import Array, Stored
+from lmcast.nn.config import FULL, LINEAR
+from lmcast.nn.recurrent import LENGTH_EPS
+from lmcast.sources.gguf.file import File
+
+_SCAN = recurrent.Scan(
+    heads="linear_num_value_heads",
+    value_size="linear_value_head_dim",
+    key_heads="linear_num_key_heads",
+    key_size="linear_key_head_dim",
+    taps="linear_conv_kernel_dim",
+)
+
+
+def _read_layers(keys: gguf.TextKeys, fields: gguf.Values) -> gguf.Values:
+    """Tell the layers' types by their tensors, since older files can only state a period."""
+    layers = range(fields["num_hidden_layers"])
+    return {"layer_types": [LINEAR if keys.layer_has(i, "ssm_") else FULL for i in layers]}
+
+
+def _write_layers(config: Any, export: gguf.Export) -> gguf.Values:
+    if config.linear_key_head_dim != config.linear_value_head_dim:
+        export.refuse("has only keys and values of one size in its recurrent layers")
+    if config.rms_norm_eps != LENGTH_EPS:
+        export.differences.append("takes rms_norm_eps to normalise the recurrent layers' keys")
+    attends = [config.has_attention(layer) for layer in range(config.num_hidden_layers)]
+    return {
+        "attention.recurrent_layers": [not each for each in attends],
+        "full_attention_interval": [*attends, True].index(True) + 1,
+        "rope.dimension_sections": [*(config.rope_parameters.mrope_section or (11, 11, 10)), 0],
+    }
+
+
+def _value_heads(
+    pattern: str, pick: Callable[[Stored, Array], Stored], axis: int
+) -> gguf.Transform:
+    """Return the transform of tensors that have all the heads' values at the end of an axis.
+
+    An axis that is shorter than that has one number for each head.
+    """
+
+    def transposed(tensor: Stored, heads: int, size: int, first: int) -> Stored:
+        if len(tensor.shape) <= axis or first <= 0 or heads % first:
+            return tensor  # building the model refuses it, with a better message
+        length = tensor.shape[axis]
+        if (start := length - (heads if length == heads else heads * size)) < 0:
+            return tensor
+        values = np.arange(start, length).reshape(first, heads // first, -1).swapaxes(0, 1)
+        return pick(tensor, np.concatenate([np.arange(start), values.ravel()]))
+
+    def read(tensor: Stored, fields: gguf.Values) -> Stored:
+        heads, key_heads = fields[_SCAN.heads], max(1, fields[_SCAN.key_heads])
+        return transposed(tensor, heads, fields[_SCAN.value_size], heads // key_heads)
+
+    def write(tensor: Stored, config: Any) -> Stored:
+        sizes = config.scan_sizes
+        return transposed(tensor, sizes.heads, sizes.value_size, sizes.key_heads)
+
+    return gguf.Transform(pattern, read, write)
+
+
+def _unfused(file: File) -> File:
+    """Return the file with those projections apart that newer converters store as one matrix."""
+    keys, tensors = gguf.TextKeys(file), dict[str, Stored]()
+    kv_width = keys.head_size * max(keys.by_layer("attention.head_count_kv", keys.heads))
+    # For each such matrix: its first part, and the rows of each of the other parts.
+    fusions = {
+        "attn_qkv_gate": ("attn_qkv", {"attn_gate": keys.integer("ssm.inner_size")}),
+        "ssm_beta_alpha": ("ssm_beta", {"ssm_alpha": keys.integer("ssm.time_step_rank")}),
+        "attn_qkv": ("attn_q", {"attn_k": kv_width, "attn_v": kv_width}),
+    }
+    for name, tensor in file.tensors.items():
+        match name.split("."):
+            # In a recurrent layer, attn_qkv is one module of the checkpoint too.
+            case ["blk", layer, module, kind] if module in fusions and (
+                module != "attn_qkv" or f"blk.{layer}.ssm_a" not in file.tensors
+            ):
+                first, others = fusions[module]
+                start = 0
+                for part, rows in (
+                    {first: tensor.shape[0] - sum(others.values())} | others
+                ).items():
+                    if rows <= 0:
+                        file.fail(f"the sizes leave no rows of {name} for {part}")
+                    tensors[f"blk.{layer}.{part}.{kind}"] = tensor.sliced(
+                        range(start, start + rows)
+                    )
+                    start += rows
+            case _:
+                tensors[name] = tensor
+    return replace(file, tensors=tensors)
+
+
+GGUF = gguf.GgufMapping(
+    "qwen35",
+    "qwen3_5_text",
+    keys=(gguf.Rule(_read_layers, _write_layers), _SCAN),
+    names=gguf.names(
+        "in_proj_qkv=attn_qkv in_proj_z=attn_gate in_proj_a=ssm_alpha in_proj_b=ssm_beta",
+        "conv1d=ssm_conv1d dt_bias=ssm_dt.bias A_log=ssm_a norm=ssm_norm out_proj=ssm_out",
+    ).within("model.layers.#.linear_attn.", "blk.#.")
+    + gguf.layer_names("post_attention_layernorm=post_attention_norm")
+    + gguf.names(
+        "fc=eh_proj pre_fc_norm_embedding=enorm pre_fc_norm_hidden=hnorm norm=shared_head_norm"
+    ).within("mtp.", "blk.#.nextn."),
+    transforms=(
+        gguf.norm_offset(r"(?<!ssm_)norm\.weight$"),
+        recurrent.DECAY_RATES,
+        recurrent.CONVOLUTION,
+        _value_heads(r"\.(attn_(qkv|gate)|ssm_(a|alpha|beta|dt|conv1d))\b", Stored.picked, axis=0),
+        _value_heads(r"\.ssm_out\.weight$", Stored.permuted, axis=1),
+    ),
+    correct=_unfused,
+    draft_layers="mtp_num_hidden_layers",
+)
