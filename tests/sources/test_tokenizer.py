@@ -127,7 +127,7 @@ def test_the_class_and_its_settings_decide_the_tokens(tmp_path, alphabet, model_
 )
 def test_every_family_takes_the_class_that_transformers_does(tmp_path, model_type, named):
     is_sentencepiece = named == "LlamaTokenizer" or (not named and "gemma" in model_type)
-    if model_type == "qwen2":  # its forced class would garble a SentencePiece vocabulary
+    if model_type.startswith(("qwen2", "qwen3_5")):  # a forced class garbles SentencePiece
         is_sentencepiece = False
     alphabet = "pieces" if is_sentencepiece else "bytes"
     assert_same_tokens(write(tmp_path, alphabet, model_type, **NAMED, tokenizer_class=named))

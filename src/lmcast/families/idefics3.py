@@ -89,8 +89,7 @@ def _write_keys(
 
 GGUF = TowerMapping(
     projector="idefics3",
-    architecture="llama",
-    model_type="idefics3",
+    model_types={"llama": "idefics3"},
     keys=(
         *SIGLIP_KEYS,
         gguf.Key("image_size", "encoder.image_size"),

@@ -1,12 +1,13 @@
 """Qwen3-VL with experts, which puts Qwen3-VL's image tower before a Qwen3-MoE."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from lmcast.families import qwen3_moe
 from lmcast.families.layouts import TensorLayout, stack_of
 from lmcast.families.model import TextModel, VisionModel
+from lmcast.families.qwen3_vl import text as dense
 from lmcast.families.qwen3_vl.vision import TOWER
 from lmcast.formats import Stored
 from lmcast.nn.config import Count, Size
@@ -48,10 +49,13 @@ class _EitherWayRound(TensorLayout):
         return super().arranged(found, config)
 
 
+GGUF = replace(qwen3_moe.GGUF, architecture="qwen3vlmoe", rope=dense.GGUF.rope)
+
 TEXT = TextModel(
     ("qwen3_vl_moe_text",),
     Qwen3VlMoeTextConfig,
     qwen3_moe.build,
+    GGUF,
     layout=_EitherWayRound(),
 )
 

@@ -45,10 +45,11 @@ TOKENIZER_RULES = {name: model.tokenizer for name, model in TEXT_MODELS.items()}
 
 TOWERS: list[ImageTower] = [model.tower for model in _VISION if model.tower]
 
-# By GGUF architecture, and by projector type.
+_TOWER_MAPPINGS = [tower.gguf for tower in TOWERS if tower.gguf]
+
 GGUF_READERS = Readers(
     text={model.gguf.architecture: model.gguf for model in _TEXT if model.gguf},
-    towers={tower.gguf.projector: tower.gguf for tower in TOWERS if tower.gguf},
+    towers={(t.projector, text): t for t in _TOWER_MAPPINGS for text in t.model_types},
 )
 
 # By the model's `type` in genai_config.json.

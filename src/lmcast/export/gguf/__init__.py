@@ -123,9 +123,10 @@ class _Tower:
     @classmethod
     def of(cls, checkpoint: Checkpoint, vision: Vision, text: Config) -> "_Tower":
         model_type = checkpoint.config["model_type"]
-        if not ((tower := VISION_MODELS[model_type].tower) and tower.gguf):
+        tower = VISION_MODELS[model_type].tower
+        if not (tower and tower.gguf) or tower.gguf.regroup:
             raise UsageError(
-                f"lmcast knows no GGUF layout for the tower of {model_type}; export with --images 0"
+                f"lmcast cannot write the tower of {model_type} as GGUF; export with --images 0"
             )
         return cls(tower.gguf, vision, tower.gguf.write_config(vision.config, vision.tiler, text))
 

@@ -113,8 +113,7 @@ _PROJECTOR_NAMES = gguf.names(
 
 GGUF = TowerMapping(
     projector="gemma3",
-    architecture="gemma3",
-    model_type="gemma3",
+    model_types={"gemma3": "gemma3"},
     keys=(
         *SIGLIP_KEYS,
         gguf.Key("image_size", "encoder.image_size"),

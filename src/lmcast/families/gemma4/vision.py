@@ -225,8 +225,7 @@ _TOWER_NAMES = _LAYER_NAMES.within("encoder.layers.#.", "blk.#.") + gguf.names(
 
 GGUF = TowerMapping(
     projector="gemma4v",
-    architecture="gemma4",
-    model_type="gemma4",
+    model_types={"gemma4": "gemma4"},
     keys=(
         gguf.Key("projector.scale_factor", "encoder.pooling_kernel_size", default=3),
         gguf.Key("attention.head_count", "encoder.num_attention_heads"),

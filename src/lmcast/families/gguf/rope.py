@@ -8,13 +8,16 @@ import numpy as np
 from lmcast.families.gguf.keys import Export, TextKeys, Values
 from lmcast.formats import Array
 from lmcast.nn.config import Config
-from lmcast.nn.rope import RopeConfig
+from lmcast.nn.rope import MropeSection, RopeConfig
 from lmcast.sources.rope import partial_rotation, rope_from_factors
 
 # These tensors hold a divisor for each frequency: for all sequences, or for short and long ones.
 FACTORS = "rope_freqs.weight"
 _SHORT_FACTORS, _LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 FACTOR_TENSORS = FACTORS, _SHORT_FACTORS, _LONG_FACTORS
+
+# M-RoPE's section, with a fourth number for an axis that no supported model uses.
+_SECTION_KEY = "rope.dimension_sections"
 
 # The divisor that stands for a frequency of zero.
 INFINITE_FACTOR = 1e30
@@ -31,6 +34,7 @@ class Rope:
     has_factors: bool = False  # it loads the tensor `rope_freqs`, as for Llama 3
     has_longrope: bool = False  # it loads the tensors `rope_factors_short` and `rope_factors_long`
     names_longrope: bool = True  # its files then have "longrope" as the scaling's type
+    mrope_section: MropeSection | None = None  # if it requires one, that of a config with none
 
     def read(self, keys: TextKeys, fields: Values) -> Values:
         """Return `rope_parameters`. Keys that are missing get llama.cpp's defaults."""
@@ -42,13 +46,15 @@ class Rope:
         rope: Values = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base")}
         rotated = keys.integer("rope.dimension_count", keys.head_size)
         rope |= partial_rotation(rotated, keys.head_size)
-        return {"rope_parameters": rope | _read_scaling(keys)}
+        return {"rope_parameters": rope | _read_scaling(keys) | _read_section(keys)}
 
     def write(self, config: Config, export: Export) -> Values:
         rope, (*_, head_size) = config.rope_parameters, config.heads(config.num_hidden_layers - 1)
         rotated = 2 * len(rope.rotation(head_size).frequencies)
         scaling = self._write_scaling(rope, head_size, export)
+        section = self.mrope_section and (rope.mrope_section or self.mrope_section)
         return {
+            **({_SECTION_KEY: [*section, 0]} if section else {}),
             "rope.freq_base": float(rope.rope_theta),
             "rope.dimension_count": rotated,
             **{f"rope.scaling.{key}": value for key, value in scaling.items()},
@@ -92,6 +98,14 @@ def stored_factors(keys: TextKeys, name: str) -> list[float]:
     """Return the values in a tensor of factors, or none if the file does not have it."""
     tensor = keys.file.tensors.get(name)
     return list(tensor.read().ravel().tolist()) if tensor else []
+
+
+def _read_section(keys: TextKeys) -> Values:
+    if not keys.has(_SECTION_KEY):
+        return {}
+    if len(section := keys.integers(_SECTION_KEY)) < 3 or any(section[3:]):
+        keys.fail(f"{_SECTION_KEY} is {section!r:.80}, and M-RoPE is supported only on three axes")
+    return {"mrope_section": section[:3]}
 
 
 def _read_scaling(keys: TextKeys) -> Values:

@@ -7,7 +7,7 @@ field: "model." for the top level of config.json, "encoder." for its `vision_con
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -68,8 +68,8 @@ class TowerMapping:
     """How GGUF stores a family's image tower and its projector."""
 
     projector: str  # the value of `clip.projector_type`
-    architecture: str  # of the text models that the tower suits
-    model_type: str  # for the config.json of the whole model
+    # For each GGUF architecture that the tower suits, the `model_type` of the whole model.
+    model_types: Mapping[str, str]
 
     # The three parts of the mapping, as in a `GgufMapping`. Only the keys have defaults.
     keys: tuple[KeyRule, ...]
@@ -78,9 +78,14 @@ class TowerMapping:
 
     unused: tuple[str, ...] = ()  # the GGUF names of tensors that reading leaves out
     in_model_file: bool = False  # whether the tower may lie in the text model's file
+    # Joins or renames the file's tensors where `names` cannot, before those apply. A tower that
+    # needs this is not exported.
+    regroup: Callable[[dict[str, Stored], Values], dict[str, Stored]] | None = None
 
-    def read(self, file: File, text: Values, tokenizer: Tokenizer | None) -> Multimodal:
-        """Read the tower in `file`, for the text model with this config and tokenizer."""
+    def read(
+        self, file: File, architecture: str, text: Values, tokenizer: Tokenizer | None
+    ) -> Multimodal:
+        """Read the tower in `file`, for a text model of this architecture, config and tokenizer."""
         keys, fields = TowerKeys(file, tokenizer), Values()
         for rule in (*_DEFAULT_RULES, *self.keys):
             fields |= rule.read(keys, fields)
@@ -89,13 +94,14 @@ class TowerMapping:
             for part in ("model.", "encoder.", "processor.")
         )
         config = model | {
-            "model_type": self.model_type,
+            "model_type": self.model_types[architecture],
             "text_config": text,
             "vision_config": encoder,
             "tie_word_embeddings": text["tie_word_embeddings"],
         }
         stored = {name: tensor for name, tensor in file.tensors.items() if name not in self.unused}
         stored = _tower_tensors(stored, encoder["num_hidden_layers"], encoder["hidden_size"])
+        stored = self.regroup(stored, fields) if self.regroup else stored
         tensors = tensors_from_gguf(stored, self.names, self.transforms, fields)
         return Multimodal(config, processor, tensors)
 
@@ -165,7 +171,8 @@ def note_fixed_settings(tiler: Tiler, export: Export, **fixed: float) -> None:
     ]
 
 
-def _read_siglip(keys: TowerKeys, fields: Values) -> Values:
+def read_gelu_and_colours(keys: TowerKeys, fields: Values) -> Values:
+    """Return the pixels' mean and deviation, and refuse a tower whose activation is not GELU."""
     if not keys.file.get("clip.use_gelu", bool, False):
         keys.fail("the tower's activation is not GELU, which alone is supported")
     return {f"processor.{key}": keys.numbers(key) for key in ("image_mean", "image_std")}
@@ -178,7 +185,7 @@ def _write_siglip(settings: TowerSettings[Encoder, Any], export: Export) -> Valu
 
 # The keys and the names of a SigLIP encoder.
 SIGLIP_KEYS: tuple[KeyRule, ...] = (
-    Rule(_read_siglip, _write_siglip),
+    Rule(read_gelu_and_colours, _write_siglip),
     Key("attention.head_count", "encoder.num_attention_heads"),
     Key("attention.layer_norm_epsilon", "encoder.layer_norm_eps", float),
 )

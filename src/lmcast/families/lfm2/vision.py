@@ -148,8 +148,7 @@ _PROJECTOR_NAMES = gguf.names("layer_norm=input_norm linear_1=1 linear_2=2")
 
 GGUF = TowerMapping(
     projector="lfm2",
-    architecture="lfm2",
-    model_type="lfm2_vl",
+    model_types={"lfm2": "lfm2_vl"},
     keys=(
         *SIGLIP_KEYS,
         gguf.Key("projector.scale_factor", "model.downsample_factor", default=2),

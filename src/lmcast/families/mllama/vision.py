@@ -207,8 +207,7 @@ _TOWER_NAMES = (
 # This mapping is only ever read, since the text model cannot be exported.
 GGUF = TowerMapping(
     projector="mllama",
-    architecture="mllama",
-    model_type="mllama",
+    model_types={"mllama": "mllama"},
     keys=(
         gguf.Key("global.block_count", "encoder.num_global_layers"),
         gguf.Key("attention.head_count", "encoder.attention_heads"),

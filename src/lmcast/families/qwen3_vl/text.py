@@ -2,9 +2,13 @@
 
 from typing import ClassVar
 
-from lmcast.families import qwen3
+from lmcast.families import gguf, qwen3
 from lmcast.families.model import TextModel
 from lmcast.nn.config import Size
+from lmcast.nn.rope import MropeSection
+
+# For a config that states none.
+MROPE_SECTION: MropeSection = 24, 20, 20
 
 
 class Qwen3VlTextConfig(qwen3.Qwen3Config):
@@ -18,4 +22,7 @@ class Qwen3VlTextConfig(qwen3.Qwen3Config):
         return None
 
 
-TEXT = TextModel(("qwen3_vl_text",), Qwen3VlTextConfig, qwen3.build)
+# The file is read as a Qwen3, which `transformers` can also run without the tower.
+GGUF = gguf.GgufMapping("qwen3vl", "qwen3", rope=gguf.Rope(mrope_section=MROPE_SECTION))
+
+TEXT = TextModel(("qwen3_vl_text",), Qwen3VlTextConfig, qwen3.build, GGUF)

@@ -17,7 +17,8 @@ from pydantic import AliasChoices, Field, NonNegativeInt, model_validator
 from lmcast.errors import SourceError
 from lmcast.families import qwen3
 from lmcast.families.model import ImageTower, TiledPrompt, VisionModel
-from lmcast.families.qwen3_vl.text import TEXT
+from lmcast.families.qwen3_vl.mmproj import GGUF
+from lmcast.families.qwen3_vl.text import MROPE_SECTION, TEXT
 from lmcast.images.qwen3_vl import CORNERS, Qwen3VlTiler
 from lmcast.images.tiler import Side, squares
 from lmcast.ir import ops
@@ -38,8 +39,8 @@ from lmcast.nn.vision_config import (
 
 _LAYER_NORM_EPS = 1e-6  # no config states it
 
-# The limits in the published models' processor configs, for a source that has none.
-_PUBLISHED_SIZE = {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}
+# The published processors' limits in tokens, for a source that states none, as most mmproj files.
+_PUBLISHED_LIMITS = {"shortest_edge": 64, "longest_edge": 16_384}
 
 
 class AxialRope(Fields):
@@ -89,7 +90,7 @@ class Qwen3VlConfig(VisionConfig):
     image_token_id: int = image_token_field(151_655)
     vision_config: Qwen3VlEncoder
 
-    default_mrope_section: ClassVar[MropeSection] = 24, 20, 20
+    default_mrope_section: ClassVar[MropeSection] = MROPE_SECTION
 
     @property
     def image_rows(self) -> ImageRows:
@@ -105,7 +106,9 @@ class Qwen3VlConfig(VisionConfig):
             temporal_patch_size=config.temporal_patch_size,
             position_grid=math.isqrt(config.num_position_embeddings),
         )
-        if not isinstance(size := settings.get("size", _PUBLISHED_SIZE), dict):
+        area = (config.patch_size * config.spatial_merge_size) ** 2
+        published = {edge: tokens * area for edge, tokens in _PUBLISHED_LIMITS.items()}
+        if not isinstance(size := settings.get("size", published), dict):
             raise ValueError("size must hold shortest_edge and longest_edge")
         # Despite their names, these are areas. The older names for them take precedence.
         limits = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
@@ -193,7 +196,7 @@ def _reference_inputs(tiler: Qwen3VlTiler, prompt: TiledPrompt) -> dict[str, Any
     }
 
 
-TOWER = ImageTower(Qwen3VlConfig, Qwen3VlTiler, _reference_inputs)
+TOWER = ImageTower(Qwen3VlConfig, Qwen3VlTiler, _reference_inputs, GGUF)
 
 VISION = VisionModel(
     ("qwen3_vl",),

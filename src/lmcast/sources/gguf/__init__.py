@@ -70,9 +70,11 @@ def open_gguf(
             raise SourceError(
                 f"{tower.paths[0]} holds a {projector_of(tower)!r} tower, which lmcast cannot use "
                 f"with this {file.architecture} model; it reads these towers: "
-                f"{', '.join(readers.towers)}"
+                f"{', '.join(dict.fromkeys(projector for projector, _ in readers.towers))}"
             )
-        config, processor, tower_tensors = tower_reader.read(tower, config, tokenizer)
+        config, processor, tower_tensors = tower_reader.read(
+            tower, file.architecture, config, tokenizer
+        )
         tensors |= tower_tensors
     mmproj_file = tower if tower is not file else None
     return Checkpoint(

@@ -21,8 +21,7 @@ def projector_of(file: File) -> str:
 
 def reader_for(tower: File, model: File, readers: Readers) -> TowerReader | None:
     """Return the reader of a tower, or None if it has none or suits another architecture."""
-    reader = readers.towers.get(projector_of(tower))
-    return reader if reader and reader.architecture == model.architecture else None
+    return readers.towers.get((projector_of(tower), model.architecture))
 
 
 def tower_beside(model: File, readers: Readers) -> File | None:

@@ -43,19 +43,17 @@ class TowerReader(Protocol):
     """Reads the image towers of one projector type."""
 
     @property
-    def architecture(self) -> str:
-        """The GGUF architecture of the text models that the tower suits."""
-
-    @property
     def in_model_file(self) -> bool:
         """Whether the tower may lie in the text model's file, in place of an mmproj file."""
 
-    def read(self, file: File, text: dict[str, Any], tokenizer: Tokenizer | None) -> Multimodal:
-        """Read the tower in `file`, for the text model with this config and tokenizer."""
+    def read(
+        self, file: File, architecture: str, text: dict[str, Any], tokenizer: Tokenizer | None
+    ) -> Multimodal:
+        """Read the tower in `file`, for a text model of this architecture, config and tokenizer."""
 
 
 class Readers(NamedTuple):
     """The readers of all supported families."""
 
     text: Mapping[str, TextReader]  # by `general.architecture`
-    towers: Mapping[str, TowerReader]  # by projector type
+    towers: Mapping[tuple[str, str], TowerReader]  # by projector type and the text's architecture
