@@ -242,11 +242,14 @@ def asking(*content, role="user"):
     return [{"role": role, "content": list(parts)}]
 
 
-def processed(case, *content):
-    """The ids and the other inputs for `asking(*content)`, by way of `transformers`."""
+def processed(case, *content, **changes):
+    """The ids and the other inputs for `asking(*content)`, by way of `transformers`.
+
+    `changes` are to the image processor's settings.
+    """
     model_type, _, settings = ALL_VISION[case]
     images = [x for x in content if not isinstance(x, str)]
-    texts, inputs = _PROCESSORS[model_type](settings, images)
+    texts, inputs = _PROCESSORS[model_type](settings | changes, images)
     texts = iter(texts)
     body = "".join(x if isinstance(x, str) else next(texts) for x in content)
     ids = _tokenizer().encode(f"<s>u:{body}a:").ids
@@ -260,6 +263,13 @@ def processed(case, *content):
         dense = processing.convert_sparse_cross_attention_mask_to_dense
         inputs["cross_attention_mask"] = dense(seen, inputs.pop("num_tiles"), 4, len(ids))
     return ids, {name: torch.tensor(np.array(values)) for name, values in inputs.items()}
+
+
+def with_answer(ids, inputs, tokens):
+    """Return the results of `processed` with some tokens of text after the prompt."""
+    types = {name: values for name, values in inputs.items() if name.endswith("token_type_ids")}
+    longer = {n: torch.nn.functional.pad(values, (0, len(tokens))) for n, values in types.items()}
+    return ids + tokens, inputs | longer
 
 
 def _tokenizer(special=_SPECIAL):

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 from transformers.models.mllama import image_processing_pil_mllama as mllama
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from lmcast.images import read_tiler
 from tests.vision import Idefics3ImageProcessorPil, lfm2_processor, random_image
@@ -13,12 +14,21 @@ from tests.vision import Idefics3ImageProcessorPil, lfm2_processor, random_image
 EDGES = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
 LFM2 = {"max_tiles": 10, "min_image_tokens": 64, "max_image_tokens": 256, "tile_size": 512}
 GEMMA = {"pooling_kernel_size": 3, "position_embedding_size": 10240, "opening": "", "closing": ""}
+QWEN = {"min_pixels": 1 << 16, "max_pixels": 1 << 24, "merge_size": 2, "temporal_patch_size": 2}
 TILERS = {
     kind: read_tiler({"kind": kind, "patch_size": 16, **fields})
     for kind, fields in {
         "idefics3": {"scale_factor": 4, **EDGES},
         "lfm2": {"downsample_factor": 2, "position_grid": 16, **LFM2},
         "gemma4": GEMMA,
+        "gemma3": {
+            "patch_size": 14,
+            "tile_size": 896,
+            "pooling_size": 4,
+            "opening": "",
+            "closing": "",
+        },
+        "qwen3_vl": {"position_grid": 48, **QWEN},
         "mllama": {"patch_size": 14, "tile_size": 560, "max_image_tiles": 4},
     }.items()
 }
@@ -44,6 +54,20 @@ def test_sizes_are_those_that_the_processors_choose(width, height):
     assert layouts["lfm2"].grid == (columns, rows)
     if np.prod(whole) <= 1024 * 16**2:  # past which transformers fails
         assert (layouts["lfm2"].thumbnail or layouts["lfm2"].tile) == tuple(whole[::-1])
+
+
+@pytest.mark.parametrize("tokens", [256, 2048, 16_384, 20_000])
+@given(st.integers(1, 12_000), st.integers(1, 12_000))
+@example(1920, 1080)
+@example(2000, 10)
+@example(1, 1)
+@example(47, 49)
+def test_qwens_sizes_are_the_processors_with_the_towers_limit(tokens, width, height):
+    assume(max(width, height) <= 200 * min(width, height))  # past which transformers refuses
+    tiler = TILERS["qwen3_vl"].with_tower_tokens(tokens)
+    expected = smart_resize(height, width, 32, 1 << 16, min(1 << 24, tokens * 32**2))
+    layout = tiler.layout((width, height))
+    assert (layout.tile[::-1], layout.columns) == (expected, expected[1] // 32)
 
 
 @pytest.mark.parametrize("size", [(1800, 1200), (333, 1001), (2000, 10), (1, 1)])

@@ -7,7 +7,7 @@ import pytest
 
 import lmcast
 from lmcast.bundle.manifest import BUFFERS
-from lmcast.ir.entry_points import Entry, InputName
+from lmcast.ir.entry_points import MROPE_INPUTS, Entry, InputName
 from lmcast.runtime.executors.recording import RecordingExecutor
 from lmcast.runtime.runner import Loading, Runner
 from tests.adapters import write_adapter
@@ -59,14 +59,18 @@ def test_both_fill_longrope_and_adapters_alike(family, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "special"),
-    [("gemma4-both-ways", InputName.GIVEN), ("mllama", InputName.AFTER_IMAGE)],
+    [
+        ("gemma4-both-ways", {InputName.GIVEN, InputName.FIRSTS, InputName.LASTS}),
+        ("mllama", {InputName.AFTER_IMAGE, InputName.FIRSTS, InputName.LASTS}),
+        ("qwen3-vl", {InputName.EMBEDDINGS, *MROPE_INPUTS}),
+    ],
 )
 def test_both_fill_images_alike(built, case, special):
     native = Native(bundle := built(case, "f32", chunk=50))
     width, height, rows = native.info.width, native.info.height, native.info.image_length
     runner = Runner(bundle, Loading(image_max_tokens=None if case == "mllama" else rows))
     images = [random_image(width, height), random_image(width, height).rotate(90)]
-    prompt = asking("A", images[0], "B", images[1], "C")
+    prompt = asking("A", images[0], "B" * 12, images[1], "C")  # no chunk of 50 cuts an image
     ids, placeholder = runner.encode(prompt).tokens, runner.manifest.images.placeholder
     runs, names = recorded(runner, prompt), set()
     for step in (run for run in runs if run.entry is Entry.STEP):
@@ -78,4 +82,4 @@ def test_both_fill_images_alike(built, case, special):
         assert native.call("step") == 0
         names |= compared_inputs(native, runner.manifest, [step])
     names |= compared_inputs(native, runner.manifest, runs)
-    assert names >= {special, InputName.FIRSTS, InputName.LASTS, InputName.PIXELS}
+    assert names >= {*special, InputName.PIXELS}

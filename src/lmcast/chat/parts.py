@@ -144,6 +144,8 @@ def read_parts(
                 | {"type": "image", "url": source}
             ):
                 images.append((source, False))
+            case {"type": "video" | "video_url"}:
+                raise UsageError("videos are not supported; give some of the frames as images")
             case _:
                 raise UsageError(
                     'a part must be {"type": "text", "text": ...}, {"type": "image", "image": ...} '
