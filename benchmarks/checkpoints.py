@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.cache import cached
-from lmcast.compiler.lowering import float_model
-from lmcast.compiler.options import Options
-from lmcast.families.opening import open_outline, open_source
-from lmcast.ir.entry_points import Entry
-from lmcast.ir.leaves import StackedWeights
+from lmcast.families.opening import open_source
 
 
 @dataclass(frozen=True)
@@ -25,6 +21,12 @@ class Model:
     name: str
     repository: str | None
     has_experts: bool = False
+    is_recurrent: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a Llama, which every peer runs."""
+        return not (self.has_experts or self.is_recurrent)
 
 
 SMOL_135M = Model("135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -34,6 +36,7 @@ SMOL_VLM = Model("VLM-256M", "HuggingFaceTB/SmolVLM-256M-Instruct")
 GRANITE_MOE = Model("Granite", "ibm-granite/granite-3.1-1b-a400m-instruct", has_experts=True)
 RANDOM_1B = Model("1.1B", None)
 RANDOM_MOE = Model("Qwen3-MoE", None, has_experts=True)
+RANDOM_HYBRID = Model("Qwen3.5", None, is_recurrent=True)
 
 # TinyLlama 1.1B's shape. Speed does not depend on the weights' values.
 _RANDOM_CONFIG: dict[str, Any] = {
@@ -69,12 +72,33 @@ _RANDOM_MOE_CONFIG: dict[str, Any] = _RANDOM_CONFIG | {
     "norm_topk_prob": True,
 }
 
+# Qwen3.5-9B's shape, with eight of its 32 layers. Six of them are recurrent.
+_RANDOM_HYBRID_CONFIG: dict[str, Any] = _RANDOM_CONFIG | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "vocab_size": 248_320,
+    "max_position_embeddings": 262_144,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "full_attention_interval": 4,
+    "rope_parameters": {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+}
+
 
 @cache
 def checkpoint(model: Model) -> Path:
     """Return the model's folder, which is downloaded or generated on first use."""
     if model.repository is None:
-        write = write_random_moe if model.has_experts else write_random
+        config = _RANDOM_MOE_CONFIG if model.has_experts else _RANDOM_HYBRID_CONFIG
+        write = write_random if model.is_plain else partial(write_random_family, config)
         return cached(f"models/{model.name}/checkpoint", write)
     return open_source(model.repository).weight_files()[0].path.parent
 
@@ -122,29 +146,29 @@ def write_random(folder: Path, **changes: int) -> None:
     _cut_tokenizer(checkpoint(SMOL_360M), folder, vocabulary)
 
 
-def write_random_moe(folder: Path) -> None:
-    """Write a Qwen3-MoE checkpoint with random weights.
+def write_random_family(config: dict[str, Any], folder: Path) -> None:
+    """Write a checkpoint of any family with random weights, in the layout of transformers' modules.
 
     Its embeddings are far larger than what the layers add to them. So a row's experts depend on its
     token, and random prompts spread evenly over the experts.
     """
+    import torch  # It takes seconds to import.
+    import transformers
+
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(_RANDOM_MOE_CONFIG, indent=2))
-    graph = float_model(open_outline(folder / "config.json"), Options()).graphs[Entry.STEP]
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    with torch.device("meta"):
+        settings = transformers.AutoConfig.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(settings)
     random, tensors = np.random.default_rng(0), {}
     pool = (0.02 * random.standard_normal(1 << 24 | 1, np.float32)).astype(ml_dtypes.bfloat16)
-    for name, constant in graph.constants.items():
-        shape = constant.stored.shape
-        if isinstance(constant, StackedWeights):
-            shape = _RANDOM_MOE_CONFIG["num_experts"], -1, shape[1]
-        if name.endswith("norm.weight"):
-            tensors[name] = np.ones(shape, pool.dtype)
-        elif len(shape) > 1:
-            values = np.roll(pool, random.integers(len(pool)))
-            values *= 512 if "embed" in name else 1
-            tensors[name] = np.resize(values, constant.stored.shape).reshape(shape)
+    for name, parameter in model.state_dict().items():
+        values = np.roll(pool, random.integers(len(pool)))
+        values *= 512 if "embed" in name else 1
+        values = np.ones(1, pool.dtype) if name.endswith("norm.weight") else values
+        tensors[name] = np.resize(values, parameter.shape)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    _cut_tokenizer(checkpoint(SMOL_360M), folder, _RANDOM_MOE_CONFIG["vocab_size"])
+    _cut_tokenizer(checkpoint(SMOL_360M), folder, config["vocab_size"])
 
 
 def _cut_tokenizer(source: Path, folder: Path, size: int) -> None:

@@ -116,7 +116,7 @@ def _can_run(name: str, model: Model, quant: str, settings: Settings) -> bool:
         return settings.ik_folder is not None
     weights = {ORT: ["int4"], OPENVINO: ["int4", "int8", "Q4_0", "Q4_K_M"]}
     is_native = peers.is_native(settings.target)
-    return name not in weights or (quant in weights[name] and is_native and not model.has_experts)
+    return name not in weights or (quant in weights[name] and is_native and model.is_plain)
 
 
 @contextmanager

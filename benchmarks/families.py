@@ -67,7 +67,7 @@ def _shares(bundle: Path, settings: Settings, limits: Limits, ops: bool) -> list
         for p in manifest.programs
     }
     read = sum(
-        w.weight_bytes + w.position_bytes * min(_PROMPT, w.window or _PROMPT)
+        w.weight_bytes + w.sequence_bytes + w.position_bytes * min(_PROMPT, w.window or _PROMPT)
         for w in work[Entry.STEP]
     )
     macs = sum(w.row_macs * (_PROMPT if w.rows == "rows" else 1) for w in work[Entry.STEP])

@@ -77,14 +77,15 @@ def _program(target: str) -> Iterator[Path]:
 
 
 def bytes_a_token(model: Model, size: int, run: Run) -> float:
-    """Return what one sequence's decode must read for a token: the active weights and the cache.
+    """Return what one sequence's decode must read for a token: the active weights and the state.
 
     `size` is the bytes of all the weights, in whichever formats they have.
     """
     manifest, work = _planned(model)
     active = sum(part.weight_bytes for part in work) / manifest.buffers["weights"]
     position = sum(part.position_bytes for part in work)
-    return size * active + position * (run.prompt + run.tokens / 2)
+    recurrent = sum(part.sequence_bytes for part in work)
+    return size * active + recurrent + position * (run.prompt + run.tokens / 2)
 
 
 def ceiling(limits: Limits, model: Model, run: Run, phase: str) -> float:

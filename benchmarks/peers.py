@@ -65,11 +65,11 @@ def openvino_python() -> Path:
 def gguf_file(model: Model, weights: str, target: str, importance: Path | None = None) -> Path:
     """Return the model's GGUF file in F16, or in another type as llama.cpp quantises it.
 
-    That of a mixture of experts is lmcast's export, so it serves only to measure speed.
+    That of any other model than a Llama is lmcast's export, so it serves only to measure speed.
     """
 
     def build(path: Path) -> None:
-        if model.has_experts:
+        if not model.is_plain:
             export_gguf(str(checkpoint(model)), path, weights, {}, show=False, inexact=True)
         elif weights == "F16":
             write_gguf(checkpoint(model), path)

@@ -6,7 +6,14 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from benchmarks.checkpoints import GRANITE_MOE, RANDOM_MOE, SMOL_1_7B, SMOL_360M, Model
+from benchmarks.checkpoints import (
+    GRANITE_MOE,
+    RANDOM_HYBRID,
+    RANDOM_MOE,
+    SMOL_1_7B,
+    SMOL_360M,
+    Model,
+)
 from benchmarks.contenders import LMCAST, Settings, start_all
 from benchmarks.limits import Limits, bandwidth_gauge, bytes_a_token, ceiling, probe
 from benchmarks.machine import cpu_flags, cpu_name
@@ -72,6 +79,9 @@ ROWS = (
     *_int4_rows(SMOL_1_7B),
     *_expert_rows(GRANITE_MOE),
     *_expert_rows(RANDOM_MOE),
+    Row("qwen3.5-recurrent-prefill-512", RANDOM_HYBRID, "int4", PREFILL, "prefill", 2.2),
+    Row("qwen3.5-recurrent-decode", RANDOM_HYBRID, "int4", DECODE, "decode", 1.4),
+    Row("qwen3.5-recurrent-batch-8", RANDOM_HYBRID, "int4", BATCH, "decode", 2.0),
     Row("360m-int8-prefill-512", SMOL_360M, "int8", PREFILL, "prefill", 1.5),
     Row("360m-int8-decode", SMOL_360M, "int8", DECODE, "decode", 1.2),
     *(
@@ -83,7 +93,7 @@ ROWS = (
 QUICK_ROWS = ROWS[:2]
 
 # One sequence's decode also meets its target if it reads at this share of the bandwidth.
-ENOUGH_BANDWIDTH, ENOUGH_WITH_EXPERTS = 0.9, 0.8
+ENOUGH_FOR_A_LLAMA, ENOUGH_FOR_OTHERS = 0.9, 0.8
 
 
 def compare_speed(rows: Sequence[Row], settings: Settings, json_file: Path | None) -> None:
@@ -131,7 +141,7 @@ def _result(row: Row, medians: dict[str, Speeds], size: int, limits: Limits | No
 def _cells(result: Result, names: Sequence[str], settings: Settings) -> list[str]:
     row, has_amx = result.row, settings.target == "native" and "amx_int8" in cpu_flags()
     target = (has_amx and row.target_with_amx) or row.target
-    enough = ENOUGH_WITH_EXPERTS if row.model.has_experts else ENOUGH_BANDWIDTH
+    enough = ENOUGH_FOR_A_LLAMA if row.model.is_plain else ENOUGH_FOR_OTHERS
     is_at_limit = row.is_bound_by_memory and (result.share_of_limit or 0) >= enough
     missed = result.ratio is not None and result.ratio < target and not is_at_limit
     return [

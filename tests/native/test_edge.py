@@ -35,14 +35,16 @@ def run(*command, **keywords):
     return subprocess.run(list(map(str, command)), capture_output=True, check=False, **keywords)
 
 
-@pytest.mark.parametrize("case", ["gemma4-small", "lfm2", "phi3"])
-def test_c_gives_pythons_logits_through_rings_and_longrope(built, case):
+@pytest.mark.parametrize("case", ["gemma4-small", "lfm2", "phi3", "qwen3.5"])
+def test_c_gives_pythons_logits_through_every_kind_of_state_and_longrope(built, case):
     bundle, ids = built(case, "f32", chunk=50), random_ids(200)
     native, model = Native(bundle), lmcast.load(bundle)
     for end in (3, SWITCH, SWITCH + 1, 199, 200):
         assert native.feed(ids[native.info.length : end]) == 0
         assert np.array_equal(native.step(), model.logits(ids[:end])[-1])
     assert (native.feed([1] * native.info.context), native.info.length) == (-7, 200)
+    assert native.call("restart", 0) == native.feed(ids[5:9]) == 0
+    assert np.array_equal(native.step(), model.logits(ids[5:9])[-1])
 
 
 @pytest.mark.parametrize("case", VISION)

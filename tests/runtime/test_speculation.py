@@ -26,8 +26,8 @@ def answers(runner, sampling, prompts):
     return [run.result() for run in generations], *counts
 
 
-@pytest.mark.parametrize("case", ["mistral", "lfm2", "phi3"])
-def test_no_answer_changes_by_a_bit_over_rings_convolutions_and_longropes_switch(
+@pytest.mark.parametrize("case", ["mistral", "lfm2", "phi3", "qwen3.5"])
+def test_no_answer_changes_by_a_bit_over_every_kind_of_state_and_longropes_switch(
     built, case, monkeypatch
 ):
     monkeypatch.setattr(speculation, "least_chance", lambda _: 1e-9)  # a random draft is never sure

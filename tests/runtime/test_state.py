@@ -91,7 +91,7 @@ def test_a_cached_prefix_gives_the_logits_of_a_cold_run_after_the_ring_has_wrapp
     assert reused[:6] == [0, 0 if case == "phi3" else 32, 320, 320, 320, 288]
 
 
-@pytest.mark.parametrize("case", ["mistral", "lfm2"])
+@pytest.mark.parametrize("case", ["mistral", "lfm2", "qwen3.5"])
 def test_what_a_slot_held_before_never_reaches_the_next_request(built, case):
     runner = Runner(built(case, chunk=7, batch=3))
     clean = runner.logits(IDS[:50])
@@ -100,7 +100,7 @@ def test_what_a_slot_held_before_never_reaches_the_next_request(built, case):
     assert np.array_equal(runner.logits(IDS[:50]), clean)
 
 
-@pytest.mark.parametrize("case", ["qwen2", "lfm2"])
+@pytest.mark.parametrize("case", ["qwen2", "lfm2", "qwen3.5"])
 def test_a_small_pool_changes_no_answer(built, case, monkeypatch):
     options = {"max_tokens": 150, "temperature": 0.9, "seed": 1, "ignore_eos": True}
     with lmcast.load(built(case, chunk=640)) as roomy:

@@ -232,6 +232,7 @@ class Work(Record, frozen=True, kw_only=True):
     position_bytes: int
     position_macs: int
     window: int | None
+    sequence_bytes: int = 0  # of recurrent state, read and written once for each sequence
 
 
 class Binding(Record, frozen=True, kw_only=True):

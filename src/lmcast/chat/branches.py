@@ -19,8 +19,8 @@ def shared_prefixes(text: str, messages: Sequence[Message], render: Render) -> s
     """Return the beginnings of a conversation's `text` that later prompts are likely to share.
 
     Another conversation shares the system prompt and the tools. The next prompt of this one shares
-    all up to the answer's header, or less if the template rewrites earlier turns, as it does when
-    it drops their thoughts.
+    at least all that comes before the answer's header. One with a new question may share less, if
+    the template then drops the thoughts between earlier tool calls.
     """
     system = list(takewhile(lambda m: m["role"] in ("system", "developer"), messages))
 
@@ -30,5 +30,6 @@ def shared_prefixes(text: str, messages: Sequence[Message], render: Render) -> s
         return None
 
     header = shared_with(messages, opens_answer=False) or text
-    next_turn = (shared_with([*messages, _ANSWER, _QUESTION]) or header)[: len(header)]
-    return {shared_with([*system, _QUESTION]) or "", next_turn, header} - {""}
+    next_turn = shared_with([*messages, _ANSWER, _QUESTION]) or header
+    prefixes = {shared_with([*system, _QUESTION]) or "", next_turn, max(next_turn, header, key=len)}
+    return prefixes - {""}

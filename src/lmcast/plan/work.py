@@ -11,6 +11,7 @@ from lmcast.ir.memory import size_of
 from lmcast.ir.ops import Gather, Product
 from lmcast.ir.paged import Attention, StateOp, table_of
 from lmcast.ir.ranks import LocalAddresses
+from lmcast.ir.recurrent import RecurrentOp
 from lmcast.ir.tensor import Rows, Tensor
 
 
@@ -35,8 +36,8 @@ class Speeds:
 def work_of(ops: Sequence[Tensor], size: Callable[[Tensor], int] = size_of) -> Work:
     """Return the work of ops that run as one launch. `size` gives the bytes of a matrix or a cache.
 
-    Any other op than a matmul or an attention counts only for the rows that it reads and writes.
-    Of a layer's experts, only those of one row count.
+    Any other op than a matmul or an attention counts only for the rows and the recurrent state that
+    it reads and writes. Of a layer's experts, only those of one row count.
     """
     products = (op for op in ops if isinstance(op.op, Product))
     matrices = [(Product.factors(op).weights, _share_in_use(op)) for op in products]
@@ -45,6 +46,7 @@ def work_of(ops: Sequence[Tensor], size: Callable[[Tensor], int] = size_of) -> W
     attentions = [op for op, table in tables.items() if not (table and table.kind == "images")]
     groups = {op: _group_size(op) for op in attentions}
     caches = {cache: ranks for op, ranks in groups.items() for cache in StateOp.states(op)}
+    recurrent = [x for op in ops if isinstance(op.op, RecurrentOp) for x in StateOp.states(op)]
     read = {x.base for op in ops for x in _operands_read_in_full(op)}
     crossing = read ^ set(ops)  # a tensor that stays among the ops need not reach memory
     return Work(
@@ -57,6 +59,7 @@ def work_of(ops: Sequence[Tensor], size: Callable[[Tensor], int] = size_of) -> W
             2 * Attention.operands(op).queries.width // ranks for op, ranks in groups.items()
         ),
         window=next((table.window if table else None for table in tables.values()), None),
+        sequence_bytes=sum(2 * size(state) // state.dim(0) for state in recurrent),
     )
 
 

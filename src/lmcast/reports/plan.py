@@ -302,7 +302,8 @@ def _memory(sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 def _bytes_read(work: Work, depth: int) -> int:
-    return work.weight_bytes + work.position_bytes * min(depth, work.window or depth)
+    cached = work.position_bytes * min(depth, work.window or depth)
+    return work.weight_bytes + work.sequence_bytes + cached
 
 
 def _plain_reason(launch: LaunchEntry, op: OpEntry) -> str:

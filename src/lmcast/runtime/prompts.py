@@ -48,7 +48,7 @@ class EncodedPrompt:
     images: tuple[PromptImage, ...] = ()
     adapter: int = 0  # counted from 1, or 0 for none
     salt: bytes = b""  # no cache is shared between prompts whose salts differ
-    # The lengths at which later prompts are likely to branch. By default, that is its last token.
+    # The lengths at which later prompts are likely to branch. By default, that is its end.
     branches: frozenset[int] = frozenset()
 
     def sequence(self, manifest: Manifest) -> sequences.Sequence:
@@ -63,7 +63,8 @@ class EncodedPrompt:
                 )
                 for p in self.placed
             ]
-        lengths = (min(n, len(self.tokens) - 1) for n in self.branches or [len(self.tokens)])
+        # The last token before a branch may merge with whatever follows it there.
+        lengths = (max(n - 1, 0) for n in self.branches or [len(self.tokens)])
         points = tuple(sorted({n - n % PREFIX_BLOCK for n in lengths} - {0}))
         return sequences.Sequence(list(self.tokens), tuple(ranges), self.adapter, self.salt, points)
 

@@ -96,6 +96,7 @@ class Totals:
                 rows, cached, attended = extent(work.rows, work.window)
                 total.bytes += len(times) * bool(rows) * work.weight_bytes
                 total.bytes += rows * work.row_bytes + cached * work.position_bytes
+                total.bytes += len(set(run.slots)) * work.sequence_bytes
                 total.macs += rows * work.row_macs + attended * work.position_macs
 
         self.devices[CPU].busy += float(run.seconds.sum())
