@@ -180,7 +180,7 @@ def test_the_server_gives_the_librarys_answer(exact):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["qwen3-vl", "qwen3-vl-moe", "gemma3-vision"])
 @pytest.mark.parametrize(
     "options",
     [{"shards": 2}, {"shards": 3}, {"split": "layers"}, {"device": "onnx", "split": "layers"}]

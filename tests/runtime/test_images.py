@@ -130,6 +130,16 @@ def test_another_salt_reuses_neither_state_nor_the_towers_results(exact, case, m
     assert seen == [(True, False), (False, True)] * 2
 
 
+def test_the_latest_four_images_stay_cached_however_large_they_are(exact, monkeypatch):
+    monkeypatch.setattr("lmcast.runtime.images.CACHE_BYTES", 1)
+    with lmcast.load(exact("qwen3-vl")) as model:
+        runs, counts = count_tower_runs(model._runner, monkeypatch), []
+        for side in (20, 21, 22, 23, 20, 24, 21):
+            model.encode_image(random_image(side, side))
+            counts.append(len(runs))
+    assert counts == [1, 2, 3, 4, 4, 5, 6]
+
+
 def test_an_image_is_known_by_the_sha256_of_its_form_and_its_pixels(exact):
     opened = Runner(exact("idefics3")).prompts.open_image(SMALL)
     form = repr(("pixels", SMALL.size, opened.layout)).encode()

@@ -22,6 +22,10 @@ from lmcast.runtime.embeddings import EmbeddingSource, EncodedImage, checked_row
 # The latest images' results are cached, up to this many bytes: 130 photos for SmolVLM-256M.
 CACHE_BYTES = 256 << 20
 
+# It holds this many images of any size, or else each turn of a chat about a few large ones would
+# encode them all again. One image takes up to 168 MB for Qwen3-VL-32B.
+LEAST_CACHED = 4
+
 
 @dataclass(eq=False)
 class PromptImage(EmbeddingSource):
@@ -106,9 +110,12 @@ class ImageEncoder:
                     "compile with --kv f32, or else --quant f32"
                 )
         self._cache[key] = rows
-        while len(self._cache) > 1 and sum(r.nbytes for r in self._cache.values()) > CACHE_BYTES:
+        while len(self._cache) > LEAST_CACHED and self._cached_bytes() > CACHE_BYTES:
             self._cache.popitem(last=False)
         return rows
+
+    def _cached_bytes(self) -> int:
+        return sum(rows.nbytes for rows in self._cache.values())
 
     def _from_encoded(self, encoded: EncodedImage) -> PromptImage:
         """Check a caller's embeddings, and find the tiling that gives as many of them."""
