@@ -108,6 +108,14 @@ def test_a_tower_comes_back_from_the_mmproj_beside_its_model(tmp_path, case):
     assert open_source(path.rename(tmp_path / "another.gguf")).mmproj is None
 
 
+def test_a_gemma_3_whose_vocabulary_lacks_the_placeholder_takes_a_reserved_token(tmp_path):
+    tokens = ["<start_of_image>", "<end_of_image>", "[multimodal]"]
+    path = export(write_vision(tmp_path / "source", "gemma3-vision", tokens), tmp_path / "a.gguf")
+    checkpoint = open_source(path)
+    placeholder = lower(checkpoint, read_options({})).images.placeholder
+    assert checkpoint.tokenizer.token(placeholder) == "[multimodal]"
+
+
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     sizes = {"hidden_size": 256, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 64}

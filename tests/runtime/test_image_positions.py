@@ -12,6 +12,7 @@ from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling, log_softmax
 from tests.checkpoints import editing_json, editing_tensors, reference_logits, relative_error
 from tests.graphs import constants_of, planned
+from tests.runtime.test_draft_head import random_head
 from tests.serving import serving
 from tests.vision import IMAGE, asking, data_url, processed, random_image, with_answer
 
@@ -67,6 +68,16 @@ def test_a_prefix_hit_before_or_after_an_image_gives_the_bits_of_a_cold_run(exac
         reused.append((answer.cached_tokens - placed.start) / placed.count)
     # Recurrent state is kept at a branch only once a second prompt has shown where that is.
     assert reused[2] > 1 and max(reused[3:]) <= 0
+
+
+def test_a_draft_head_changes_no_answer_about_images(family, exact, tmp_path):
+    source = shutil.copytree(family("qwen3.5-vision"), tmp_path / "source")
+    with editing_tensors(source) as tensors:
+        tensors |= random_head({n.replace("language_model.", ""): t for n, t in tensors.items()}, 1)
+    prompts, options = [asking(*TWO), asking(WIDE)], GREEDY | {"logprobs": 3}
+    bundle = lmcast.compile(source, tmp_path / "out", quant="f32", chunk=50)
+    with lmcast.load(bundle, mtp=True) as model, lmcast.load(exact("qwen3.5-vision")) as plain:
+        assert model.generate_batch(prompts, **options) == plain.generate_batch(prompts, **options)
 
 
 def test_an_encoded_image_carries_its_deepstack_features_and_its_grid(exact):
