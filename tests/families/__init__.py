@@ -7,7 +7,7 @@ import transformers
 
 from tests.checkpoints import AWKWARD, write_checkpoint
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 WINDOW = 37
 SWITCH = 70  # LongRoPE's original length
 
@@ -140,6 +140,23 @@ FAMILIES = {
 
 _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 43}
 
+_QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "head_dim": 24,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 14,
+    "linear_value_head_dim": 19,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 2, 2],
+    },
+}
+
 # The cases that have ops which only the CPU runs. `test_cpu_only.py` tests them.
 CPU_ONLY = {
     "qwen3-moe": (
@@ -187,23 +204,48 @@ CPU_ONLY = {
             "v_head_dim": 18,
         },
     ),
-    "qwen3.5": (
-        "qwen3_5_text",
+    "qwen3.5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        {**_QWEN3_5, **_EXPERTS, "num_experts": 7, "shared_expert_intermediate_size": 51},
+    ),
+    "granite-h": (
+        "granitemoehybrid",
         {
+            **FAMILIES["granite"][1],
             "num_hidden_layers": 3,
-            "layer_types": ["linear_attention", FULL, "linear_attention"],
-            "head_dim": 24,
-            "attention_bias": True,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 6,
-            "linear_key_head_dim": 14,
-            "linear_value_head_dim": 19,
-            "rope_parameters": {
-                "rope_type": "default",
-                "rope_theta": 500.0,
-                "partial_rotary_factor": 0.5,
-                "mrope_section": [2, 2, 2],
-            },
+            "layer_types": [LINEAR, FULL, LINEAR],
+            "position_embedding_type": "nope",
+            "num_local_experts": 5,
+            "shared_intermediate_size": 51,
+            "mamba_n_heads": 8,
+            "mamba_n_groups": 2,
+            "mamba_d_state": 13,
+            "mamba_d_conv": 3,
+            "mamba_chunk_size": 16,
+            "mamba_proj_bias": True,
+        },
+    ),
+    "nemotron": (
+        "nemotron_h",
+        {
+            **_EXPERTS,
+            "num_hidden_layers": 5,
+            "layers_block_type": [LINEAR, "moe", FULL, "mlp", LINEAR],
+            "layer_norm_epsilon": 0.01,
+            "mlp_bias": True,
+            "mamba_num_heads": 6,
+            "mamba_head_dim": 19,
+            "n_groups": 3,
+            "ssm_state_size": 13,
+            "chunk_size": 16,
+            "use_bias": True,
+            "n_routed_experts": 9,
+            "n_group": 3,
+            "topk_group": 2,
+            "moe_shared_expert_intermediate_size": 51,
+            "moe_latent_size": 38,
+            "routed_scaling_factor": 1.7,
         },
     ),
     "ministral3": (

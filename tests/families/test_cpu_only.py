@@ -49,6 +49,13 @@ FOR_GGUF = {
     "lfm2-moe": {"routed_scaling_factor": 1.0},
     "gpt-oss": {"swiglu_limit": 7.0},
     "qwen3.5": {"attention_bias": False, "linear_value_head_dim": 14},
+    "qwen3.5-moe": {"attention_bias": False, "linear_value_head_dim": 14},
+    "granite-h": {"mamba_proj_bias": False},
+    "nemotron": {
+        "layers_block_type": ["mamba", "moe", "attention", "moe", "mamba"],
+        "use_bias": False,
+        "mlp_bias": False,
+    },
 }
 
 

@@ -3,10 +3,13 @@
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from lmcast.compiler.options import Options
 from lmcast.errors import SourceError
 from lmcast.families import named_tensors, read_config, renamed
+from lmcast.families.layouts import halved
+from lmcast.families.registry import TEXT_MODELS
 from lmcast.formats import Stored
 from lmcast.ir.graph import Graph
 from lmcast.ir.ops import Embed, Matmul, matrix_of
@@ -52,8 +55,10 @@ class _Modules:
 
         `other_names` are the base models that the user has declared to be this one.
         """
+        layout = TEXT_MODELS[self._config.model_type].layout
         modules = renamed(self._checkpoint, self._config, adapter.modules)
-        copies = renamed(self._checkpoint, self._config, adapter.copies)
+        modules = layout.cut_apart(modules, lambda f: [replace(f, up=up) for up in halved(f.up)])
+        copies = layout.cut_apart(renamed(self._checkpoint, self._config, adapter.copies), halved)
         problems = [self._misfit(*item) for item in modules.items()]
         problems += [self._difference(*item) for item in copies.items()]
         source = self._checkpoint.name

@@ -55,24 +55,7 @@ class GlmConfig(Config):
 
     @property
     def routing(self) -> Routing:
-        size, rest = divmod(self.n_routed_experts, self.n_group)
-        if rest or size < 2:
-            raise ValueError("n_group must divide n_routed_experts into groups of two or more")
-        if self.topk_group > self.n_group:
-            raise ValueError(f"topk_group is {self.topk_group}, but n_group is only {self.n_group}")
-        if self.topk_group < self.n_group and self.num_experts_per_tok > size * self.topk_group:
-            raise ValueError("num_experts_per_tok is more than the experts in topk_group groups")
-        return Routing.of(
-            self,
-            "n_routed_experts",
-            "num_experts_per_tok",
-            scores="sigmoid",
-            normalises=self.norm_topk_prob,
-            epsilon=1e-20,
-            scale=self.routed_scaling_factor,
-            groups=self.n_group,
-            kept_groups=self.topk_group,
-        )
+        return Routing.grouped(self)
 
     @property
     def attention_scale(self) -> float:

@@ -24,36 +24,53 @@ def build(net: Network, config: GraniteConfig) -> Tensor:
     return build_with(net, config, mlp_block(net, config, config.hidden_act, config.mlp_bias))
 
 
-def build_with(net: Network, config: GraniteConfig, mlp: Block) -> Tensor:
-    """Build a Granite whose layers have this block after their attention."""
+def attention(net: Network, config: GraniteConfig) -> Block:
+    bias = config.attention_bias
+    return attention_block(net, config, bias, bias, scale=config.attention_multiplier)
+
+
+def build_with(
+    net: Network, config: GraniteConfig, mlp: Block, mixer: Block | None = None
+) -> Tensor:
+    """Build a Granite whose layers have this block after their mixer, by default attention."""
 
     def scaled(block: Block) -> Block:
         return lambda index, layer, x: Scale(config.residual_multiplier)(block(index, layer, x))
 
-    bias = config.attention_bias
-    attention = attention_block(net, config, bias, bias, scale=config.attention_multiplier)
-    logits = decoder(net, config, scaled(attention), scaled(mlp), scale=config.embedding_multiplier)
+    mixer = mixer or attention(net, config)
+    logits = decoder(net, config, scaled(mixer), scaled(mlp), scale=config.embedding_multiplier)
     return Scale(1 / config.logits_scaling)(logits)
 
 
-def _read_as_llama_cpp(keys: gguf.TextKeys, fields: gguf.Values) -> gguf.Values:
-    """Refuse a file that turns RoPE off, and give llama.cpp's value to each factor that is 0."""
-    if not keys.integer("rope.scaling.finetuned", True):
-        keys.fail("rope.scaling.finetuned is false, and a Granite without RoPE is not supported")
+# In a Granite's file, this key says whether there is RoPE at all.
+ROPE_SWITCH_KEY = "rope.scaling.finetuned"
+
+
+def _read_variant(keys: gguf.TextKeys, fields: gguf.Values) -> gguf.Values:
+    """Refuse a file without RoPE. One from a dense Granite 4 has its MLP's width in another key."""
+    if not keys.integer(ROPE_SWITCH_KEY, True):
+        keys.fail(f"{ROPE_SWITCH_KEY} is false, and a Granite without RoPE is not supported")
+    width = 0 if fields["num_local_experts"] else keys.integer(gguf.SHARED_WIDTH_KEY, 0)
+    return {"intermediate_size": width} if width else {}
+
+
+def _read_unset_factors(keys: gguf.TextKeys, fields: gguf.Values) -> gguf.Values:
+    """Give llama.cpp's value to each factor that is 0."""
     unset = {"embedding": 1.0, "attention": keys.head_size**-0.5, "residual": 1.0}
     return {f"{part}_multiplier": fields[f"{part}_multiplier"] or unset[part] for part in unset}
 
 
+FACTOR_KEYS = (
+    gguf.Key("embedding_scale", "embedding_multiplier", float, default=0.0),
+    gguf.Key("attention.scale", "attention_multiplier", float, default=0.0),
+    gguf.Key("residual_scale", "residual_multiplier", float, default=0.0),
+    gguf.Key("logit_scale", "logits_scaling", float),
+    gguf.Rule(read=_read_unset_factors),
+)
+
 GGUF = gguf.GgufMapping(
     "granite",
-    keys=(
-        gguf.Key("embedding_scale", "embedding_multiplier", float, default=0.0),
-        gguf.Key("attention.scale", "attention_multiplier", float, default=0.0),
-        gguf.Key("residual_scale", "residual_multiplier", float, default=0.0),
-        gguf.Key("logit_scale", "logits_scaling", float),
-        gguf.TensorFlag("mlp_bias", "ffn_down.bias"),
-        gguf.Rule(read=_read_as_llama_cpp),
-    ),
+    keys=(*FACTOR_KEYS, gguf.TensorFlag("mlp_bias", "ffn_down.bias"), gguf.Rule(_read_variant)),
     transforms=(gguf.INTERLEAVED_ROPE,),
     rope=gguf.Rope(has_factors=True, has_longrope=True),
     has_biases=True,

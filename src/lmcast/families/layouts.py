@@ -6,9 +6,11 @@ a module for each expert, or hold the gate and up projections in one tensor.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import numpy as np
 
 from lmcast.errors import SourceError
 from lmcast.formats import Array, Stored
@@ -26,6 +28,9 @@ class TensorLayout:
     """How a family's checkpoints differ from what its graph takes. A subclass may change more."""
 
     renames: Sequence[tuple[str, str]] = ()  # regular expressions and their replacements
+    # The end of the name of a plain MLP's module whose rows are the gate's, and then the up
+    # projection's. The graph takes them as `gate_proj` and `up_proj`, beside that module.
+    gate_and_up: str | None = None
 
     def renamed(self, items: Mapping[str, Item]) -> dict[str, Item]:
         """Return tensors or modules under the names that the graph has for them."""
@@ -34,10 +39,25 @@ class TensorLayout:
             found = {re.sub(pattern, replacement, name): item for name, item in found.items()}
         return found
 
+    def cut_apart(
+        self, items: Mapping[str, Item], halve: Callable[[Item], Sequence[Item]]
+    ) -> dict[str, Item]:
+        """Return tensors or modules, with each that is `gate_and_up` replaced by its halves."""
+        found = dict(items)
+        for name, item in items.items():
+            module = name.removesuffix(".weight")
+            if self.gate_and_up and module.endswith(self.gate_and_up):
+                del found[name]
+                parent, ending = module.rpartition(".")[0], name.removeprefix(module)
+                for part, half in zip(("gate_proj", "up_proj"), halve(item), strict=True):
+                    found[f"{parent}.{part}{ending}"] = half
+        return found
+
     def arranged(self, tensors: Mapping[str, Stored], config: Any) -> dict[str, Stored]:
         """Return renamed tensors as the graph takes them, or raise SourceError."""
+        tensors = self.cut_apart(tensors, halved)
         if not config.routing:
-            return dict(tensors)
+            return tensors
         found: dict[str, Stored] = {}
         for name, tensor in tensors.items():
             if (stacked := _STACKED.fullmatch(name)) and len(tensor.shape) == 3:
@@ -55,7 +75,7 @@ class TensorLayout:
     def views(self, arrays: Mapping[str, Array], config: Any) -> dict[str, Array]:
         """Return views of a `transformers` model's parameters, named and shaped as `arranged`."""
         found = {}
-        for name, array in arrays.items():
+        for name, array in self.cut_apart(arrays, lambda both: np.split(both, 2)).items():
             if not (stacked := _STACKED.fullmatch(name)):
                 found[name] = array
             elif stacked[2] != "gate_up_proj":
@@ -76,6 +96,12 @@ class TensorLayout:
             f"{module}.{half}.weight": stack_of([m.sliced(rows) for m in stack.matrices()])
             for half, rows in self.halves(stack.shape[1]).items()
         }
+
+
+def halved(matrix: Stored) -> list[Stored]:
+    """Return the first half of a matrix's rows, and the second."""
+    rows = matrix.shape[0] if matrix.shape else 0
+    return [matrix.sliced(range(rows // 2)), matrix.sliced(range(rows // 2, rows))]
 
 
 def as_slice(rows: range) -> slice:

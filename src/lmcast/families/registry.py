@@ -14,6 +14,7 @@ FAMILIES = (
     "gpt_oss",
     "granite",
     "granite_moe",
+    "granite_moe_hybrid",
     "idefics3",
     "lfm2",
     "lfm2_moe",
@@ -22,10 +23,12 @@ FAMILIES = (
     "mistral",
     "mixtral",
     "mllama",
+    "nemotron_h",
     "phi3",
     "qwen2",
     "qwen3",
     "qwen3_5",
+    "qwen3_5_moe",
     "qwen3_moe",
     "qwen3_vl",
     "qwen3_vl_moe",
@@ -48,7 +51,11 @@ TOWERS: list[ImageTower] = [model.tower for model in _VISION if model.tower]
 _TOWER_MAPPINGS = [tower.gguf for tower in TOWERS if tower.gguf]
 
 GGUF_READERS = Readers(
-    text={model.gguf.architecture: model.gguf for model in _TEXT if model.gguf},
+    text={
+        name: mapping
+        for mapping in (model.gguf for model in _TEXT if model.gguf)
+        for name in (mapping.architecture, *mapping.other_architectures)
+    },
     towers={(t.projector, text): t for t in _TOWER_MAPPINGS for text in t.model_types},
 )
 

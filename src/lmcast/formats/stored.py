@@ -180,7 +180,11 @@ class Stored:
         return Stored(self.shape, fetch, self.format)
 
     def reshaped(self, *shape: int) -> Stored:
-        """Return a small tensor in another shape, as floats. Each read reads all of it."""
+        """Return a small tensor in another shape, as floats. Each read reads all of it.
+
+        One of the sizes may be −1, as in NumPy.
+        """
+        shape = np.broadcast_to(0, self.shape).reshape(shape).shape
         return Stored(shape, lambda rows: self.read().reshape(shape)[rows])
 
     def transposed(self) -> Stored:

@@ -174,6 +174,13 @@ class Config(Fields):
         return self
 
 
+def without_rope(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the raw fields of a model that has no RoPE, with any settings for one made neutral."""
+    unused = "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings"
+    kept = {name: value for name, value in fields.items() if name not in unused}
+    return kept | {"rope_parameters": {"rope_theta": Config.default_theta}}
+
+
 def sliding_window_of(kind: AttentionType, window: int | None) -> int | None:
     """Return the window of a layer of this type, given the size of the sliding window."""
     if kind == SLIDING and window is None:

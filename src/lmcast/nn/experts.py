@@ -1,6 +1,6 @@
-"""The mixture-of-experts layer: a router, and the gated MLPs among which it chooses."""
+"""The mixture-of-experts layer: a router, and the MLPs among which it chooses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lmcast.ir.experts import Combine, ExpertMatmul, Normalise, Pick, Route, Sigmoid, Softmax
@@ -11,8 +11,8 @@ from lmcast.nn.decoder import Block
 from lmcast.nn.layers import Layers
 from lmcast.nn.routing import Routing
 
-# Takes the results of an MLP's gate and up projections, and gives the down projection's input.
-Gating = Callable[[Tensor, Tensor], Tensor]
+# Takes the result of each projection of an MLP's input, and gives the down projection's input.
+Gating = Callable[..., Tensor]
 
 
 class Choice(NamedTuple):
@@ -65,9 +65,11 @@ def run_experts(
     width: int,
     gating: Gating,
     bias: bool = False,
+    inputs: Sequence[str] = ("gate_proj", "up_proj"),
 ) -> Tensor:
-    """Return the weighted sum of the chosen experts, which are gated MLPs of this width.
+    """Return the weighted sum of the chosen experts, which are MLPs of this width.
 
+    `inputs` names the projections whose results `gating` takes. An MLP without a gate has one.
     Their tensors are `name.gate_proj.weight` and so on, as `families.layouts` arranges them.
     """
     count, active = choice.routing.count, choice.routing.active
@@ -79,7 +81,7 @@ def run_experts(
         )
         return ExpertMatmul(count, count).apply((h, stack, choice.experts, biases))
 
-    h = gating(*(project(part, x, width, x.width, x.width) for part in ("gate_proj", "up_proj")))
+    h = gating(*(project(part, x, width, x.width, x.width) for part in inputs))
     results = project("down_proj", h, x.width, width, h.width // active)
     return Combine(x.width)(results, choice.weights)
 

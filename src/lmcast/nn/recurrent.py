@@ -3,20 +3,46 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import PlainValidator
 
 from lmcast.ir.activations import Exp, Softplus
 from lmcast.ir.experts import Sigmoid
 from lmcast.ir.ops import Add, Clamp, Mul, RmsNorm, Silu
 from lmcast.ir.recurrent import RecurrentConvolve, Scan
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import WIDEST_HEAD, WIDEST_ROW
+from lmcast.nn.config import FULL, LINEAR, WIDEST_HEAD, WIDEST_ROW
 from lmcast.nn.layers import vector
 from lmcast.nn.network import Network
 
 # Gated DeltaNet adds this to the sum of squares when it normalises a query or a key.
 LENGTH_EPS = 1e-6
+
+NO_LIMITS = 0.0, math.inf
+
+
+def _read_limits(value: object) -> tuple[float, float]:
+    """Read a pair of limits. JSON has no infinity, so writers put a tagged object or a null."""
+    match value:
+        case [low, None | {"__float__": "Infinity"}]:
+            return _read_limits([low, math.inf])
+        case [int() | float() as low, int() | float() as high] if (
+            0 <= low <= high and low < math.inf
+        ):
+            return float(low), float(high)
+    raise ValueError("expected the least time step and then the greatest")
+
+
+# The type of a config's field that limits Mamba-2's time steps.
+StepLimits = Annotated[tuple[float, float], PlainValidator(_read_limits)]
+
+
+def newer_layer_types(types: Any) -> Any:
+    """Return a config's raw list of layer types, with the older names replaced."""
+    newer = {"mamba": LINEAR, "attention": FULL}
+    return [newer.get(str(type), type) for type in types] if isinstance(types, list) else types
 
 
 @dataclass(frozen=True)
@@ -75,7 +101,7 @@ def mamba2(
     eps: float,
     bias: bool = False,
     conv_bias: bool = True,
-    step_limits: tuple[float, float] = (0.0, math.inf),
+    step_limits: tuple[float, float] = NO_LIMITS,
 ) -> Tensor:
     """Apply a Mamba-2 layer, whose modules are `in_proj`, `conv1d`, `norm` and `out_proj`.
 
@@ -86,7 +112,7 @@ def mamba2(
     v, k, q = _convolved(net, f"{name}.conv1d", projected, sizes.taps, conv_bias)
     q, k = (h.reshape(sizes.key_heads, sizes.key_size) for h in (q, k))
     steps = _steps(net, name, steps)
-    if step_limits != (0, math.inf):
+    if step_limits != NO_LIMITS:
         finite = np.minimum(step_limits, np.finfo(np.float32).max)
         steps = Clamp()(steps, *(_filled(net, sizes.heads, limit) for limit in finite))
     y = _scan(net, name, Scan(is_delta=False), (q, k, v), _decays(net, name, steps), steps)

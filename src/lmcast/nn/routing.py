@@ -27,3 +27,27 @@ class Routing:
         if chosen > total:
             raise ValueError(f"{active} is {chosen}, but {count} is only {total}")
         return cls(total, chosen, **settings)
+
+    @classmethod
+    def grouped(cls, config: Any) -> Self:
+        """Read DeepSeek-V3's routing, which has sigmoids and groups, or raise ValueError."""
+        routing = cls.of(
+            config,
+            "n_routed_experts",
+            "num_experts_per_tok",
+            scores="sigmoid",
+            normalises=config.norm_topk_prob,
+            epsilon=1e-20,
+            scale=config.routed_scaling_factor,
+            groups=config.n_group,
+            kept_groups=config.topk_group,
+        )
+        groups, kept = routing.groups, routing.kept_groups
+        size, rest = divmod(routing.count, groups)
+        if rest or size < 2:
+            raise ValueError("n_group must divide n_routed_experts into groups of two or more")
+        if kept > groups:
+            raise ValueError(f"topk_group is {kept}, but n_group is only {groups}")
+        if routing.active > size * kept:
+            raise ValueError("num_experts_per_tok is more than the experts in topk_group groups")
+        return routing

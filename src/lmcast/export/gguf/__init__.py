@@ -109,7 +109,7 @@ def _mapping_of(config: Config) -> GgufMapping:
         raise UsageError(
             f"lmcast knows no GGUF layout for {config.model_type}, and cannot export it"
         )
-    return mapping
+    return mapping.for_export(config) if mapping.for_export else mapping
 
 
 @dataclass(frozen=True)

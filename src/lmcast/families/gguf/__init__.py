@@ -8,19 +8,27 @@ from lmcast.families.gguf.keys import Export, Key, Keys, Rule, TensorFlag, TextK
 from lmcast.families.gguf.rope import Rope
 from lmcast.families.gguf.rules import (
     HEADS_FILL_WIDTH,
+    SHARED_WIDTH_KEY,
     SIGMOID_GATING,
     Experts,
     Fixed,
     FixedActivation,
     SlidingWindow,
 )
-from lmcast.families.gguf.tensor_names import Names, expert_names, layer_names, names
+from lmcast.families.gguf.tensor_names import (
+    Names,
+    expert_names,
+    layer_names,
+    names,
+    shared_expert_names,
+)
 from lmcast.families.gguf.text import GgufMapping
 from lmcast.families.gguf.transforms import INTERLEAVED_ROPE, Transform, norm_offset
 
 __all__ = [
     "HEADS_FILL_WIDTH",
     "INTERLEAVED_ROPE",
+    "SHARED_WIDTH_KEY",
     "SIGMOID_GATING",
     "Experts",
     "Export",
@@ -41,4 +49,5 @@ __all__ = [
     "layer_names",
     "names",
     "norm_offset",
+    "shared_expert_names",
 ]

@@ -6,20 +6,22 @@ from lmcast.families.gguf.keys import Export, Rule, TextKeys, Values
 from lmcast.nn.config import ACTIVATIONS, FULL, SLIDING, Activation, Config
 
 WINDOW_KEY, PATTERN_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
-_WIDTH_KEY = "expert_feed_forward_length"
+_WIDTH_KEY, SHARED_WIDTH_KEY = "expert_feed_forward_length", "expert_shared_feed_forward_length"
 
 
 def _read_sizes(keys: TextKeys, fields: Values) -> Values:
     is_tied = "output.weight" not in keys.file.tensors
     has_bias = keys.any_layer_has("attn_output.bias") or keys.any_layer_has("attn_q.bias")
+    # A model with experts in every layer need not state the width of a plain MLP.
+    expert_width = keys.by_layer(_WIDTH_KEY)[:1] if keys.has(_WIDTH_KEY) else []
     return {
         "vocab_size": keys.file.shape("token_embd.weight" if is_tied else "output.weight")[0],
         "tie_word_embeddings": is_tied,
         "hidden_size": keys.width,
-        "intermediate_size": keys.by_layer("feed_forward_length")[0],
+        "intermediate_size": keys.by_layer("feed_forward_length", *expert_width)[0],
         "num_hidden_layers": keys.layers,
         "num_attention_heads": keys.heads,
-        "num_key_value_heads": max(keys.by_layer("attention.head_count_kv", keys.heads)),
+        "num_key_value_heads": max(keys.by_layer("attention.head_count_kv", keys.heads)) or 1,
         "head_dim": keys.head_size,
         "max_position_embeddings": keys.context,
         "attention_bias": has_bias,
@@ -86,7 +88,7 @@ class Experts:
         if not (count := keys.integer("expert_count", 0)):
             return {}
         found = {self.count: count, self.active: keys.integer("expert_used_count")}
-        return found | ({self.width: keys.by_layer(_WIDTH_KEY)[-1]} if self.width else {})
+        return found | ({self.width: max(keys.by_layer(_WIDTH_KEY))} if self.width else {})
 
     def write(self, config: Config, export: Export) -> Values:
         if not (routing := config.routing):

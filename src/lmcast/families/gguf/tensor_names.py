@@ -65,6 +65,13 @@ def expert_names(module: str, router: str) -> Names:
     return layer_names(f"{router}=ffn_gate_inp", *parts)
 
 
+def shared_expert_names(module: str) -> Names:
+    """Return the pairs for the expert in `module`, which every token goes through."""
+    return layer_names(
+        *(f"{module}.{part}_proj=ffn_{part}_shexp" for part in ("gate", "up", "down"))
+    )
+
+
 # Groups of pairs that text models and towers share.
 QKV = "self_attn.q_proj=attn_q self_attn.k_proj=attn_k self_attn.v_proj=attn_v"
 QK_NORMS = "self_attn.q_norm=attn_q_norm self_attn.k_norm=attn_k_norm"

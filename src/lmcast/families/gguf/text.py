@@ -46,6 +46,9 @@ class GgufMapping:
     # If files may end in multi-token-prediction layers, the config's field that counts them. Their
     # tensors are read as `mtp.layers.0` and so on, and an export leaves them out.
     draft_layers: str | None = None
+    other_architectures: tuple[str, ...] = ()  # whose files this mapping reads too
+    # Takes a config, and gives the mapping that exports it, if the names or the architecture vary.
+    for_export: Callable[[Any], "GgufMapping"] | None = None
     tokenizer: TokenizerQuirks = field(default_factory=TokenizerQuirks)
 
     def corrected(self, file: File) -> File:

@@ -87,8 +87,13 @@ def _separate_pairs(tensor: Stored, fields: Values) -> Stored:
     return _transpose_heads(tensor, fields["head_dim"], fields["head_dim"] // 2)
 
 
+def interleaved(tensor: Stored, head_size: int) -> Stored:
+    """Return a checkpoint's Q or K with the two rows of each of RoPE's pairs side by side."""
+    return _transpose_heads(tensor, head_size, 2)
+
+
 def _interleave_pairs(tensor: Stored, config: Config) -> Stored:
-    return _transpose_heads(tensor, config.heads(0)[2], 2)
+    return interleaved(tensor, config.heads(0)[2])
 
 
 # In `transformers`, RoPE pairs a head's value i with its value i + half. For some architectures

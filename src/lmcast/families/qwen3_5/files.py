@@ -38,10 +38,10 @@ def _write_layers(config: Any, export: gguf.Export) -> gguf.Values:
     if config.rms_norm_eps != LENGTH_EPS:
         export.differences.append("takes rms_norm_eps to normalise the recurrent layers' keys")
     attends = [config.has_attention(layer) for layer in range(config.num_hidden_layers)]
+    recurrent.require_both_kinds(not all(attends), any(attends), export)
     return {
         "attention.recurrent_layers": [not each for each in attends],
-        "full_attention_interval": [*attends, True].index(True) + 1,
-        "rope.dimension_sections": [*(config.rope_parameters.mrope_section or (11, 11, 10)), 0],
+        "full_attention_interval": attends.index(True) + 1,
     }
 
 
@@ -124,6 +124,7 @@ GGUF = gguf.GgufMapping(
         _value_heads(r"\.(attn_(qkv|gate)|ssm_(a|alpha|beta|dt|conv1d))\b", Stored.picked, axis=0),
         _value_heads(r"\.ssm_out\.weight$", Stored.permuted, axis=1),
     ),
+    rope=gguf.Rope(mrope_section=(11, 11, 10)),
     correct=_unfused,
     draft_layers="mtp_num_hidden_layers",
 )
