@@ -83,6 +83,7 @@ _RANDOM_HYBRID_CONFIG: dict[str, Any] = _RANDOM_CONFIG | {
     "head_dim": 256,
     "vocab_size": 248_320,
     "max_position_embeddings": 262_144,
+    "rms_norm_eps": 1e-6,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
     "linear_key_head_dim": 128,
