@@ -58,7 +58,7 @@ def test_resizing_gives_the_layout_of_a_compile_for_those_sizes(family, case):
     for context, kv_tokens in ((WINDOW - 5, 64), (600, 700)):
         options = {"context": context, "kv_tokens": kv_tokens, "quant": "f32"}
         expected = manifest_of(family(case), options)
-        found = resized(first, Sizes(context, expected.settings.kv_tokens, 8))
+        found = resized(first, Sizes(context, expected.settings.kv_tokens, 8, resume_points=True))
         for part in ("buffers", "state", "tensors", "programs"):
             assert getattr(found, part) == getattr(expected, part), part
         assert [x.kernel for x in found.launches] == [x.kernel for x in expected.launches]
