@@ -192,6 +192,15 @@ CPU_VISION = {
         },
         _QWEN_PROCESSOR,
     ),
+    "qwen3.5-moe-vision": (
+        "qwen3_5_moe",
+        {
+            **_QWEN,
+            "text_config": family_config("qwen3.5-moe").to_dict(),
+            "vision_config": _QWEN_ENCODER,
+        },
+        _QWEN_PROCESSOR,
+    ),
 }
 ALL_VISION = VISION | CPU_VISION
 
@@ -358,4 +367,6 @@ def _lfm2(settings, images):
 
 
 _PROCESSORS = {"idefics3": _idefics3, "lfm2_vl": _lfm2, "gemma4": _gemma4, "mllama": _mllama}
-_PROCESSORS |= {"gemma3": _gemma3} | dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5"), _qwen)
+_PROCESSORS |= {"gemma3": _gemma3} | dict.fromkeys(
+    ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _qwen
+)

@@ -20,7 +20,7 @@ WIDE, TALL = random_image(131, 67), random_image(40, 101)
 TWO = "Before ", TALL, " between ", WIDE, " and after."
 GREEDY = {"max_tokens": 8, "ignore_eos": True}
 SCORED = Sampling(**GREEDY, logprobs=3)
-CASES = ["qwen3-vl", "qwen3-vl-moe", "qwen3.5-vision", "gemma3-vision"]
+CASES = ["qwen3-vl", "qwen3-vl-moe", "qwen3.5-vision", "qwen3.5-moe-vision", "gemma3-vision"]
 
 
 @pytest.fixture
