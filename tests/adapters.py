@@ -8,7 +8,8 @@ from tests.checkpoints import model_class
 
 
 def _load(source):
-    return model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source)
+    kind = model_class(transformers.AutoConfig.from_pretrained(source))
+    return kind.from_pretrained(source, experts_implementation="eager")
 
 
 def write_adapter(source, folder, seed=0, **config):

@@ -38,9 +38,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp would not run")
 IDS = random_ids(150)
 
 # Between them these have every op, so the other cases are compiled only in the slow suite.
+_EVERY_OP = "gpt-oss", "glm", "qwen3.5", "nemotron"
 COMPILED = [
-    case if case in ("gpt-oss", "glm", "qwen3.5") else pytest.param(case, marks=pytest.mark.slow)
-    for case in CPU_ONLY
+    case if case in _EVERY_OP else pytest.param(case, marks=pytest.mark.slow) for case in CPU_ONLY
 ]
 
 # These turn off the features of a case that llama.cpp does not have.

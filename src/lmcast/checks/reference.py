@@ -40,6 +40,15 @@ def require_transformers() -> None:
         )
 
 
+def reference_config(checkpoint: Checkpoint) -> Any:
+    """Return a checkpoint's config as `transformers` reads it from a file, with its infinities."""
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:  # it reads only plain UTF-8
+        Path(folder, "config.json").write_text(json.dumps(dict(checkpoint.config)))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
 class Reference:
     """A checkpoint, loaded into its model in `transformers`.
 
@@ -59,9 +68,7 @@ class Reference:
         # The default code for experts takes only widths that are multiples of four.
         plain = {"dtype": torch.float32, "experts_implementation": "eager"}
         try:
-            with tempfile.TemporaryDirectory() as folder:  # it reads only plain UTF-8
-                Path(folder, "config.json").write_text(json.dumps(dict(checkpoint.config)))
-                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = reference_config(checkpoint)
             kind: Any = (
                 transformers.AutoModelForImageTextToText
                 if hasattr(config, "vision_config")

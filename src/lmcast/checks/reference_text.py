@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lmcast.checks.reference import reference_config
 from lmcast.errors import LmcastError, SourceError
 from lmcast.files import read_text
 from lmcast.sources import Checkpoint
@@ -143,7 +144,7 @@ def _from_transformers(checkpoint: Checkpoint) -> TextReference:
 
     with tempfile.TemporaryDirectory() as folder:
         _copy_as_utf8(checkpoint.other_files[0].path.parent, Path(folder))
-        config = transformers.AutoConfig.for_model(**checkpoint.config)
+        config = reference_config(checkpoint)
         config.name_or_path = checkpoint.name
         auto = transformers.AutoTokenizer
         loaded: Any = auto.from_pretrained(folder, config=config, trust_remote_code=False)
