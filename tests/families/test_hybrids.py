@@ -36,6 +36,8 @@ from tests.families import FULL, LINEAR, write_family
 from tests.families.test_cpu_only import FOR_GGUF, export
 from tests.graphs import constants_of, interpreted_logits, lowered, planned
 from tests.native import unoptimised
+from tests.native.calls import Native
+from tests.serving import serving
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::peft", "ignore:llama.cpp would not run", "ignore:.*has only"
@@ -254,8 +256,13 @@ def test_calibration_lowers_the_divergence_of_a_file(exported, tmp_path, case):
 @pytest.mark.slow
 @pytest.mark.parametrize("quant", ["f32", "int4"])
 @pytest.mark.parametrize("case", HYBRIDS)
-def test_a_bundle_is_verified(built, cli, case, quant):
-    result = cli("verify", built(case, quant))
+def test_a_bundle_is_verified(tmp_path, cli, case, quant):
+    with editing_tensors(source := write_family(tmp_path / "source", case)) as tensors:
+        if "qwen" in case:  # its norms add 1, and such sharp logits magnify any rounding
+            tensors["model.norm.weight"] -= 1
+    with unoptimised():
+        bundle = lmcast.compile(source, tmp_path / "bundle", quant=quant, batch=1)
+    result = cli("verify", bundle)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -274,3 +281,17 @@ def test_a_rebuild_keeps_the_weights_and_matches_a_fresh_compile(built, tmp_path
 def test_a_device_leaves_the_recurrent_ops_to_the_cpu(family, built, opencl, case):
     with unoptimised(), lmcast.load(built(case, "f32", context=192, device=opencl)) as model:
         assert relative_error(model.logits(IDS), reference_logits(family(case), IDS)) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", HYBRIDS)
+def test_c_and_the_server_give_the_results_of_python(built, case):
+    native, prompt = Native(bundle := built(case)), "Some words to go on from, and some more."
+    with lmcast.load(bundle) as model:
+        for end in (3, 59, 60):
+            assert native.feed(IDS[native.info.length : end]) == 0
+            assert np.array_equal(native.step(), model.logits(IDS[:end])[-1])
+        expected = model.generate(prompt, max_tokens=8, temperature=0).text
+    with serving(bundle) as server:
+        for _ in range(2):  # the second request resumes from the first one's state
+            assert server.complete(prompt, max_tokens=8, temperature=0).choices[0].text == expected

@@ -3,7 +3,9 @@
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 
+import lmcast
 from lmcast import SourceError, UsageError
 from lmcast.families.opening import open_source
 from lmcast.formats import Grouped
@@ -12,6 +14,7 @@ from tests.converted import random_blocks, rewriting
 from tests.export.test_gguf import export
 from tests.families import write_family
 from tests.graphs import interpreted_logits, lowered
+from tests.native import unoptimised
 
 IDS = random_ids(40)
 
@@ -133,3 +136,27 @@ def test_sizes_that_do_not_fit_the_tensors_are_refused(file, key, value, cause):
 def test_keys_and_values_of_two_sizes_cannot_be_exported(family, tmp_path):
     with pytest.raises(UsageError, match="keys and values of one size"):
         export(family("qwen3.5"), tmp_path / "out.gguf", inexact=True)
+
+
+def test_the_pre_tokenizer_keeps_a_letter_with_its_marks(file):
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == "qwen35"
+    cutter = tokenizers.Tokenizer.from_str(open_source(file).tokenizer.definition).pre_tokenizer
+    assert [span for _, span in cutter.pre_tokenize_str("नमस्ते 12")] == [
+        (0, 6),
+        (6, 7),
+        (7, 8),
+        (8, 9),
+    ]
+
+
+@pytest.mark.slow
+def test_a_bundle_whose_columns_keep_the_order_of_a_file_is_verified_and_rebuilt(
+    source, cli, tmp_path
+):
+    file = export(source, tmp_path / "model.gguf", "Q4_K_M")
+    with unoptimised():
+        bundle = lmcast.compile(file, tmp_path / "bundle", batch=1)
+        rebuilt = lmcast.compile(bundle, tmp_path / "other", chunk=4)
+    assert (rebuilt / "weights.bin").samefile(bundle / "weights.bin")
+    result = cli("verify", rebuilt)
+    assert result.returncode == 0, result.stdout + result.stderr
