@@ -21,6 +21,7 @@ from lmcast.nn.decoder import decoder, mlp_block
 from lmcast.nn.experts import experts_block
 from lmcast.nn.latent import LatentInputs, head_columns, latent_attention
 from lmcast.nn.network import Network
+from lmcast.nn.rope import yarn_gain
 from lmcast.nn.routing import Routing
 from lmcast.sources.tokenizer.classes import AutoTokenizerRule
 
@@ -62,7 +63,7 @@ class GlmConfig(Config):
         """The factor of attention's scores. A scaled RoPE may sharpen them."""
         rope = self.rope_parameters
         weight = rope.mscale_all_dim * (rope.rope_type != "default")
-        gain = 1 + 0.1 * weight * math.log(max(1, rope.factor))
+        gain = yarn_gain(rope.factor, weight)
         return gain**2 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
 
     def has_experts(self, layer: int) -> bool:

@@ -1,6 +1,5 @@
 """Ministral 3, a Mistral whose queries grow with their position, and the text of Mistral 3."""
 
-import math
 from functools import cache
 from typing import Any
 
@@ -14,6 +13,7 @@ from lmcast.ir.tensor import Tensor
 from lmcast.nn.config import Activation, Config, Count, Size
 from lmcast.nn.decoder import decoder, mlp_block
 from lmcast.nn.network import Network
+from lmcast.nn.rope import yarn_gain
 
 _STRENGTH = "llama_4_scaling_beta"  # which config.json keeps among RoPE's settings
 
@@ -76,7 +76,7 @@ def _read_scales(keys: gguf.TextKeys, fields: gguf.Values) -> gguf.Values:
     rope["original_max_position_embeddings"] = keys.integer(_PERIOD_KEY, keys.context)
     if rope["rope_type"] == "yarn":
         weight = keys.number("rope.scaling.yarn_log_multiplier", 0)
-        rope["attention_factor"] /= 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+        rope["attention_factor"] /= yarn_gain(rope["factor"], weight)
     return {"rope_parameters": rope, "sliding_window": None}
 
 

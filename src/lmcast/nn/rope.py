@@ -121,6 +121,11 @@ def unscaled_frequencies(theta: float, size: int) -> Array:
     return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
 
 
+def yarn_gain(stretch: float, weight: float = 1.0) -> float:
+    """Return the factor by which YaRN sharpens attention in a context that is stretched so far."""
+    return 1 + 0.1 * weight * math.log(max(1, stretch))
+
+
 def mrope_axes(section: MropeSection, pairs: int) -> Array:
     """Return the axis by which M-RoPE rotates each pair: 0 for time, 1 for height or 2 for width.
 
@@ -195,17 +200,14 @@ def _yarn(rope: RopeConfig, head_size: int) -> Rotation:
         wavelength = rope.original_max_position_embeddings / turns
         return size / 2 * math.log(wavelength / (2 * math.pi), rope.rope_theta)
 
-    def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(1, stretch))
-
     low, high = pair_that_makes(rope.beta_fast), pair_that_makes(rope.beta_slow)
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
     slowed = np.clip((np.arange(size // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
-    scale = sharpening(1)
+    scale = yarn_gain(stretch)
     if rope.mscale and rope.mscale_all_dim:
-        scale = sharpening(rope.mscale) / sharpening(rope.mscale_all_dim)
+        scale = yarn_gain(stretch, rope.mscale) / yarn_gain(stretch, rope.mscale_all_dim)
     unscaled = rope.unscaled(size)
     return Rotation(
         slowed * unscaled / stretch + (1 - slowed) * unscaled, rope.attention_factor or scale

@@ -25,22 +25,24 @@ class ResumePoints:
     def __contains__(self, key: bytes) -> bool:
         return key in self._points
 
-    def add(self, slot: int, keys: Sequence[bytes], length: int) -> None:
-        """Keep or refresh the point after the last of the keys, if its state is still at hand.
+    def add(self, slot: int, keys: Sequence[bytes], length: int) -> bool:
+        """Keep or refresh the point after the last of the keys. Return False if its state is gone.
 
         `length` is the number of tokens that the slot's recurrent state holds.
         """
         if keys[-1] in self._points:
             self._points.move_to_end(keys[-1])
-            return
+            return True
         pins: _Pins = {}
         for manager in self._managers:
             if (blocks := manager.pin(slot, keys, length)) is None:
-                return _unpin(pins)
+                _unpin(pins)
+                return False
             pins[manager] = blocks
         self._points[keys[-1]] = pins
         if len(self._points) > self._most:
             self.evict()
+        return True
 
     def discard(self, key: bytes) -> None:
         """Give up a point if it is kept."""

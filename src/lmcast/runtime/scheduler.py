@@ -145,16 +145,16 @@ class Scheduler:
         """
         if not self._keeps_points:
             return
-        passed = [
-            n // PREFIX_BLOCK for n in sequence.resume_points if n <= len(keys) * PREFIX_BLOCK
-        ]
-        is_new = keys[-1] not in self.points and len(keys) not in passed
-        has_room = keys[-1] in self.points or 2 * len(self.running) <= self._limits.slots + 1
-        for count in (*[len(keys)] * has_room, *reversed(passed)):
-            self.points.add(slot, keys[:count], sequence.settled)
-        if is_new and keys[-1] in self.points:
+        passed = [n // PREFIX_BLOCK for n in sequence.resume_points]
+        passed = [count for count in passed if count <= len(keys)]
+        is_quiet = 2 * len(self.running) <= self._limits.slots + 1
+        if keys[-1] in self.points:
+            self.points.add(slot, keys, sequence.settled)
+        elif is_quiet and len(keys) not in passed and self.points.add(slot, keys, sequence.settled):
             self.points.discard(sequence.latest_point)
             sequence.latest_point = keys[-1]
+        for count in reversed(passed):
+            self.points.add(slot, keys[:count], sequence.settled)
 
     def _release(self, sequence: Sequence, slot: int) -> None:
         self._cache_prefix(sequence, slot)
@@ -179,13 +179,9 @@ class Scheduler:
         shared = set.intersection(*hits.values())
         length = max((hit for hit in shared if sequence.boundary_before(hit) == hit), default=0)
         paged = (max(hits[m], default=0) for m in self.managers if not m.has_resume_points)
-        if (
-            not sequence.furthest
-            and not sequence.computed
-            and (n := min(paged, default=0)) > length
-        ):
-            # It branches from an earlier prompt where there was no resume point, so others may too.
-            sequence.resume_points = tuple(sorted({*sequence.resume_points, n}))
+        branch, is_new = min(paged, default=0), not (sequence.computed or sequence.furthest)
+        if is_new and branch > length:  # where this prompt leaves a cached one, later ones may too
+            sequence.resume_points = tuple(sorted({*sequence.resume_points, branch}))
         if length > sequence.computed:
             keys, sequence.cached_blocks = keys[: length // PREFIX_BLOCK], length // PREFIX_BLOCK
             for manager in self.managers:

@@ -26,6 +26,9 @@ _STRIP = 512
 # The floats in a cache line.
 _LINE = 16
 
+# A scan prefetches the operands of the row that is this far ahead. A row takes about 300 ns.
+_ROWS_AHEAD = 2
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -215,11 +218,13 @@ class _Slab:
             f.set(old, 0.0)
 
         next_row = self.run.first + minimum(index + 1, self.run.rows - 1)
+        self._prefetch_row(row + _ROWS_AHEAD, column)
         query, key = (self._shared(x, row) for x in (operands.queries, operands.keys))
         next_key, results = self._shared(operands.keys, next_row), self._zeros("result")
         with f.loop("i", 0, self.key_size) as i:
-            if not self.is_delta:
-                self._prefetch(ahead, i)
+            if not self.is_delta:  # which has no pass before the first row's
+                with f.when(index.equals(0)):
+                    self._prefetch(ahead, i)
             q, k, next_k = (f.let("factor", decay.type(x[i])) for x in (query, key, next_key))
             before, after = (f.let("line", at + i * stride) for at, stride in (source, target))
             for n, (at, count) in enumerate(self.vectors):
@@ -237,6 +242,15 @@ class _Slab:
         """Return a pointer to the query or the key that this head shares with its neighbours."""
         group = self.result.dim(1) // x.dim(1)
         return self.f.let("shared", self.f.row(x, row) + self.head // group * self.key_size)
+
+    def _prefetch_row(self, row: Expr, column: Expr) -> None:
+        """Prefetch a later row's operands and result, which lie too far on for the CPU to guess."""
+        f, operands = self.f, self.operands
+        parts = [(self._shared(x, row), self.key_size) for x in (operands.queries, operands.keys)]
+        parts += [(f.row(x, row) + column, self.width) for x in (operands.values, self.result)]
+        for start, count in parts:
+            for at in range(0, count, _LINE):
+                f.prefetch(start + at, level=1)
 
     def _prefetch(self, ahead: Expr, index: Expr) -> None:
         """Prefetch as many bytes as one row of the slab has, so that all rows cover a slab's."""
