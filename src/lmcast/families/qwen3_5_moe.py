@@ -9,6 +9,7 @@ from lmcast.families import gguf
 from lmcast.families.model import TextModel
 from lmcast.families.qwen3_5 import text as qwen3_5
 from lmcast.families.qwen3_5.files import GGUF as _DENSE
+from lmcast.families.qwen3_5.vision import VISION as _DENSE_VISION
 from lmcast.ir.experts import Sigmoid
 from lmcast.ir.ops import Add, Matmul, Mul, Reorder, Silu
 from lmcast.ir.tensor import Tensor
@@ -83,4 +84,11 @@ TEXT = TextModel(
     GGUF,
     tokenizer=AutoTokenizerRule("Qwen3_5Tokenizer", is_forced=True),
     layout=qwen3_5.TEXT.layout,
+)
+
+VISION = replace(
+    _DENSE_VISION,
+    model_types=("qwen3_5_moe",),
+    text_model=TEXT,
+    tokenizers={"qwen3_5_moe": TEXT.tokenizer},
 )

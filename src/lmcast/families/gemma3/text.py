@@ -192,13 +192,7 @@ def _write_period(config: Gemma3Config, export: gguf.Export) -> gguf.Values:
     return {PATTERN_KEY: period} if slides and is_periodic else {}
 
 
-# A norm multiplies by 1 plus its weights, and GGUF stores that sum.
-NORM_OFFSET = gguf.Transform(
-    r"norm\.weight$",
-    read=lambda norm, fields: norm.changed(lambda weights: weights - 1),
-    write=lambda norm, config: norm.changed(lambda weights: weights + 1),
-    is_in_graph=True,
-)
+NORM_OFFSET = gguf.norm_offset(r"norm\.weight$")
 
 # The depths of the 270M and 1B models, and of the 4B, 12B and 27B ones, whose RoPE is scaled by 8.
 _SMALL_DEPTHS, _LARGE_DEPTHS = (18, 26), (34, 48, 62)

@@ -1,6 +1,5 @@
 """The rule for a text model's RoPE settings, which GGUF keeps in both keys and tensors."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from lmcast.families.gguf.keys import Export, TextKeys, Values
 from lmcast.formats import Array
 from lmcast.nn.config import Config
-from lmcast.nn.rope import MropeSection, RopeConfig
+from lmcast.nn.rope import MropeSection, RopeConfig, yarn_gain
 from lmcast.sources.rope import partial_rotation, rope_from_factors
 
 # These tensors hold a divisor for each frequency: for all sequences, or for short and long ones.
@@ -74,7 +73,8 @@ class Rope:
                 "type": "yarn",
                 "factor": float(rope.stretch),
                 "original_context_length": original,
-                "attn_factor": rotation.scale / _yarn_gain(rope.stretch),
+                # llama.cpp multiplies this by YaRN's usual gain.
+                "attn_factor": rotation.scale / yarn_gain(rope.stretch),
             }
         short = rotation.frequencies
         long = rotation.long_frequencies if export.context > original else None
@@ -126,7 +126,7 @@ def _read_scaling(keys: TextKeys) -> Values:
             "rope_type": "yarn",
             "factor": factor,
             "original_max_position_embeddings": original,
-            "attention_factor": _yarn_gain(factor) * scale,
+            "attention_factor": yarn_gain(factor) * scale,
             "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 32),
             "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1),
             "truncate": bool(keys.integer("rope.scaling.yarn_truncate", True)),
@@ -134,11 +134,6 @@ def _read_scaling(keys: TextKeys) -> Values:
     if kind not in ("linear", "none") or scale != 1:
         keys.fail(f"the RoPE scaling {kind!r}, with a gain of {scale}, is not supported")
     return {"rope_type": "linear", "factor": factor} if factor != 1 else {}
-
-
-def _yarn_gain(factor: float) -> float:
-    """Return what llama.cpp multiplies `attn_factor` by under YaRN."""
-    return 1 + 0.1 * math.log(max(factor, 1))
 
 
 def _factors(rope: RopeConfig, frequencies: Array) -> Array:

@@ -29,12 +29,10 @@ class Qwen35VisionConfig(Qwen3VlConfig):
 
 GGUF = replace(mmproj.GGUF, model_types={"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"})
 
-_MODEL_TYPES = "qwen3_5", "qwen3_5_moe"
-
 VISION = VisionModel(
-    _MODEL_TYPES,
+    ("qwen3_5",),
     TEXT,
     replace(TOWER, config=Qwen35VisionConfig, gguf=GGUF),
     image_modules=("visual",),
-    tokenizers=dict.fromkeys(_MODEL_TYPES, AutoTokenizerRule("Qwen3_5Tokenizer", is_forced=True)),
+    tokenizers={"qwen3_5": AutoTokenizerRule("Qwen3_5Tokenizer", is_forced=True)},
 )
