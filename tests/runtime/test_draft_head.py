@@ -10,6 +10,7 @@ import transformers
 import lmcast
 from lmcast import UsageError
 from lmcast.ir.entry_points import Entry, OutputName
+from lmcast.reports.profile.totals import Totals
 from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling
 from tests.checkpoints import editing_json, editing_tensors, random_ids, relative_error
@@ -103,7 +104,7 @@ def test_a_random_head_changes_no_answer_and_no_logit(headed):
         assert np.array_equal(drafting.logits(IDS), plain.logits(IDS))
     runner = Runner(headed, Loading(mtp=True))
     assert np.array_equal(runner.layers(IDS), Runner(headed).layers(IDS))
-    assert answer(runner, IDS).drafted > 30
+    assert 20 < answer(runner, IDS, 200).drafted < 100  # it learns that they do not pay
 
 
 def test_a_head_that_is_right_gives_several_tokens_a_step(source, tmp_path):
@@ -119,6 +120,12 @@ def test_a_head_that_is_right_gives_several_tokens_a_step(source, tmp_path):
     drafted = answer(Runner(bundle, Loading(mtp=True)), IDS, 100)
     assert drafted.sequence.tokens == answer(Runner(bundle), IDS, 100).sequence.tokens
     assert 100 / (100 - drafted.accepted) > 3
+
+
+def test_the_profile_lists_the_heads_kernels(headed):
+    answer(runner := Runner(headed, Loading(mtp=True, profile=True)), IDS)
+    phases = Totals(runner.profile, runner.manifest).phases
+    assert sum(total.seconds for total in phases["draft"].values()) > 0
 
 
 def test_the_head_shares_the_models_matrices_and_counts_as_no_parameters(family, source):

@@ -193,12 +193,17 @@ def test_one_slot_keeps_the_system_prompt_and_the_last_turn_through_long_answers
     assert other.reused == 32
 
 
-def test_a_full_batch_of_conversations_keeps_a_point_for_each():
-    model = SimulatedModel(slots=4, chunk=16, is_recurrent=True)
-    for turn in (1, 2):
-        prompts = [Sequence([n] * (32 * turn + 3), resume_points=(32 * turn,)) for n in range(1, 5)]
-        model.finish(dict.fromkeys(prompts, CONTEXT))
-    assert [prompt.reused for prompt in prompts] == [32] * 4
+@pytest.mark.parametrize("answer", [1, 35])
+@pytest.mark.parametrize("slots", [1, 2, 8])
+def test_a_full_batch_of_conversations_keeps_each_ones_latest_turn(slots, answer):
+    """Each has its own system prompt, and its pages match a block further than its turn's point."""
+    model = SimulatedModel(slots, chunk=16, pages=slots * 256, is_recurrent=True)
+    for end in (96, 128, 160):
+        prompts = [
+            Sequence([n + 1] * (end + 1), resume_points=(32, end - 32)) for n in range(slots)
+        ]
+        model.finish(dict.fromkeys(prompts, end + 1 + answer))
+        assert [prompt.reused >= end - 64 for prompt in prompts] == [end > 96] * slots
 
 
 def test_recurrent_state_resumes_near_the_end_of_an_answer_that_is_sent_back():

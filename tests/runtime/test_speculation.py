@@ -46,6 +46,14 @@ def test_no_answer_changes_by_a_bit_over_every_kind_of_state_and_longropes_switc
         assert 0 < accepted < drafted
 
 
+def test_the_default_lookup_outlasts_a_sequence_that_ends_while_another_replays(built):
+    options = {"logit_bias": {5: 100}, "max_tokens": 40}
+    for room in range(8, 20):
+        with lmcast.load(built("qwen3.5", chunk=7, batch=3), context=64, threads=1) as model:
+            results = model.generate_batch([[5] * 20, [5] * (64 - room)], **options)
+        assert [len(result.tokens) for result in results] == [40, room + 1]
+
+
 def test_a_stop_string_or_the_last_token_may_fall_among_the_drafts(compiled, model):
     options = {"logit_bias": {3: 100}, "ignore_eos": True}
     with lmcast.load(compiled(), lookup=True) as drafting:

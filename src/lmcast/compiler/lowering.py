@@ -145,7 +145,7 @@ def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowe
         graphs = {**plain, Entry.STEP: narrow(plain[Entry.STEP], whole)}
         format = F32 if quant == "f32" else F16
         graphs = {n: adapt(n, g, adapters, format) if adapters else g for n, g in graphs.items()}
-        # A draft head takes no adapters, which could only make its drafts better.
+        # A draft head runs without the adapters. That may cost drafts, but changes no answer.
         return graphs | {n: narrow(g) for n, g in plain.items() if n is Entry.DRAFT}
 
     graphs, formats, values = narrowed(None), Formats(), tuning.constants

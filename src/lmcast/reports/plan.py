@@ -289,7 +289,7 @@ class Report:
         held = StateShape.of(self.manifest, state).slot_blocks(self.manifest.settings.context)
         spare = state.blocks - slots * held
         if state.kind == "recurrent":
-            return f"recurrent state: {slots} sequences and {spare} resume points"
+            return f"recurrent state: {slots} running, and {spare} for resume points"
         rings = f"rings for a {state.kind} of {state.window}"
         more = f", and {spare * state.block_size:,} for resume points" * bool(spare)
         return f"{rings}: {slots} × {held * state.block_size:,} positions{more}"

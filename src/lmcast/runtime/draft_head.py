@@ -1,6 +1,6 @@
 """Drafts with a model's own head for multi-token prediction, which `nn.draft_head` describes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, InputName, OutputName
 from lmcast.ir.filler import Conditioning, StepFiller
 from lmcast.runtime.engine import Drafter, Scheduled
-from lmcast.runtime.executors import Executor
+from lmcast.runtime.executors import Executor, Outputs
 from lmcast.runtime.sequence import PREFIX_BLOCK, Sequence
 from lmcast.runtime.speculation import least_chance
 
@@ -19,7 +19,10 @@ _MOST_DRAFTS = 4
 _RUN_COST = 0.15
 
 # The rate of acceptance is a moving average, in which each draft token has this weight.
-_LEARNING_RATE = 1 / 32
+_LEARNING_RATE = 1 / 16
+
+# While drafts do not pay, one is still tried in one of so many steps, to learn when they do again.
+_TRIAL_PERIOD = 8
 
 _OUTPUTS = frozenset({OutputName.DRAFT_LOGITS, OutputName.DRAFT_HIDDEN})
 
@@ -41,15 +44,17 @@ class HeadDrafter(Drafter):
 
     outputs = frozenset({OutputName.LAST_LAYER})
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._inputs = executor, executor.inputs(Entry.DRAFT)
+    def __init__(self, executor: Executor, run: Callable[[Entry, int, int, Outputs], None]) -> None:
+        """Use an executor's inputs and outputs. `run` runs it, with whatever wraps it by then."""
+        self._executor, self._run, self._inputs = executor, run, executor.inputs(Entry.DRAFT)
         self._filler = StepFiller(executor.inputs(Entry.STEP))
         self._latest: dict[Sequence, _Latest] = {}
         self._proposed: dict[Sequence, tuple[int, int]] = {}  # its tokens then, and its drafts
-        self._acceptance = 0.8
+        self._acceptance, self._steps = 0.9, 0
 
     def propose(self, most: Mapping[Sequence, int]) -> None:
-        depth, least = 1, least_chance(len(most)) + _RUN_COST
+        self._steps += 1
+        depth, least = int(self._steps % _TRIAL_PERIOD == 0), least_chance(len(most)) + _RUN_COST
         while depth < _MOST_DRAFTS and self._acceptance ** (depth + 1) > least:
             depth += 1
         hidden = {s: self._latest[s].hidden for s in most if s in self._latest and not s.drafts}
@@ -83,7 +88,7 @@ class HeadDrafter(Drafter):
             row += stop - start
         self._inputs[InputName.EMBEDDINGS][:rows] = hidden[:rows]
         self._inputs[InputName.GIVEN][:rows] = 0
-        self._executor.run(Entry.DRAFT, rows, 0, frozenset())
+        self._run(Entry.DRAFT, rows, 0, frozenset())
 
     def forget(self, sequence: Sequence) -> None:
         self._latest.pop(sequence, None)
@@ -99,7 +104,7 @@ class HeadDrafter(Drafter):
             self._inputs[InputName.EMBEDDINGS][row] = values
         self._filler.clear()  # so that no row of the next step is left marked as an image's
         self._inputs[InputName.GIVEN][: len(hidden)] = count > 0
-        self._executor.run(Entry.DRAFT, len(hidden), len(hidden), _OUTPUTS)
+        self._run(Entry.DRAFT, len(hidden), len(hidden), _OUTPUTS)
         logits = self._executor.output(OutputName.DRAFT_LOGITS)
         for row, sequence in enumerate(hidden):
             sequence.drafts.append(int(logits[row].argmax()))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmcast.bundle.fitting import NO_SIZES, SizeOptions, fit
+from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.read import Bundle, open_bundle
 from lmcast.errors import UsageError
 from lmcast.formats import Array
@@ -76,6 +77,16 @@ class Loading:
 DEFAULT_LOADING = Loading()
 
 
+def _no_draft_head(manifest: Manifest) -> UsageError:
+    """Return the error for `--mtp` on a bundle that has no draft head."""
+    if not manifest.runs_alone or manifest.settings.split:
+        return UsageError("--mtp does not go with --device, --shards or --split; leave one out")
+    return UsageError(
+        f"{manifest.source.name} has no head for multi-token prediction, or one of that head's "
+        "tensors is missing or has a wrong shape; leave --mtp out"
+    )
+
+
 def _device_room(bundle: Bundle, spec: str | None) -> int | None:
     """Return the bytes that a bundle's device offers, if the bundle's sizes can depend on that."""
     if not ((entry := bundle.manifest.device) and bundle.manifest.settings.load_limits):
@@ -103,11 +114,7 @@ class Runner:
     def _load(self, folder: Path, loading: Loading) -> None:
         bundle, free = open_bundle(folder), host.free_memory()
         if loading.mtp and Entry.DRAFT not in bundle.manifest.entry_points:
-            raise UsageError(
-                f"{bundle.manifest.source.name} has no head for multi-token prediction: its "
-                "checkpoint needs all of that head's tensors, and its bundle no --device, --shards "
-                "or --split; leave --mtp out"
-            )
+            raise _no_draft_head(bundle.manifest)
         if bundle.manifest.settings.load_limits:
             choose_code(bundle, loading.target)  # the library vouches for the limits
         if loading.draft:  # the two models divide the memory in proportion to their sizes
@@ -290,7 +297,7 @@ class Runner:
 
     def _drafter(self, loading: Loading) -> Drafter | None:
         if loading.mtp:
-            return HeadDrafter(self.local)
+            return HeadDrafter(self.local, lambda *arguments: self.engine.executor.run(*arguments))
         if loading.draft is None and loading.lookup is None:
             # On a device, a row's logits may depend on the other rows, and so would an answer.
             is_plain = not (self.manifest.device or self.manifest.shard or self.profile)

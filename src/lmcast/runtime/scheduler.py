@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 from lmcast.runtime.managers.manager import StateManager
 from lmcast.runtime.resume_points import ResumePoints
-from lmcast.runtime.sequence import PREFIX_BLOCK, Sequence
+from lmcast.runtime.sequence import NEVER, PREFIX_BLOCK, Sequence
 
 # Each sequence that runs in a step, and the position before which it stops.
 Step: TypeAlias = list[tuple[Sequence, int]]
 
-# No more resume points are kept for each slot than this, so that old ones do not fill a ring.
-_POINTS_PER_SLOT = 8
+# A place where a prompt leaves a cached one gets a resume point if that saves this many tokens.
+_LEAST_SAVING = 2 * PREFIX_BLOCK
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Scheduler:
         self._favours_short = False
         self._is_recurrent = any(manager.is_recurrent for manager in managers)
         self._keeps_points = caches_prefixes and any(m.has_resume_points for m in managers)
-        self.points = ResumePoints(managers, _POINTS_PER_SLOT * limits.slots)
+        self.points = ResumePoints(managers, limits.slots)
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. Whatever was computed for it before is forgotten."""
@@ -141,7 +141,7 @@ class Scheduler:
 
         That one moves on with the sequence. It serves after a preemption, and for a next turn that
         repeats the whole answer, but is left out once more than half the slots are busy, since it
-        would evict the others. The earliest point is added last, and so is evicted last.
+        would evict the others. The earliest point is refreshed last, since most prompts share it.
         """
         if not self._keeps_points:
             return
@@ -155,6 +155,8 @@ class Scheduler:
             sequence.latest_point = keys[-1]
         for count in reversed(passed):
             self.points.add(slot, keys[:count], sequence.settled)
+            if count * PREFIX_BLOCK == sequence.resume_points[-1]:
+                self.points.mark_turn(keys[:count])
 
     def _release(self, sequence: Sequence, slot: int) -> None:
         self._cache_prefix(sequence, slot)
@@ -180,7 +182,8 @@ class Scheduler:
         length = max((hit for hit in shared if sequence.boundary_before(hit) == hit), default=0)
         paged = (max(hits[m], default=0) for m in self.managers if not m.has_resume_points)
         branch, is_new = min(paged, default=0), not (sequence.computed or sequence.furthest)
-        if is_new and branch > length:  # where this prompt leaves a cached one, later ones may too
+        if is_new and length + _LEAST_SAVING <= branch < max(sequence.resume_points, default=NEVER):
+            # Where this prompt leaves a cached one, later ones may too.
             sequence.resume_points = tuple(sorted({*sequence.resume_points, branch}))
         if length > sequence.computed:
             keys, sequence.cached_blocks = keys[: length // PREFIX_BLOCK], length // PREFIX_BLOCK

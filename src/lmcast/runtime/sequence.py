@@ -23,7 +23,12 @@ class ImageRange:
 
 @dataclass(eq=False)
 class Sequence:
-    """The tokens of one request, and how far the model has run on them."""
+    """The tokens of one request, and how far the model has run on them.
+
+    Take 10 tokens and 3 drafts, of which a step accepts 2 and then draws one more. Afterwards there
+    are 13 tokens, and 12 are `computed`. Recurrent state has `settled` at 10, so the next step has
+    its `start` there, and only 10 positions are `committed`. Without such state, both are 12.
+    """
 
     tokens: list[int]
     image_ranges: tuple[ImageRange, ...] = ()

@@ -150,6 +150,8 @@ class Budgeted(Drafter):
         if rows != len(lengths) + self._drafts or not lengths:  # a prompt has shared the step
             return
         plain, saved = seconds, 0.0
+        if self._drafts and not self._plain[len(lengths)]:  # only rows that ran again
+            return
         if self._drafts:
             plain = statistics.median(self._plain[len(lengths)])
             tokens = sum(len(sequence.tokens) - before for sequence, before in lengths.items())
