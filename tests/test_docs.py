@@ -42,6 +42,8 @@ def provide(name, example, tiny, family):
         write_llama(Path(name), hidden_size=96, intermediate_size=96)  # whole GGUF blocks
     elif name.startswith("HuggingFaceTB/") or name in ("SOURCE", "MODEL", "checkpoint"):
         shutil.copytree(family("idefics3") if "VLM" in name else tiny, name)
+    elif name.startswith("ibm-granite/"):
+        shutil.copytree(family("granite-moe"), name)
     elif name.endswith(".gguf") or name == "BLOB":
         export_gguf(str(tiny), Path(name), "F16", {}, False)
     elif name.endswith("-onnx/"):

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 import lmcast
 from lmcast import UsageError
 from lmcast.checks.reference import Reference
-from lmcast.compiler.lowering import Tuning, lower
+from lmcast.compiler.lowering import lower
 from lmcast.compiler.options import Options
 from lmcast.export.gguf import export_gguf
 from lmcast.export.onnx import export_onnx
@@ -19,9 +19,9 @@ from lmcast.native import host
 from lmcast.progress import Workers
 from lmcast.quantise.calibration import open_tuner
 from lmcast.quantise.calibration.text import FileText
-from lmcast.quantise.weight_formats import size_candidates
 from lmcast.runtime.scheduler import Scheduler, StepLimits
 from lmcast.runtime.sequence import Sequence
+from tests.calibration import checked_calibration
 from tests.checkpoints import (
     editing_json,
     editing_tensors,
@@ -213,16 +213,8 @@ def test_an_expert_that_the_text_never_reaches_is_calibrated_to_finite_values(fa
 
 @pytest.mark.parametrize("case", ["gpt-oss", "glm"])
 def test_calibration_lowers_the_error_and_size_measures_every_stack(family, case):
-    source, options = open_source(family(case)), Options(quant="int4", activations="float", batch=1)
-    ids = [(np.random.default_rng(seed).zipf(1.5, 64) % 256).tolist() for seed in range(9)]
-    plain, expected = lower(source, options), reference_logits(family(case), ids[-1])
-    with open_tuner(source, FileText(ids[:-1]), Workers(2)) as tuner:
-        costs = tuner.costs(size_candidates(32), calibrated=False)
-        with tuner.calibrated(plain.formats) as values:
-            graphs = plain.graphs["step"], lower(source, options, Tuning({}, values)).graphs["step"]
-            before, after = (abs(interpreted_logits(g, ids[-1]) - expected).mean() for g in graphs)
-    assert after < before
-    for name in stacks_of(graphs[0]):
+    graph, costs = checked_calibration(family(case))
+    for name in stacks_of(graph):
         assert costs[name]["int3g32k"] > 4 * costs[name]["int6g32k"] > 0
 
 

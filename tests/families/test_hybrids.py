@@ -11,18 +11,13 @@ import lmcast
 from lmcast import SourceError, UsageError
 from lmcast.checks.reference import Reference
 from lmcast.checks.reference_text import text_reference
-from lmcast.compiler.lowering import Tuning, lower
-from lmcast.compiler.options import Options
 from lmcast.export.onnx import export_onnx
 from lmcast.families.opening import open_source
 from lmcast.native import host
-from lmcast.progress import Workers
-from lmcast.quantise.calibration import open_tuner
-from lmcast.quantise.calibration.text import FileText
 from lmcast.quantise.default_formats import matrices
-from lmcast.quantise.weight_formats import size_candidates
 from lmcast.sources.gguf.file import read_file
 from tests.adapters import merged_logits, write_adapter
+from tests.calibration import checked_calibration
 from tests.checkpoints import (
     divergence,
     editing_json,
@@ -223,16 +218,8 @@ def test_verify_has_a_reference_even_a_layer_at_a_time(family, monkeypatch, case
 @pytest.mark.slow
 @pytest.mark.parametrize("case", HYBRIDS)
 def test_calibration_lowers_the_error_and_size_measures_every_matrix(family, case):
-    source, options = open_source(family(case)), Options(quant="int4", activations="float", batch=1)
-    ids = [(np.random.default_rng(seed).zipf(1.5, 64) % 256).tolist() for seed in range(9)]
-    plain, expected = lower(source, options), reference_logits(family(case), ids[-1])
-    with open_tuner(source, FileText(ids[:-1]), Workers(2)) as tuner:
-        costs = tuner.costs(size_candidates(32), calibrated=False)
-        with tuner.calibrated(plain.formats) as values:
-            graphs = plain.graphs["step"], lower(source, options, Tuning({}, values)).graphs["step"]
-            before, after = (abs(interpreted_logits(g, ids[-1]) - expected).mean() for g in graphs)
-    assert after < before
-    for name in (name for name in matrices(graphs[0]) if "_proj" in name):
+    graph, costs = checked_calibration(family(case))
+    for name in (name for name in matrices(graph) if "_proj" in name):
         assert costs[name]["int3g32k"] > 4 * costs[name]["int6g32k"] > 0, name
 
 

@@ -74,7 +74,11 @@ def test_an_id_beyond_the_tokenizer_gives_no_text():
 @pytest.mark.parametrize("prompt", ["a b a b", "<s>a b", [{"role": "user", "content": "a"}]])
 def test_a_prompt_has_exactly_one_bos_and_is_never_truncated(prompt):
     ids = (
-        Prompts(SimpleNamespace(vocabulary=1000, images=None, placeholders=[]), PIECES, None)
+        Prompts(
+            SimpleNamespace(vocabulary=1000, images=None, placeholders=[], has_resume_points=False),
+            PIECES,
+            None,
+        )
         .encode(prompt, None)
         .tokens
     )
