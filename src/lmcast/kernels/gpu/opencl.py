@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from lmcast.kernels.cpu.render import Renderer
 from lmcast.kernels.gpu.group import WORK_GROUP_SIZE
 from lmcast.kernels.language.expression import Expr, Type
 from lmcast.kernels.language.function import Function, Statement
+from lmcast.kernels.language.render import Renderer
 
 _ELEMENTS = {"f32": "float", "i32": "int", "u32": "uint", "i16": "short", "u16": "ushort"}
 _ELEMENTS |= {"i8": "char", "u8": "uchar"}
