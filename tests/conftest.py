@@ -1,5 +1,6 @@
 """The fixtures that all tests share: tiny checkpoints, their bundles and the command line."""
 
+import ctypes.util
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from hypothesis import HealthCheck, settings
 import lmcast
 from lmcast.devices.registry import find_device
 from tests.checkpoints import write_llama
+from tests.cuda_on_cpu import imitated_gpu
 from tests.families import write_family
 from tests.native import unoptimised
 from tests.vision import ALL_VISION, write_vision
@@ -34,6 +36,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_HAS_NVIDIA_DRIVER = bool(ctypes.util.find_library("cuda"))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -44,6 +48,7 @@ def private_cache(tmp_path_factory):
         patch.setenv("LMCAST_CACHE", str(folder))
         patch.setenv("ZIG_GLOBAL_CACHE_DIR", os.getenv("ZIG_GLOBAL_CACHE_DIR", str(folder / "zig")))
         patch.setenv("POCL_CACHE_DIR", str(folder / "pocl"))
+        patch.setenv("MESA_SHADER_CACHE_DIR", str(folder / "mesa"))
         patch.setenv("PYOPENCL_NO_CACHE", "1")
         # PoCL's optimiser takes longer than tiny models do. The test on real weights has it on.
         patch.setenv("POCL_WORK_GROUP_METHOD", "loops")
@@ -156,9 +161,42 @@ def plugins(tmp_path_factory):
 @pytest.fixture(scope="session")
 def opencl():
     """The name of the OpenCL device. Without one, the test is skipped, or fails in CI."""
+    return _ready("opencl")
+
+
+@pytest.fixture(scope="session")
+def webgpu():
+    """The name of the WebGPU device, as with `opencl`."""
+    return _ready("webgpu")
+
+
+@pytest.fixture
+def imitation(tmp_path_factory):
+    """A stand-in for NVIDIA's driver, with one GPU. A real driver would take its place."""
+    if _HAS_NVIDIA_DRIVER or sys.platform != "linux":
+        pytest.skip("the stand-in for NVIDIA's driver needs Linux, and no real driver")
+    with imitated_gpu(tmp_path_factory.getbasetemp() / "cuda-on-cpu") as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def cuda(request):
+    """The name of the CUDA device, which has a real GPU if there is one, and else the stand-in."""
+    if not _HAS_NVIDIA_DRIVER:
+        request.getfixturevalue("imitation")
+    return _ready("cuda")
+
+
+@pytest.fixture(params=["cuda", "webgpu", "opencl"])
+def gpu(request):
+    """The name of each GPU device in turn."""
+    return request.getfixturevalue(request.param)
+
+
+def _ready(name):
     try:
-        find_device("opencl").hardware()
+        find_device(name).hardware()
     except lmcast.LmcastError as error:
         assert "CI" not in os.environ, error
         pytest.skip(str(error))
-    return "opencl"
+    return name

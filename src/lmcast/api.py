@@ -2,22 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmcast.bundle.fitting import NO_SIZES, SizeOptions, fit
-from lmcast.bundle.fixed import listed, needs_rebuild
-from lmcast.bundle.manifest import NATIVE, Manifest
+from lmcast.bundle.fixed import listed, needs_rebuild, with_auto_implied
+from lmcast.bundle.index import has_index
+from lmcast.bundle.manifest import AUTO, NATIVE, Manifest
 from lmcast.bundle.read import Bundle, DamagedBundle, looks_like_bundle, open_bundle
-from lmcast.errors import UsageError
+from lmcast.errors import Unsuited, UsageError
 from lmcast.files import expanded
 from lmcast.runtime.calibration_text import sample
 from lmcast.runtime.model import Model
 from lmcast.runtime.runner import Loading, Runner
 
 if TYPE_CHECKING:
+    from lmcast.compiler.implicit import Failure
     from lmcast.sources import Checkpoint
 
 
@@ -120,12 +122,16 @@ def open_runner(
     options: Mapping[str, object],
     draft: str | os.PathLike[str] | None = None,
 ) -> Runner:
-    """Return the `Runner` for a bundle or a source. A damaged cached bundle is compiled again."""
+    """Return the `Runner` for a bundle or a source.
 
-    def start(rebuild: bool) -> Runner:
-        folder = _bundle_of(model, options, progress, rebuild)
-        draft_folder = None if draft is None else _bundle_of(draft, {}, progress, rebuild)
-        device = str(options["device"]) if options.get("device") else None
+    A damaged cached bundle is compiled again. Any bundle that does not suit this GPU is rebuilt.
+    """
+
+    def start(failures: Set["Failure"]) -> Runner:
+        folder = _bundle_of(model, options, progress, failures)
+        damage = failures & {"damaged"}
+        draft_folder = None if draft is None else _bundle_of(draft, {}, progress, damage)
+        device = None if options.get("device") in (None, "", AUTO) else str(options["device"])
         # With a bundle, a single `target` picks one of those that it holds.
         targets = listed(options.get("target"))
         picks_target = folder == expanded(model) and len(targets) == 1 and targets != [NATIVE]
@@ -138,31 +144,56 @@ def open_runner(
         chosen = replace(loading, draft=draft_folder, device=device, target=target, sizes=sizes)
         return Runner(folder, chosen)
 
-    try:
-        return start(rebuild=False)
-    except DamagedBundle:
-        return start(rebuild=True)
+    failures: set[Failure] = set()
+    while True:
+        try:
+            return start(failures)
+        except (DamagedBundle, Unsuited) as error:
+            failure: Failure = "unsuited" if isinstance(error, Unsuited) else "damaged"
+            bundle = _as_bundle(model) if failure == "unsuited" else None
+            if failure in failures or (bundle and not has_index(bundle)):
+                raise
+            failures.add(failure)
 
 
 def _bundle_of(
-    model: str | os.PathLike[str], options: Mapping[str, object], progress: bool, rebuild: bool
+    model: str | os.PathLike[str],
+    options: Mapping[str, object],
+    progress: bool,
+    failures: Set["Failure"],
 ) -> Path:
     """Return the folder of a bundle, or of the cached one that a source or other options give."""
     bundle = _as_bundle(model)
-    if bundle and not needs_rebuild(bundle, options):
+    if bundle and "unsuited" not in failures and _serves_as_it_is(bundle, options):
         return bundle.folder
 
     from lmcast.compiler.implicit import cached_bundle, cached_rebuild
 
     if bundle:
-        return cached_rebuild(bundle, options, progress, sample, rebuild)
-    return cached_bundle(_name(model), options, progress, sample, rebuild)
+        return cached_rebuild(bundle, options, progress, sample, failures)
+    return cached_bundle(_name(model), options, progress, sample, failures)
+
+
+def _serves_as_it_is(bundle: Bundle, options: Mapping[str, object]) -> bool:
+    """Return whether a bundle agrees with some options, and with the device that `auto` takes."""
+    options = options if bundle.manifest.device else with_auto_implied(options)
+    if options.get("device") != AUTO:
+        return not needs_rebuild(bundle, options)
+    if has_index(bundle):
+        from lmcast.devices.auto import best_device
+
+        device = best_device()
+    else:
+        device = bundle.manifest.settings.device
+        message = f"--device auto takes {device}, because {bundle.folder} cannot be rebuilt"
+        warnings.warn(message, stacklevel=1)
+    return not needs_rebuild(bundle, {**options, "device": device})
 
 
 def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) -> Manifest:
     """Return a bundle's manifest, or the one that a compile with these options would give."""
     bundle = _as_bundle(model)
-    if bundle and not needs_rebuild(bundle, options):
+    if bundle and _serves_as_it_is(bundle, options):
         manifest, sizes = bundle.manifest, SizeOptions.read(options)
         if sizes == NO_SIZES:
             return manifest

@@ -25,6 +25,10 @@ class DeviceError(LmcastError):
     """A device is missing, is out of memory, or has failed. Other devices can still be used."""
 
 
+class Unsuited(DeviceError):
+    """A bundle was compiled for other hardware than its device has here, and needs a rebuild."""
+
+
 class UsageError(LmcastError, ValueError):
     """An option or a prompt is not valid."""
 

@@ -11,7 +11,7 @@ import pytest
 
 import lmcast
 from lmcast.api import manifest_of
-from lmcast.bundle.fitting import SizeOptions, fit
+from lmcast.bundle.fitting import DeviceRoom, SizeOptions, fit
 from lmcast.bundle.sizes import Sizes, resized
 from lmcast.native import host
 from lmcast.units import read_count
@@ -76,11 +76,29 @@ def test_an_opencl_bundle_takes_its_sizes_at_load_time(built, ngl):
 
 
 def test_a_devices_own_memory_bounds_the_default_context(large):
-    manifest = large(device="opencl")
-    roomy, tight = (fit(manifest, SizeOptions(), 200 * GB, "it", n * GB) for n in (150, 4))
+    manifest = large(device="opencl:memory=1TB")
+    roomy, tight = (
+        fit(manifest, SizeOptions(), 200 * GB, "it", DeviceRoom(n * GB)) for n in (150, 4)
+    )
     assert (roomy.manifest.settings.context, roomy.notes) == (131072, ())
     assert 3.9 * GB < sum(tight.manifest.device.buffers.values()) <= 4 * GB
     assert "fits the device's memory" in tight.notes[0]
+
+
+def test_a_gpu_with_memory_of_its_own_does_not_need_the_hosts(large):
+    manifest = large(device="cuda:sm_90")
+    apart, shared = (
+        fit(manifest, SizeOptions(), 8 * GB, "it", DeviceRoom(150 * GB, None, is_shared))
+        for is_shared in (False, True)
+    )
+    assert (apart.manifest.settings.context, apart.notes) == (131072, ())
+    assert shared.manifest.settings.context < 131072 and not apart.maps_weights
+
+
+def test_no_cache_passes_the_size_of_a_buffer(large):
+    room = DeviceRoom(150 * GB, largest=128 << 20)
+    device = fit(large(device="cuda:sm_90"), SizeOptions(), 200 * GB, "it", room).manifest.device
+    assert 127 << 20 < max(t.size for t in device.tensors_in("state").values()) <= 128 << 20
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,8 @@ def test_a_plugin_that_cannot_be_imported_stops_no_other(cli, tiny):
     assert listed["cpu"]["ready"] and listed["toy"]["ready"] and not listed["broken"]["ready"]
     with pytest.raises(lmcast.DeviceError, match=r"broken failed to be imported .*a_missing_sdk"):
         lmcast.load(tiny, device="broken")
-    with pytest.raises(lmcast.UsageError, match="no device 'cuda'; there are cpu, opencl"):
-        lmcast.load(tiny, device="cuda")
+    with pytest.raises(lmcast.UsageError, match="no device 'tpu'; there are cpu, auto, cuda"):
+        lmcast.load(tiny, device="tpu")
 
 
 @pytest.mark.parametrize("name", ["device.bin", "device.zip"])

@@ -157,8 +157,8 @@ _QWEN3_5 = {
     },
 }
 
-# The cases that have ops which only the CPU runs. `test_cpu_only.py` tests them.
-CPU_ONLY = {
+# The cases that have ops which plug-ins are not offered. `test_extra_ops.py` tests them.
+EXTRA_OPS = {
     "qwen3-moe": (
         "qwen3_moe",
         {**_EXPERTS, "num_experts": 7, "num_hidden_layers": 3, "mlp_only_layers": [1]},
@@ -254,7 +254,7 @@ CPU_ONLY = {
     ),
 }
 
-CASES = FAMILIES | CPU_ONLY
+CASES = FAMILIES | EXTRA_OPS
 
 
 def family_config(case, **changes):

@@ -28,7 +28,7 @@ from tests.checkpoints import (
 )
 from tests.converted import rewriting, write_header
 from tests.families import FULL, LINEAR, write_family
-from tests.families.test_cpu_only import FOR_GGUF, export
+from tests.families.test_extra_ops import FOR_GGUF, export
 from tests.graphs import constants_of, interpreted_logits, lowered, planned
 from tests.native import unoptimised
 from tests.native.calls import Native
@@ -265,8 +265,8 @@ def test_a_rebuild_keeps_the_weights_and_matches_a_fresh_compile(built, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", HYBRIDS)
-def test_a_device_leaves_the_recurrent_ops_to_the_cpu(family, built, opencl, case):
-    with unoptimised(), lmcast.load(built(case, "f32", context=192, device=opencl)) as model:
+def test_a_device_leaves_the_recurrent_ops_to_the_cpu(family, built, case):
+    with unoptimised(), lmcast.load(built(case, "f32", context=192, device="onnx")) as model:
         assert relative_error(model.logits(IDS), reference_logits(family(case), IDS)) < 1e-3
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import tomllib
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 from packaging.requirements import Requirement
@@ -123,6 +124,18 @@ def test_the_onnx_extra_works(lowest, answer, tiny, tmp_path):
 def test_the_opencl_extra_works(lowest, answer, tiny, opencl):
     exact = tiny, "--quant", "f32"
     assert lowest("opencl").lmcast("run", *exact, "--device", opencl, *GREEDY) == answer(*exact)
+
+
+@pytest.mark.slow
+def test_the_webgpu_extra_works(lowest, answer, tiny, webgpu):
+    exact = tiny, "--quant", "f32"
+    assert lowest("webgpu").lmcast("run", *exact, "--device", webgpu, *GREEDY) == answer(*exact)
+
+
+@pytest.mark.slow
+def test_the_cuda_extra_works(lowest, tiny, tmp_path):
+    lowest("cuda").lmcast("compile", tiny, "-o", tmp_path / "out", "--device", "cuda:sm_90")
+    assert any(n.endswith(".cubin") for n in ZipFile(tmp_path / "out" / "device.zip").namelist())
 
 
 @pytest.mark.slow

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import pytest
 
-from lmcast.ir.graph import Region
+from lmcast.devices.gpu.program import Compiler
+from lmcast.ir.graph import Graph, Region
 from lmcast.ir.ops import RowOp
 from lmcast.ir.paged import StateOp
-from lmcast.ir.tensor import MODEL_OPS
-from lmcast.kernels import cpu, gpu
+from lmcast.ir.segment import Segment
+from lmcast.ir.tensor import MODEL_OPS, Capacity
+from lmcast.kernels import cpu
 from lmcast.kernels.cpu.render import render
 from lmcast.kernels.cpu.targets import TABLES
-from lmcast.kernels.gpu import opencl, rules
+from lmcast.kernels.gpu import rules, tables
 from tests.graphs import rows
 
 
@@ -45,13 +47,13 @@ def test_one_entry_gives_the_cpu_a_new_op(monkeypatch):
 
 
 def test_one_entry_gives_the_gpu_a_new_op(monkeypatch):
-    region = region_of_a_new_op()
-    assert gpu.refusal(*region.tensors) == "it has no kernel"
-    rule = rules.Rule(lambda g, tensor: g.set(g.row(tensor, g.y)[3], 7.0))
+    (op,), compiler = region_of_a_new_op().tensors, Compiler(tables.OPENCL)
+    assert compiler.refusal(op) == "it has no kernel"
+    rule = rules.Rule(lambda strip, tensor: strip.g.set(strip.row(tensor)[3], 7.0))
     monkeypatch.setitem(rules.RULES, NewOp, rule)
-    assert gpu.refusal(*region.tensors) is None
-    kernel, _ = gpu.generate(region)
-    assert "[3] = 7.0f;" in opencl.render([kernel], is_large=False)
+    assert compiler.refusal(op) is None
+    files = compiler.files(Segment(Graph({"y": op}), Capacity(1, 1)))
+    assert b" + 3] = as_uint(7.0f);" in b"".join(files.values())
 
 
 def test_the_shared_layouts_can_be_imported_before_either_back_end():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from functools import cache
 
 from lmcast.bundle.advice import DoesNotFit, Remedy
-from lmcast.bundle.manifest import LoadLimits, Manifest
+from lmcast.bundle.manifest import DeviceEntry, LoadLimits, Manifest
 from lmcast.bundle.sizes import Sizes, StateShape, aligned, resized
 from lmcast.errors import UsageError
 from lmcast.formats import I8, Paged
@@ -65,6 +65,19 @@ NO_SIZES = SizeOptions()
 
 
 @dataclass(frozen=True)
+class DeviceRoom:
+    """The memory that a device offers, in bytes."""
+
+    total: int
+    largest: int | None = None  # for one tensor of state
+    is_shared: bool = True  # whether it may be a part of the host's memory
+
+    def holds(self, device: DeviceEntry) -> bool:
+        largest = max((tensor.size for tensor in device.tensors_in("state").values()), default=0)
+        return sum(device.buffers.values()) <= self.total and largest <= (self.largest or largest)
+
+
+@dataclass(frozen=True)
 class Fitted:
     """A manifest at its chosen sizes, with what the user should be told about the choice."""
 
@@ -78,11 +91,11 @@ def fit(
     asked: SizeOptions,
     free: int | None,
     name: str,
-    device_room: int | None = None,
+    device_room: DeviceRoom | None = None,
 ) -> Fitted:
     """Choose a bundle's sizes, given the bytes of memory that are `free`, or None for no limit.
 
-    A device's buffers count against that memory, which it may share, and against `device_room`.
+    A device's buffers count against `device_room`, and against that memory too if it shares it.
     Raises UsageError, with the bundle's `name`, if it cannot have the sizes that are asked for.
     """
     room = math.inf if free is None else free * (1 - _RESERVED_SHARE) - _RESERVED_BYTES
@@ -102,9 +115,11 @@ class _Fitting:
         limits: LoadLimits,
         asked: SizeOptions,
         name: str,
-        device_room: int | None,
+        device_room: DeviceRoom | None,
     ) -> None:
         self._name, self._weights, self._device_room = name, manifest.sizes["weights"], device_room
+        self._is_apart = bool(device_room and not device_room.is_shared)
+        self._device_weights = manifest.sizes["weights"] - manifest.buffers["weights"]
         self._shapes = [StateShape.of(manifest, state) for state in manifest.state]
         self._resized = cache(lambda sizes: resized(manifest, sizes))
         self._batch, self._has_points = asked.batch or manifest.settings.batch, False
@@ -138,9 +153,9 @@ class _Fitting:
         """Return the largest sizes that fit `--memory` or, without it, `room` bytes."""
         least = self._context if self._is_context_given else min(self._context, _LEAST_CONTEXT)
         shortest = min(self._context, _LEAST_CONTEXT)
-        maps_weights = self._bytes(shortest, shortest) > room
+        maps_weights = self._host_bytes(shortest, shortest) > room
         if maps_weights:  # the page cache then gets at least half of the room, for the weights
-            room = self._weights + room / 2
+            room = self._weights - self._device_weights * self._is_apart + room / 2
         budget = self._memory or room
         if self._memory and self._must_fit and self._bytes(least, self._least_pool(least)) > budget:
             raise self._refusal(least, self._memory)
@@ -148,6 +163,8 @@ class _Fitting:
         notes, within = [], "--memory" if self._memory else "the memory that is free"
         limit = f"{within}, {in_units(self._memory or free)}"
         if lacking := self._choose_points(least, budget):
+            if self._counted(self._context, self._least_pool(self._context)) + lacking <= budget:
+                limit = "the device's memory"
             notes.append(
                 f"resume points would take {in_units(lacking)}, too much of {limit}, so a chat's "
                 "turn may compute its earlier turns again; lower --batch or --context"
@@ -160,13 +177,13 @@ class _Fitting:
         kv_tokens = kv_tokens or _largest(context, whole, lambda n: self._fits(context, n, budget))
 
         if context < self._context:
-            if self._bytes(self._context, self._least_pool(self._context)) <= budget:
+            if self._counted(self._context, self._least_pool(self._context)) <= budget:
                 limit = "the device's memory"
             notes.append(
                 f"the context is {context} tokens, not {self._context}, so that the KV cache fits "
                 f"{limit}; give --context or --memory to choose"
             )
-        elif self._bytes(context, kv_tokens) > budget and (self._memory or not maps_weights):
+        elif self._counted(context, kv_tokens) > budget and (self._memory or not maps_weights):
             notes.append(
                 f"with a full KV cache the model needs {in_units(self._bytes(context, kv_tokens))}"
                 f", which may not fit {limit}; lower --context or --kv-tokens, or give --kv int8"
@@ -178,7 +195,10 @@ class _Fitting:
         pool = self._least_pool(self._context)
         without, self._has_points = self._bytes(self._context, pool), True
         size = self._bytes(self._context, pool) - without
-        is_cheap = size <= (budget - self._weights) * _POINTS_SHARE
+        spare = budget - self._weights
+        if self._device_room and self._is_apart and not self._memory:
+            spare = self._device_room.total - self._device_weights
+        is_cheap = size <= spare * _POINTS_SHARE
         context = least if is_cheap else self._context
         self._has_points = not size or self._fits(context, self._least_pool(context), budget)
         return 0 if self._has_points else size
@@ -194,9 +214,17 @@ class _Fitting:
 
     def _fits(self, context: int, kv_tokens: int, budget: float) -> bool:
         device = self._at(context, kv_tokens).device
-        if device and self._device_room and sum(device.buffers.values()) > self._device_room:
+        if device and self._device_room and not self._device_room.holds(device):
             return False
-        return self._bytes(context, kv_tokens) <= budget
+        return self._counted(context, kv_tokens) <= budget
+
+    def _counted(self, context: int, kv_tokens: int) -> int:
+        """Return the bytes that count against the budget. `--memory` is for the device's too."""
+        return (self._bytes if self._memory else self._host_bytes)(context, kv_tokens)
+
+    def _host_bytes(self, context: int, kv_tokens: int) -> int:
+        manifest = self._at(context, kv_tokens)
+        return sum((manifest.buffers if self._is_apart else manifest.sizes).values())
 
     def _bytes(self, context: int, kv_tokens: int) -> int:
         return sum(self._at(context, kv_tokens).sizes.values())

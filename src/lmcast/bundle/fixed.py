@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 
 from lmcast.bundle.fitting import SIZE_OPTIONS
-from lmcast.bundle.manifest import CPU, NATIVE, canonical_device
+from lmcast.bundle.manifest import AUTO, CPU, NATIVE, canonical_device
 from lmcast.bundle.read import Bundle
 from lmcast.errors import UsageError
 
 # The manifest does not record these options as they were given, so none can agree with it.
 _UNRECORDED = ("calibrate", "size", "recipe", "mmproj", "lora", "lora_base", "only", "stop_after")
+
+# llama.cpp's options for how much of a model goes to a GPU.
+OFFLOAD_OPTIONS = "ngl", "cpu_moe", "n_cpu_moe"
 
 # The sizes are checked when they are chosen, and the number of jobs changes no bundle.
 _IGNORED = (*SIZE_OPTIONS, "jobs")
@@ -17,6 +20,12 @@ _IGNORED = (*SIZE_OPTIONS, "jobs")
 def listed(value: object) -> list[object]:
     """Return an option's values as a list, whether it has several, one or None."""
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def with_auto_implied(options: Mapping[str, object]) -> Mapping[str, object]:
+    """Return the options with `--device auto`, if they name no device but say what goes to one."""
+    offloads = any(options.get(name) for name in OFFLOAD_OPTIONS)
+    return {**options, "device": AUTO} if offloads and not options.get("device") else options
 
 
 def needs_rebuild(bundle: Bundle, options: Mapping[str, object]) -> bool:
@@ -36,7 +45,10 @@ def needs_rebuild(bundle: Bundle, options: Mapping[str, object]) -> bool:
     for name in (name for name in given if name not in compiled):
         raise UsageError(f"bad compile option: {name} is not known")
     if not manifest.device:  # as in llama.cpp, there is then nothing to offload to
-        given.pop("ngl", None)
+        given = {name: value for name, value in given.items() if name not in OFFLOAD_OPTIONS}
+    ngl, layers = given.get("ngl"), len(manifest.layers) - 1
+    if isinstance(ngl, int) and ngl >= layers and not 0 <= manifest.settings.ngl < layers:
+        del given["ngl"]  # both mean every layer
     if "device" in given:  # its argument may change, as from one GPU to another
         given["device"] = canonical_device(str(given["device"]).partition(":")[0])
     if "on_cpu" in given and any(

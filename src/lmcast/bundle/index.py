@@ -74,9 +74,14 @@ def read_index(bundle: Bundle) -> Index:
         raise DamagedBundle(bundle.folder, f"in {INDEX_FILE}: {cause}") from cause
 
 
+def has_index(bundle: Bundle) -> bool:
+    """Return whether a bundle has an index, and so can be rebuilt."""
+    return INDEX_FILE in bundle.manifest.files
+
+
 def _why_no_index(bundle: Bundle) -> str | None:
     manifest = bundle.manifest
-    if INDEX_FILE in manifest.files:
+    if has_index(bundle):
         return None
     if manifest.version < VERSION:
         return f"it is of format {manifest.version}, which has no index of its weights"

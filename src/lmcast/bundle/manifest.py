@@ -32,9 +32,12 @@ DEVICE_PROGRAMS = "device.zip"
 
 CPU = "cpu"
 
-# The devices that keep weights and state in the CPU's layout, and whose kernels depend on no size.
+# The `--device` that stands for the best one that is ready.
+AUTO = "auto"
+
+# The devices that keep weights in the CPU's layout, and whose kernels depend on no size.
 # As with the CPU, their bundles can be rebuilt, and take their sizes at load time.
-CPU_LAYOUT_DEVICES = ("opencl",)
+CPU_LAYOUT_DEVICES = ("cuda", "webgpu", "opencl")
 
 # The `device` of a launch that runs a host op of a sharded bundle.
 HOST = "ranks"
@@ -111,6 +114,8 @@ class Settings(Record, frozen=True, kw_only=True):
     device: str = CPU
     offload: str = "all"
     ngl: int = -1
+    cpu_moe: bool = False
+    n_cpu_moe: int = 0
     on_cpu: list[str] = []
     split: str | None = None
     shards: int = 1

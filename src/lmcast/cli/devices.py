@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Context, Typer
+from typer import Argument, Context, Option, Typer
 
 from lmcast.bundle.manifest import CPU
 from lmcast.cli import shared
@@ -42,13 +42,17 @@ def devices(context: Context, as_json: shared.Json = False) -> None:
 @app.command()
 def check(
     name: Annotated[str, Argument(metavar="NAME", help="The device, named as for --device.")],
+    quick: Annotated[
+        bool, Option("--quick", help="Check a sample of the weight formats, and not all.")
+    ] = False,
     as_json: shared.Json = False,
 ) -> None:
     """Test every op and format that a device declares, against lmcast's reference interpreter."""
-    from lmcast.checks.conformance import conform
+    from lmcast.checks.conformance import conform, sample_formats
+    from lmcast.devices.auto import record_check
 
     outcomes = []
-    for outcome in conform(name):
+    for outcome in conform(name, sample_formats() if quick else None):
         outcomes.append(outcome)
         if as_json:
             continue
@@ -65,7 +69,11 @@ def check(
             print(f"    not declared: {_abridged(list(outcome.refused))} ({reasons[0]}{more})")
     if as_json:
         print(json.dumps(list(map(asdict, outcomes))))
-    if failed := [outcome.name for outcome in outcomes if outcome.failed]:
+    failed = [outcome.name for outcome in outcomes if outcome.failed]
+    faults = [fault for outcome in outcomes for fault in outcome.failed.values()]
+    if not any("is out of memory" in fault for fault in faults):  # it may only have been busy
+        record_check(name, passed=not failed)
+    if failed:
         raise DeviceError(f"the device {name} fails on {', '.join(failed)}")
     if not any(outcome.passed for outcome in outcomes):
         raise DeviceError(f"the device {name} declares none of the ops, so nothing was checked")

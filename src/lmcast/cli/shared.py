@@ -229,8 +229,9 @@ _COMPILE_OPTIONS = {
         Option(
             "--device",
             "-dev",
-            help="The device to run on: cpu, opencl, onnx[:PROVIDER], npu[:FILE] or a plug-in's "
-            "name. Default: cpu.",
+            help="The device to run on: cpu, auto (the best GPU that is ready), cuda[:N], "
+            "webgpu[:N], opencl[:N], onnx[:PROVIDER], npu[:FILE] or a plug-in's name. Default: "
+            "cpu, or auto with -ngl.",
         ),
     ],
     "offload": Annotated[
@@ -246,7 +247,20 @@ _COMPILE_OPTIONS = {
             "-ngl",
             "--n-gpu-layers",
             "--gpu-layers",
-            help="Put only this many layers, the last ones, on the device.",
+            help="Put at most this many layers, the last ones, on the device. With no --device, "
+            "it means --device auto.",
+        ),
+    ],
+    "cpu_moe": Annotated[
+        bool | None, Option("-cmoe", "--cpu-moe", help="Keep all experts on the CPU.")
+    ],
+    "n_cpu_moe": Annotated[
+        int | None,
+        Option(
+            "-ncmoe",
+            "--n-cpu-moe",
+            metavar="N",
+            help="Keep the experts of the first N layers on the CPU.",
         ),
     ],
     "on_cpu": Annotated[

@@ -9,6 +9,7 @@ from functools import cache
 
 from lmcast.bundle.advice import Changes, DoesNotFit, Remedy
 from lmcast.bundle.sizes import StateShape, aligned
+from lmcast.compiler.dividing import division
 from lmcast.compiler.lowering import UNTUNED, Tuning
 from lmcast.compiler.options import Options
 from lmcast.compiler.planning import Planned, plan_model
@@ -30,8 +31,10 @@ def plan_within_memory(
     """Plan a model, and raise DoesNotFit if it cannot fit `--memory`.
 
     Unless `--kv-tokens` is given, the KV pool shrinks to the memory that the rest leaves. If that
-    is not enough, the room for resume points goes.
+    is not enough, the room for resume points goes. What does not fit a GPU stays on the CPU.
     """
+    if not options.is_divided:
+        options = options.divided(division(checkpoint, options, tuning))
     if options.memory is None:
         return plan_model(checkpoint, options, tuning)
     for tried in (options, options.without_resume_points()):

@@ -2,20 +2,22 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import partial
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from lmcast.bundle.fitting import SIZE_OPTIONS, SizeOptions
 from lmcast.bundle.manifest import CPU
 from lmcast.bundle.read import Bundle
 from lmcast.cache import compiler_digest, entry_name, key_of
+from lmcast.compiler.dividing import division
 from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.options import Options, read_options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.rebuild import rebuild_inputs, rebuild_options
 from lmcast.compiler.weights_cache import with_cached_weights
-from lmcast.devices.registry import find_device, identity_of
+from lmcast.devices.registry import device_errors, find_device, identity_of
 from lmcast.errors import UsageError
 from lmcast.families import read_config
 from lmcast.families.opening import open_source
@@ -24,20 +26,24 @@ from lmcast.native import host
 from lmcast.outputs.privacy import restrict
 from lmcast.quantise.calibration.text import Sampler
 
+# Why a bundle could not be loaded: its files, or that it does not suit the device's hardware.
+Failure: TypeAlias = Literal["damaged", "unsuited"]
+
 
 def cached_bundle(
     source: str | Path,
     given: Mapping[str, object],
     show: bool,
     sample: Sampler,
-    rebuild: bool = False,
+    failures: Set[Failure] = frozenset(),
 ) -> Path:
     """Return the cached bundle for a source and options, and build it if there is none.
 
     The key covers the source's present files, this compiler and this CPU's instruction set. The
-    weights are cached apart, under a key that outlasts most changes to this one.
+    weights are cached apart, under a key that outlasts most changes to this one. `failures` say
+    what was wrong with the bundles that earlier such calls gave.
     """
-    options = read_options(given)
+    options = asked = read_options(given)
     machine = _machine_key(options)
     checkpoint = open_source(source, options.mmproj)
     config = read_config(checkpoint)  # a refusal comes before the weights are read for their digest
@@ -46,10 +52,9 @@ def cached_bundle(
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
     inputs = Inputs.of(checkpoint, options)
     model = checkpoint.name, inputs.fingerprint, list(options.formats), text
-    folder = _folder(checkpoint.name, key_of(model, _options_key(options), machine), rebuild)
-    if not folder.exists():
-        finished = with_cached_weights(inputs, options, show, sample)
-        compile_bundle(finished, folder, options, show, sample)
+    finished = partial(with_cached_weights, inputs, options, show, sample)
+    build = partial(compile_bundle, show=show, sample=sample)
+    folder = _built(checkpoint.name, (model, machine), finished, options, asked, failures, build)
     with contextlib.suppress(OSError):  # the cache may be another user's
         # The source may have been made private since. Only the cache shares these weights.
         for path in (folder, *folder.glob("*.bin")):
@@ -58,21 +63,60 @@ def cached_bundle(
 
 
 def cached_rebuild(
-    bundle: Bundle, given: Mapping[str, object], show: bool, sample: Sampler, rebuild: bool = False
+    bundle: Bundle,
+    given: Mapping[str, object],
+    show: bool,
+    sample: Sampler,
+    failures: Set[Failure] = frozenset(),
 ) -> Path:
     """Return the cached bundle that has a bundle's weights and other options, or build it."""
     given = {**given, "os": given.get("os") or host.system()}
-    options, limits = rebuild_options(bundle, given), bundle.manifest.settings.load_limits
+    if bundle.manifest.device and not given.get("device"):
+        given["device"] = bundle.manifest.device.spec  # without what was meant for another machine
+    options = asked = rebuild_options(bundle, given)
+    limits = bundle.manifest.settings.load_limits
     # A pool that the bundle's own options limit must be planned together with the given sizes.
     if options.is_resizable and limits and not (limits.memory or limits.kv_tokens):
         options = _without_load_sizes(partial(rebuild_options, bundle), given, limits.own_context)
     machine, path = _machine_key(options), str(bundle.folder.resolve())
     model = path, bundle.manifest.source.plain(), [f.xxh3 for f in bundle.manifest.files.values()]
-    folder = _folder(path, key_of(model, _options_key(options), machine), rebuild)
-    if not folder.exists():
-        compile_bundle(rebuild_inputs(bundle), folder, options, show, sample)
+    build = partial(compile_bundle, show=show, sample=sample)
+    folder = _built(
+        path, (model, machine), partial(rebuild_inputs, bundle), options, asked, failures, build
+    )
     with contextlib.suppress(OSError):
         restrict(folder, bundle.local_paths)
+    return folder
+
+
+def _built(
+    name: str,
+    key: object,
+    open_inputs: Callable[[], Inputs],
+    options: Options,
+    asked: Options,
+    failures: Set[Failure],
+    build: Callable[[Inputs, Path, Options], None],
+) -> Path:
+    """Return the cache's folder for a bundle, after building the bundle if it is not there.
+
+    A GPU's free memory is no part of the key. The bundle that has all of the model on the GPU is
+    tried first, and one that is divided to fit the `asked` sizes has its division in its key.
+    """
+
+    def folder_for(options: Options) -> Path:
+        plain = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
+        return cache_folder() / "bundles" / entry_name(name, key_of(key, plain))
+
+    if (folder := folder_for(options)).exists() and not failures:
+        return folder
+    inputs = open_inputs()
+    options = options.divided(division(inputs.checkpoint, asked))
+    folder = folder_for(options)
+    if "damaged" in failures:
+        shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():
+        build(inputs, folder, options)
     return folder
 
 
@@ -97,17 +141,10 @@ def _machine_key(options: Options) -> object:
     if all(host.missing_features(table.machine, table.features) for table in options.tables):
         named = " or ".join(options.target)
         raise UsageError(f"this CPU cannot run {named}; that --target goes with `lmcast compile`")
-    device = options.device != CPU and identity_of(find_device(options.device))
+    identity = None
+    if options.device != CPU:
+        with device_errors((device := find_device(options.device)).name, "find its hardware"):
+            device.hardware()
+        identity = identity_of(device)
     tables = [table.identity for table in options.tables]
-    return tables, host.machine(), options.systems, device, compiler_digest()
-
-
-def _options_key(options: Options) -> object:
-    return options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
-
-
-def _folder(name: str, key: str, is_damaged: bool) -> Path:
-    folder = cache_folder() / "bundles" / entry_name(name, key)
-    if is_damaged:
-        shutil.rmtree(folder, ignore_errors=True)
-    return folder
+    return tables, host.machine(), options.systems, identity, compiler_digest()

@@ -23,8 +23,9 @@ from lmcast.devices.registry import find_device
 from lmcast.families import Vision, build_graphs, read_config, read_vision
 from lmcast.formats import F16, F32, Stored
 from lmcast.ir.check import check_graph
-from lmcast.ir.entry_points import Entry
+from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.graph import Graph, computed
+from lmcast.ir.greedy import Greedy
 from lmcast.ir.tensor import Capacity, Tensor
 from lmcast.nn.config import Config
 from lmcast.nn.state import Limits
@@ -43,6 +44,9 @@ from lmcast.sources.quantised import Quantised
 
 # Cross-attention's keys and values are computed for at most this many of the tower's rows a run.
 _CROSS_ROWS = 512
+
+# A GPU compares each logit's index with every suppressed token, so with more the CPU picks tokens.
+_MOST_SUPPRESSED = 64
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class Lowered:
     formats: Formats
     contents: Contents  # what the index of the weights records
     parameters: Parameters
+    suppressed_tokens: tuple[int, ...]
     device: Device | None = None
     offloaded: Set[Tensor] = frozenset()
     reasons: Reasons = field(default_factory=dict)
@@ -115,18 +120,18 @@ def float_model(checkpoint: Checkpoint, options: Options) -> FloatModel:
 
 def lower(checkpoint: Checkpoint, options: Options, tuning: Tuning = UNTUNED) -> Lowered:
     """Lower the whole model, even if the options ask for shards."""
-    return _placed(_formatted(checkpoint, options, tuning), options)
+    return placed(formatted(checkpoint, options, tuning), options)
 
 
 def lower_ranks(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Iterator[Lowered]:
     """Yield each rank's part of the lowered model, which is all of it without `--shards`."""
-    whole = _formatted(checkpoint, options, tuning)
+    whole = formatted(checkpoint, options, tuning)
     for rank in range(options.shards):
         graphs = shard(whole.graphs, rank, options.shards) if options.shards > 1 else whole.graphs
-        yield _placed(replace(whole, graphs=graphs, rank=rank), options)
+        yield placed(replace(whole, graphs=graphs, rank=rank), options)
 
 
-def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowered:
+def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowered:
     """Build the graphs, add the adapters, and give each matrix its format."""
     model = float_model(checkpoint, options)
     vision, limits = model.vision, model.limits
@@ -176,8 +181,10 @@ def _formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lowe
         deepstack_layers=vision.config.image_rows.deepstack_layers,
         tiler=vision.tiler.model_dump(mode="json"),
     )
-    sizes = _capacities(settings, limits, vision)
-    return Lowered(graphs, sizes, settings, images or None, formats, contents, model.parameters)
+    sizes, suppressed = _capacities(settings, limits, vision), tuple(checkpoint.suppressed_tokens)
+    return Lowered(
+        graphs, sizes, settings, images or None, formats, contents, model.parameters, suppressed
+    )
 
 
 def _finished_weights(checkpoint: Checkpoint, options: Options) -> Quantised | None:
@@ -194,12 +201,15 @@ def _finished_weights(checkpoint: Checkpoint, options: Options) -> Quantised | N
     return quantised if is_same else None
 
 
-def _placed(lowered: Lowered, options: Options) -> Lowered:
+def placed(lowered: Lowered, options: Options) -> Lowered:
     """Decide which ops go to the device, add the rounding of activations, and check the graphs."""
     graphs, capacities, settings = dict(lowered.graphs), lowered.capacities, lowered.settings
     device = None if options.device == CPU else find_device(options.device)
     reasons = cpu_reasons(graphs, capacities, device, options) if device else {}
     offloaded = {t for g in graphs.values() for t in computed(g.tensors) if device} - reasons.keys()
+    if device and (token := _greedy_token(lowered, device, offloaded)):
+        graphs[Entry.STEP] = Graph({**graphs[Entry.STEP].outputs, OutputName.TOKEN.value: token})
+        offloaded.add(token)
     for name, graph in graphs.items():
         if settings.activations == "int8":
             new = round_activations(graph, offloaded)
@@ -208,6 +218,15 @@ def _placed(lowered: Lowered, options: Options) -> Lowered:
             reasons = {new.get(tensor, tensor): reason for tensor, reason in reasons.items()}
         check_graph(graphs[name])
     return replace(lowered, graphs=graphs, device=device, offloaded=offloaded, reasons=reasons)
+
+
+def _greedy_token(lowered: Lowered, device: Device, offloaded: Set[Tensor]) -> Tensor | None:
+    """Return the op that picks a greedy step's token, if a GPU has the logits and can do that."""
+    logits, settings = lowered.graphs[Entry.STEP].outputs[OutputName.LOGITS], lowered.settings
+    is_whole = settings.shards == 1 and not settings.split and logits.origin in offloaded
+    if device.takes_every_op and is_whole and len(lowered.suppressed_tokens) <= _MOST_SUPPRESSED:
+        return Greedy(lowered.suppressed_tokens)(logits)
+    return None
 
 
 def _capacities(

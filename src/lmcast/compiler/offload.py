@@ -1,5 +1,6 @@
 """Decides which ops stay on the CPU, and why: the user's choice, the device's refusal or cost."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from lmcast.compiler.options import Options
@@ -33,10 +34,14 @@ def cpu_reasons(
     reasons: Reasons = {}
     with device_errors(device.name, "say what it runs"):
         for name, graph in graphs.items():
-            routed = dict.fromkeys(_routed(graph), "only the CPU runs experts")
+            routed = _routed(graph)
             for op in computed(graph.tensors):
-                reason = routed.get(op) or _fixed_reason(name, graph, op, options)
-                if reason := reason or device.refusal(op):
+                reason = (
+                    (op in routed and _experts_reason(graph.layers[op], device, options))
+                    or _fixed_reason(name, graph, op, options)
+                    or _device_reason(op, device, capacities[name][-1])
+                )
+                if reason:
                     reasons[op] = str(reason)
         reasons = keep_state_together(graphs.values(), reasons)
         if options.offload == "cost":
@@ -62,18 +67,38 @@ def _routed(graph: Graph) -> set[Tensor]:
     return found
 
 
+def _experts_reason(layer: int, device: Device, options: Options) -> str | None:
+    """Return why a layer's experts stay on the CPU, or None if they need not."""
+    if not device.takes_every_op:
+        return "this device is not offered experts"
+    if options.cpu_moe:
+        return "--cpu-moe keeps experts there"
+    if layer < options.n_cpu_moe:
+        return f"--n-cpu-moe keeps the experts of layers before {options.n_cpu_moe} there"
+    return None
+
+
+def _device_reason(op: Tensor, device: Device, capacity: Capacity) -> str | None:
+    """Return why a device cannot run an op, or None if it can."""
+    if not device.takes_every_op:
+        if op.op.label not in MODEL_OPS:
+            return "this device is not offered this op"
+        if any(x.format == MXFP4 for x in op.inputs):
+            return f"this device is not offered {MXFP4.name}"
+    sizes = (size_of(x.origin, capacity.of(x)) for x in (op, *op.inputs) if x.rows)
+    if max(sizes, default=0) > (device.largest_tensor() or math.inf):
+        return "its rows pass the size of the device's buffers"
+    return device.refusal(op)
+
+
 def _fixed_reason(name: Entry, graph: Graph, op: Tensor, options: Options) -> str | None:
     """Return why the options, or sharding, keep an op on the CPU, or None if they do not."""
     if isinstance(op.op, HostOp):
         return "it is between the ranks"
     if isinstance(op.op, PartialAttention):
         return "its cache is split by position"
-    if op.op.label not in MODEL_OPS:
-        return "only the CPU has this op"
-    if any(x.format == MXFP4 for x in op.inputs):
-        return f"only the CPU reads {MXFP4.name}"
-    if op.op.label in options.on_cpu:
-        return f"on_cpu names {op.op.label}"
+    for kind in (kind for kind in options.on_cpu if isinstance(op.op, MODEL_OPS.get(kind, ()))):
+        return f"on_cpu names {kind}"
     if name == Entry.TOWER and Entry.TOWER in options.on_cpu:
         return "on_cpu names the tower"
     if options.ngl == 0:

@@ -22,8 +22,9 @@ from pydantic import (
 )
 
 from lmcast.bundle.fitting import MOST_KV_TOKENS
-from lmcast.bundle.fixed import listed
+from lmcast.bundle.fixed import OFFLOAD_OPTIONS, listed, with_auto_implied
 from lmcast.bundle.manifest import (
+    AUTO,
     CPU,
     CPU_LAYOUT_DEVICES,
     KEPT,
@@ -129,6 +130,8 @@ class Options(BaseModel):
     device: Annotated[str, AfterValidator(canonical_device)] = CPU
     offload: Literal["all", "cost"] = "all"
     ngl: int = Field(default=-1, ge=-1)
+    cpu_moe: bool = False
+    n_cpu_moe: int = Field(default=0, ge=0)
     on_cpu: Annotated[list[Annotated[str, AfterValidator(_op_kind)]], BeforeValidator(listed)] = []
     split: Literal["layers"] | None = None
     shards: int = Field(default=1, ge=1, le=256)
@@ -137,6 +140,9 @@ class Options(BaseModel):
     jobs: int | None = Field(default=None, ge=1, le=1024)
     _weights_device: str | None = PrivateAttr(default=None)
     _resume_points: bool = PrivateAttr(default=True)
+    _is_device_automatic: bool = PrivateAttr(default=False)
+    _is_for_one_sequence: bool = PrivateAttr(default=False)
+    _is_divided: bool = PrivateAttr(default=False)
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -204,6 +210,28 @@ class Options(BaseModel):
         smaller._resume_points = False
         return smaller
 
+    def for_one_sequence(self) -> "Options":
+        """Return the same options, but with a KV pool that by default holds just one sequence."""
+        smaller = self.model_copy()
+        smaller._is_for_one_sequence = True
+        return smaller
+
+    @property
+    def is_device_automatic(self) -> bool:
+        """Whether `--device auto` has chosen the device."""
+        return self._is_device_automatic
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether the options say already how much of the model fits the device."""
+        return self._is_divided
+
+    def divided(self, changes: Mapping[str, object]) -> "Options":
+        """Return the options with the changes that make the model fit the device."""
+        changed = self.model_copy(update=changes)
+        changed._is_divided = True
+        return changed
+
     def require_whole(self) -> None:
         """Raise UsageError if the options ask for loose files, and not for a whole bundle."""
         if not self.makes_bundle:
@@ -238,7 +266,8 @@ class Options(BaseModel):
                 stacklevel=1,
             )
         has_pages = widest_window >= context
-        tokens = (self.kv_tokens if has_pages else None) or self.batch * (
+        sequences = 1 if self._is_for_one_sequence else self.batch
+        tokens = (self.kv_tokens if has_pages else None) or sequences * (
             context + -context % BLOCK_SIZE
         )
         if tokens < context and self.context is not None:
@@ -298,7 +327,9 @@ class Options(BaseModel):
             resume_points=limits.resume_points,
             lora=list(self.lora),
             load_limits=load_limits if limits.is_resizable else None,
-            **self.model_dump(include={"device", "offload", "ngl", "on_cpu", "split", "shards"}),
+            **self.model_dump(
+                include={"device", "offload", *OFFLOAD_OPTIONS, "on_cpu", "split", "shards"}
+            ),
         )
 
 
@@ -309,13 +340,25 @@ def read_options(given: Mapping[str, object]) -> Options:
         raise UsageError("bad compile option: formats belongs in a recipe")
     options = _checked(chosen, "bad compile option:")
     if options.recipe is None:
-        return options
+        return _with_device(options)
     written = _with_lmcast_names(read_recipe(options.recipe))
     if _checked(written, f"in the recipe {options.recipe},").recipe:
         raise UsageError(f"the recipe {options.recipe} names another; a recipe stands alone")
     if options.quant and written.get("formats"):
         warnings.warn("--quant applies only where the recipe gives no format", stacklevel=1)
-    return _checked(written | chosen, "bad compile option:")
+    return _with_device(_checked(written | chosen, "bad compile option:"))
+
+
+def _with_device(options: Options) -> Options:
+    """Choose the device if that is left to lmcast. With the CPU, nothing is offloaded."""
+    given = {name: getattr(options, name) for name in options.model_fields_set}
+    if with_auto_implied(given).get("device") == AUTO:
+        from lmcast.devices.auto import best_device
+
+        options = options.model_copy(update={"device": best_device()})
+        options._is_device_automatic = True
+    defaults = {name: Options.model_fields[name].default for name in OFFLOAD_OPTIONS}
+    return options.model_copy(update=defaults) if options.device == CPU else options
 
 
 def _with_lmcast_names(options: Mapping[str, object]) -> dict[str, object]:

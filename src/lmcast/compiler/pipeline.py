@@ -103,7 +103,11 @@ def checked_plan(checkpoint: Checkpoint, options: Options) -> tuple[Planned, str
     planned = plan_within_memory(checkpoint, options)
     stage = checked_stage(planned, options.stop_after)
     chosen_parts(planned, options.only)
-    if (device := planned.lowered.device) and options.makes_bundle:
+    if (
+        (device := planned.lowered.device)
+        and options.makes_bundle
+        and not device.compiles_without_hardware
+    ):
         with device_errors(device.name, "find its hardware"):
             device.hardware()
     return planned, stage

@@ -1,7 +1,7 @@
 """A device with a bundle's weights and programs on it, and the calls that run its launches."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -13,7 +13,7 @@ from lmcast.bundle.read import Bundle
 from lmcast.devices.protocol import Call, Context
 from lmcast.devices.registry import device_errors, find_device
 from lmcast.formats import Array
-from lmcast.ir.entry_points import InputName
+from lmcast.ir.entry_points import InputName, OutputName
 from lmcast.trace import NO_TRACE, Trace
 
 
@@ -44,26 +44,33 @@ class LoadedDevice:
             context = Context.of(entry, weights, threads, trace)
             with device_errors(entry.name, "load the model"):
                 self.hardware, self._runtime = device.hardware(), device.open(context)
-                stored = bundle.device_programs()
-                self._programs = {name: self._runtime.load(files) for name, files in stored.items()}
+                try:
+                    stored = bundle.device_programs().items()
+                    self._programs = {name: self._runtime.load(files) for name, files in stored}
+                except BaseException:  # a rebuilt bundle may be loaded next, and needs the memory
+                    self._runtime.close()
+                    raise
 
     def bind(
-        self, index: int, view: Callable[[str], Array], with_hidden: bool
+        self, index: int, view: Callable[[str], Array], outputs: Set[OutputName]
     ) -> Callable[[int, int], None]:
         """Return a function that runs one of the manifest's launches, on rows and wanted rows.
 
-        `view` finds the CPU's tensors. A layer's result is copied back only `with_hidden`.
+        `view` finds the CPU's tensors. Of the layers' results, the logits and the greedy token,
+        only what `outputs` asks for is copied back.
         """
         launch = self._launches[index]
         assert isinstance(launch, DeviceLaunch)
         segment = launch.segment
         inputs = {name: _columns(view, binding) for name, binding in segment.inputs.items()}
-        outputs = {
+        unasked = {OutputName.LOGITS, OutputName.TOKEN} - outputs
+        results = {
             name: _columns(view, binding)
             for name, binding in segment.outputs.items()
-            if with_hidden or name not in segment.hidden_outputs
+            if OutputName.HIDDEN in outputs or name not in segment.hidden_outputs
+            if binding.tensor not in unasked
         }
-        return partial(self._run, _BoundLaunch(index, launch, inputs, outputs))
+        return partial(self._run, _BoundLaunch(index, launch, inputs, results))
 
     def take_traces(self) -> list[tuple[int, Trace]]:
         """Return the trace of each call since the last time, with the index of its launch."""

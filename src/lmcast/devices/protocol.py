@@ -57,14 +57,18 @@ class Context:
         return cls(file, weights, state, entry.buffers["scratch"], threads, trace)
 
     def packed(self, name: str) -> Array:
-        """Return the bytes that `Device.pack` gave for a constant.
+        """Return the bytes that `Device.pack` gave for a constant."""
+        return self.packed_range(name, 0, self.weights[name].size)
+
+    def packed_range(self, name: str, start: int, stop: int) -> Array:
+        """Return a range of a constant's packed bytes.
 
         They are read and not mapped, since a mapped file that shrinks kills the process.
         """
         entry = self.weights[name]
-        content = allocate(entry.size, "weights", huge=False)
+        content = allocate(stop - start, "weights", huge=False)
         with self.file.open("rb") as file:
-            file.seek(entry.offset)
+            file.seek(entry.offset + start)
             file.readinto(content.data)
         return content
 
@@ -95,6 +99,8 @@ class Device(ABC):
     stages: tuple[str, ...] = ()  # the stages of its compiler that `--stop-after` may name
     tolerance = 1e-4  # the error allowed in an op's result, as a share of a row's largest value
     speeds = Speeds()  # from which `cost` estimates
+    takes_every_op = False  # whether it is offered more than the model ops and their formats
+    compiles_without_hardware = False
     ordinal = 0  # with shards, its rank's place among those on this host
 
     def __init__(self, argument: str = "") -> None:
@@ -126,6 +132,18 @@ class Device(ABC):
 
     def memory(self) -> int | None:
         """Return the bytes of its memory that a model may take by default, or None if unknown."""
+        return None
+
+    def planned_memory(self) -> int | None:
+        """Return the bytes that a compile divides the model to fit, or None not to divide it."""
+        return None
+
+    def shares_memory(self) -> bool:
+        """Return whether its buffers may take up the host's memory."""
+        return True
+
+    def largest_tensor(self) -> int | None:
+        """Return the most bytes that a state tensor or an op's result may take, or None."""
         return None
 
     def cost(self, op: Tensor, rows: int, depth: int) -> float:

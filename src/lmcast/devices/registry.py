@@ -10,7 +10,9 @@ from lmcast.errors import DeviceError, LmcastError, UsageError
 GROUP = "lmcast.devices"
 
 _BUILT_IN = {
-    "opencl": "lmcast.devices.opencl:OpenCl",
+    "cuda": "lmcast.devices.gpu.devices:Cuda",
+    "webgpu": "lmcast.devices.gpu.devices:WebGpu",
+    "opencl": "lmcast.devices.gpu.devices:OpenCl",
     "onnx": "lmcast.devices.onnx:Onnx",
     "npu": "lmcast.devices.npu:Npu",
 }
@@ -21,7 +23,7 @@ def registered() -> dict[str, EntryPoint]:
     built_in = {name: EntryPoint(name, value, GROUP) for name, value in _BUILT_IN.items()}
     others = sorted(entry_points(group=GROUP), key=lambda point: point.name)
     return built_in | {
-        point.name: point for point in others if point.name not in (*built_in, "cpu")
+        point.name: point for point in others if point.name not in (*built_in, "cpu", "auto")
     }
 
 
@@ -30,9 +32,11 @@ def find_device(spec: str) -> Device:
     name, _, argument = spec.partition(":")
     if name == "cpu":
         raise UsageError("the device cpu takes no argument; -t sets its threads")
+    if name == "auto":
+        raise UsageError("auto only picks a device to run on, and takes no argument; name one here")
     if name not in (points := registered()):
         raise UsageError(
-            f"there is no device {name!r:.80}; there are cpu, {', '.join(points)}, "
+            f"there is no device {name!r:.80}; there are cpu, auto, {', '.join(points)}, "
             "and those that a plug-in installs"
         )
     with device_errors(name, f"be imported from {points[name].module}"):
@@ -57,6 +61,14 @@ def identity_of(device: Device) -> str:
         return str(device.identity())
 
 
+def out_of_memory(name: str, detail: str, kind: type[DeviceError] = DeviceError) -> DeviceError:
+    """Return the error for a device that has too little memory."""
+    return kind(
+        f"the device {name} is out of memory{f' ({detail})' * bool(detail)}; offload fewer layers "
+        "with -ngl, or compile with a smaller --context, --batch or --quant"
+    )
+
+
 @contextlib.contextmanager
 def device_errors(name: str, task: str) -> Iterator[None]:
     """Turn whatever a device's own code raises into a DeviceError that names device and task."""
@@ -65,10 +77,7 @@ def device_errors(name: str, task: str) -> Iterator[None]:
     except LmcastError:
         raise
     except MemoryError as cause:
-        raise DeviceError(
-            f"the device {name} is out of memory{f' ({cause})' if str(cause) else ''}; offload "
-            "fewer layers with -ngl, or compile with a smaller --context, --batch or --quant"
-        ) from cause
+        raise out_of_memory(name, str(cause)) from cause
     except (Exception, SystemExit) as cause:
         reason = " ".join(str(cause).split())[:600]
         raise DeviceError(

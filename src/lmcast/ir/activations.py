@@ -1,4 +1,4 @@
-"""The pointwise ops that only the CPU runs. Recurrent layers make their gates with them."""
+"""The pointwise ops that make recurrent layers' gates. Only the CPU and the GPUs run them."""
 
 from dataclasses import dataclass
 

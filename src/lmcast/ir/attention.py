@@ -1,4 +1,4 @@
-"""Variants of `paged.Attention`, and the row ops that they need. Only the CPU runs these.
+"""Variants of `paged.Attention`, and the row ops that they need, for the CPU and the GPUs.
 
 Each has a label of its own, so that no device takes it for plain attention.
 """

@@ -56,9 +56,10 @@ MROPE_INPUTS = InputName.ROPE_TIME, InputName.ROPE_HEIGHT, InputName.ROPE_WIDTH
 
 
 class OutputName(StrEnum):
-    """An output that a run may ask for. Each is float32, with a row for each wanted row."""
+    """An output that a run may ask for. It has a row for each wanted row, by default of float32."""
 
     LOGITS = "logits"
+    TOKEN = "token"  # int32: the greedy token, or −1 if a logit is not finite; only a GPU gives it
     HIDDEN = "hidden"  # the embedding and each layer's result, as [rows, 1 + layers, width]
     LAST_LAYER = "last_layer"  # the last layer's result for all of a step's rows, wanted or not
     DRAFT_LOGITS = "draft_logits"  # the draft head's prediction of the token after the next

@@ -2,7 +2,7 @@
 
 `Route` picks a row's experts, and each of those is one *slot* of the row. The experts' matmuls and
 the ops between them work on [rows, slots × width]. `Combine` then sums the slots in their order, so
-no result depends on the other rows of a step. Only the CPU runs these ops.
+no result depends on the other rows of a step. Only the CPU and the GPUs run these ops.
 """
 
 from collections.abc import Iterator

@@ -159,7 +159,7 @@ def clusters(region: Region) -> list[Region]:
     """
     parts: list[set[Tensor]] = []
     for tensor in region.tensors:
-        joined = [part for part in parts if any(x.base in part for x in tensor.inputs)]
+        joined = [part for part in parts if any(x.origin in part for x in tensor.inputs)]
         parts = [part for part in parts if part not in joined] + [{tensor}.union(*joined)]
     ordered = [tuple(t for t in region.tensors if t in part) for part in parts]
     return [Region(ops, tuple(t for t in ops if t in region.outputs)) for ops in ordered]

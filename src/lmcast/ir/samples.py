@@ -41,6 +41,7 @@ _INDEX_LIMITS: dict[type[Op], Callable[[Any, Tensor, int], tuple[Tensor, int]]] 
     Adapt: lambda op, t, rows: (op.operands(t).adapters, op.count + 1),
     Angles: lambda op, t, rows: (op.operands(t).positions, 1 << 17),
     ScaleByPosition: lambda op, t, rows: (t.inputs[1], 1 << 17),
+    ExpertMatmul: lambda op, t, rows: (op.operands(t).experts, op.total),
     Pick: lambda op, t, rows: (op.operands(t).experts, op.operands(t).x.dim(-1)),
 }
 

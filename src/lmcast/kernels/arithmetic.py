@@ -113,7 +113,9 @@ def from_f16(f: Function, stored: Expr) -> Expr:
     """Return the float32 value of a float16 that is held as 16 bits."""
     bits = f.let("bits", stored.to(I32))
     body = f.let("body", (bits & 0x7FFF) << 13)
-    finite = (body.bits_as(F32) * 2.0**112).bits_as(I32)  # the product corrects the exponent's bias
+    # A subnormal float16 must not pass through a subnormal float32, which a GPU takes for zero.
+    subnormal = (body.to(F32) * 2.0**-37).bits_as(I32)
+    finite = where(body < 1 << 23, subnormal, body + (112 << 23))
     unsigned = where(body >= 0x7C00 << 13, body | 0x7F800000, finite)
     return (unsigned | (bits & 0x8000) << 16).bits_as(F32)
 

@@ -12,7 +12,7 @@ from lmcast.formats.activations import BLOCK
 from lmcast.formats.grouped import Field
 from lmcast.formats.panels import LINE, PANEL
 from lmcast.ir.tensor import Tensor
-from lmcast.kernels.arithmetic import stored_type
+from lmcast.kernels.arithmetic import stored_type, widen
 from lmcast.kernels.language.expression import F32, I64, U16, U32, Expr, Operand, Type
 from lmcast.kernels.language.function import Function
 from lmcast.kernels.unpack import WeightBlock
@@ -69,7 +69,9 @@ class PackedBlock:
         return WeightBlock(
             self.format,
             lambda at: load((self.lines + at).pointing_to(U32)),
-            lambda field, part: load(self.fields[field] + part * (PANEL * (field.every < BLOCK))),
+            lambda field, part: widen(
+                field.element, load(self.fields[field] + part * (PANEL * (field.every < BLOCK)))
+            ),
         )
 
 

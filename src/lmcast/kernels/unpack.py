@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lmcast.formats import Grouped, panels
 from lmcast.formats.grouped import Field
-from lmcast.kernels.arithmetic import each_byte, widen
+from lmcast.kernels.arithmetic import each_byte
 from lmcast.kernels.language.expression import F32, I32, U32, Expr, Operand, where
 from lmcast.kernels.language.function import Function, primitive
 
@@ -34,7 +34,7 @@ class WeightBlock:
 
     format: Grouped
     word: Callable[[Operand], Expr]  # loads a u32 for each lane, from a byte offset in the codes
-    number: Callable[[Field, Operand], Expr]  # loads a field for one part of the block
+    number: Callable[[Field, Operand], Expr]  # loads a field for one part, as float32
 
     def bytes(self, quad: int | Expr, up: int = 0) -> Expr:
         """Return a quad of weights in each u32 lane. A byte is a level minus the lowest level.
@@ -69,7 +69,7 @@ class WeightBlock:
     def _product(self, part: Operand, *names: str) -> Expr:
         """Return the product of those of the named fields that the format has."""
         fields = (field for field in self.format.fields if field.name in names)
-        first, *others = (widen(field.element, self.number(field, part)) for field in fields)
+        first, *others = (self.number(field, part) for field in fields)
         return first * others[0] if others else first
 
 

@@ -191,6 +191,8 @@ class Report:
             yield f"{counts.total:,} parameters{active}"
         yield manifest.settings.in_words
 
+        yield from self._division()
+
         yield f"\n{'Program':<20}{'Rows':>6}{'Ops':>6}{'Scratch':>10}"
         for p in self.programs:
             shares = ", ".join(f"{count} on {name}" for name, count in p.devices.items())
@@ -247,6 +249,19 @@ class Report:
         point = self.manifest.entry_points[program.graph]
         names = {"inputs": list(point.inputs.values()), "outputs": list(point.outputs.values())}
         return program.plain("tensors") | names
+
+    def _division(self) -> Iterator[str]:
+        """Yield which layers and experts stay on the CPU, if there is a device and some do."""
+        settings, layers = self.manifest.settings, len(self.manifest.layers) - 1
+        if not (device := self.manifest.device):
+            return
+        if 0 <= settings.ngl < layers:
+            yield f"The last {settings.ngl} of the {layers} layers run on {device.name}"
+        has_experts = any(op.op == "route" for x in self.launches(Entry.STEP) for op in x.ops)
+        if has_experts and (
+            count := layers if settings.cpu_moe else min(layers, settings.n_cpu_moe)
+        ):
+            yield f"The experts of the first {count} of the {layers} layers run on the CPU"
 
     def _between_ranks(self) -> Iterator[str]:
         if not self.ranks:

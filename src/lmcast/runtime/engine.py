@@ -239,6 +239,8 @@ class Engine:
         rows = slice(first, first + count)
         if OutputName.LOGITS in outputs:
             return math.isfinite(sum(self._first_logits[rows]))
+        if OutputName.TOKEN in outputs:
+            return bool((self.executor.output(OutputName.TOKEN)[rows] >= 0).all())
         return all(np.isfinite(self.executor.output(name)[rows]).all() for name in outputs)
 
     @cached_property

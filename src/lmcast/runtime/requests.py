@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 import numpy as np
 
 from lmcast.errors import LmcastError
-from lmcast.ir.entry_points import OutputName
+from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.runtime.engine import Engine, not_finite
 from lmcast.runtime.prompts import EncodedPrompt
 from lmcast.runtime.sampling import Logprob, Sampler, Sampling, log_softmax, logprob_of
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from lmcast.runtime.structure import Constraint
 
 FinishReason: TypeAlias = Literal["stop", "length"]
+
+_LOGITS, _TOKEN = frozenset({OutputName.LOGITS}), frozenset({OutputName.TOKEN})
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +62,6 @@ class Result:
 class Generation:
     """A request that samples tokens after a prompt, and puts them in `pieces` as they come."""
 
-    outputs = frozenset({OutputName.LOGITS})
-
     def __init__(
         self,
         engine: Engine,
@@ -84,6 +84,11 @@ class Generation:
         self.done = not self._left
         self._top, self._constraint = sampling.logprobs, constraint
         self._logits = engine.executor.output(OutputName.LOGITS)
+        # A GPU picks a greedy token itself, so that the logits need not be copied.
+        has_token = OutputName.TOKEN in manifest.entry_points[Entry.STEP].outputs
+        takes_token = has_token and sampling.is_plain_greedy and not constraint
+        self._tokens = engine.executor.output(OutputName.TOKEN) if takes_token else None
+        self.outputs = _TOKEN if takes_token else _LOGITS
         self._sample = Sampler(sampling, engine.executor)
         self.ends = frozenset(() if sampling.ignore_eos else manifest.end_tokens)
         self._text, self._stops, self._manifest = text, stops, manifest
@@ -91,6 +96,7 @@ class Generation:
     def score_prompt(self) -> None:
         """Ask for `prompt_logprobs`. Call this before the request is added to the engine."""
         self.sequence.wanted_from, self.done = 0, False
+        self.outputs, self._tokens = _LOGITS, None
 
     def take(self, first: int, count: int) -> None:
         """Score the prompt's rows if that was asked for, and draw the next tokens from the rest."""
@@ -164,6 +170,8 @@ class Generation:
 
     def _draw(self, row: int, logprobs: list[Logprob]) -> tuple[int, bool]:
         """Draw a token from a row of logits. Also return whether the grammar ends with it."""
+        if self._tokens is not None:
+            return int(self._tokens[row]), False
         scores = None if self._top is None else log_softmax(self._logits[row])
         if self._constraint:
             self._constraint.mask(self._logits[row])

@@ -11,10 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmcast.bundle.fitting import NO_SIZES, SizeOptions, fit
-from lmcast.bundle.manifest import Manifest
+from lmcast.bundle.fitting import NO_SIZES, DeviceRoom, SizeOptions, fit
+from lmcast.bundle.manifest import DeviceEntry, Manifest
 from lmcast.bundle.read import Bundle, open_bundle
-from lmcast.errors import UsageError
+from lmcast.errors import Unsuited, UsageError
 from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.native import host
@@ -87,14 +87,25 @@ def _no_draft_head(manifest: Manifest) -> UsageError:
     )
 
 
-def _device_room(bundle: Bundle, spec: str | None) -> int | None:
-    """Return the bytes that a bundle's device offers, if the bundle's sizes can depend on that."""
+def _device_room(bundle: Bundle, spec: str | None) -> DeviceRoom | None:
+    """Return what a bundle's device offers, if the bundle's sizes can depend on that."""
     if not ((entry := bundle.manifest.device) and bundle.manifest.settings.load_limits):
         return None
     from lmcast.devices.registry import device_errors, find_device  # it imports the IR
 
     with device_errors(entry.name, "find its hardware"):
-        return find_device(spec or entry.spec).memory()
+        device = find_device(spec or entry.spec)
+        total, largest = device.memory(), device.largest_tensor()
+        return None if total is None else DeviceRoom(total, largest, device.shares_memory())
+
+
+def _require_room(device: DeviceEntry | None, room: DeviceRoom | None) -> None:
+    """Raise Unsuited if a device's buffers do not fit it, even at the least sizes."""
+    if device and room and (needed := sum(device.buffers.values())) > room.total:
+        from lmcast.devices.registry import out_of_memory
+
+        detail = f"it needs {in_units(needed)}, and has {in_units(room.total)}"
+        raise out_of_memory(device.name, detail, Unsuited)
 
 
 class Runner:
@@ -122,9 +133,9 @@ class Runner:
                 sum(b.manifest.buffers.values()) for b in (bundle, open_bundle(loading.draft))
             )
             free = free * own // (own + other)
-        fitted = fit(
-            bundle.manifest, loading.sizes, free, str(folder), _device_room(bundle, loading.device)
-        )
+        room = _device_room(bundle, loading.device)
+        fitted = fit(bundle.manifest, loading.sizes, free, str(folder), room)
+        _require_room(fitted.manifest.device, room)
         bundle = replace(bundle, manifest=fitted.manifest)
         self.folder, self.manifest, self.device = folder, bundle.manifest, loading.device
         self._stays_mapped = loading.mmap or fitted.maps_weights

@@ -84,6 +84,14 @@ class Sampling(msgspec.Struct, frozen=True):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many of the likeliest to list
     response_format: ResponseFormat = ResponseFormat("text")
 
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether each token is just the one with the highest logit, and no logit is reported."""
+        shifts = self.presence_penalty or self.frequency_penalty or self.logit_bias
+        return (
+            not (self.temperature or shifts) and self.repeat_penalty == 1 and self.logprobs is None
+        )
+
 
 def read_sampling(given: Mapping[str, object]) -> Sampling:
     """Check a caller's sampling options. Raise OptionError for one that is unknown or bad."""

@@ -1,7 +1,7 @@
 """Translates the files that the built-in devices stored in format 1, which had no version.
 
-The results are version 2 of each device's files. The compiled code itself (ONNX graphs, OpenCL
-source and NPU binaries) runs as it is. The structs here declare the parts that have changed since.
+The results are version 2 of each device's files. ONNX graphs and NPU binaries run as they are, and
+OpenCL kernels get another opening. The structs here declare the parts that have changed since.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from lmcast.bundle.manifest import Manifest
 _Files = dict[str, bytes]
 
 # What a malformed file raises. It is then left as it is, for its device to refuse.
-_MALFORMED = KeyError, UnicodeError, msgspec.DecodeError, zipfile.BadZipFile
+_MALFORMED = KeyError, ValueError, msgspec.DecodeError, zipfile.BadZipFile
 
 # An input's name, followed by the names of the inputs that select from it.
 _Column = Annotated[list[str], msgspec.Meta(min_length=1)]
@@ -148,28 +148,61 @@ def _check_file(content: bytes) -> bytes:
 
 def _opencl(files: _Files) -> _Files:
     old = msgspec.json.decode(files["launches.json"], type=_Launches)
-    launches = list(map(_launch, old.launches))
-    content = {"version": 2, "group_size": old.group, "offsets": old.places, "launches": launches}
-    return {"launches.json": msgspec.json.encode(content)}
+    content = {
+        "version": 2,
+        "limits": {"group_size": old.group},
+        "scratch": old.places,
+        "columns": {},
+        "tables": {},
+        "indices_size": 8,
+        "vectors": {},
+        "launches": [_launch(launch, old.group) for launch in old.launches],
+    }
+    source = files["kernels.cl"].decode()
+    for launch in {launch.kernel: launch for launch in old.launches}.values():
+        source = _with_counts_in_a_buffer(source, launch)
+    return {"launches.json": msgspec.json.encode(content), "kernels.cl": source.encode()}
 
 
-def _launch(launch: _Launch) -> dict[str, Any]:
+def _with_counts_in_a_buffer(source: str, launch: _Launch) -> str:
+    """Change how an OpenCL kernel finds its rows, and leave the rest of it as it is.
+
+    It took the count of rows as an argument, and was launched on a grid of exactly that height. Now
+    it reads the count from a buffer, and has a grid of one dimension that may be too long.
+    """
+    opening = f"void {launch.kernel}(int count, "
+    before, kernel = source.split(opening)
+    parameters, body = kernel.split("{\n", 1)
+    start = (
+        "    int count = counts[axis];\n"
+        f"    if (get_group_id(0) / {launch.groups} * {launch.rows[2]} >= count) return;\n"
+    )
+    body = body.replace("get_group_id(0)", f"(get_group_id(0) % {launch.groups})", 1)
+    body = body.replace("get_group_id(1)", f"(get_group_id(0) / {launch.groups})", 1)
+    opening = f"void {launch.kernel}(__global const int *counts, uint axis, "
+    return f"{before}{opening}{parameters}{{\n{start}{body}"
+
+
+def _launch(launch: _Launch, group_size: int) -> dict[str, Any]:
     min_rows, max_rows, rows_per_group = launch.rows
+    first = {"buffer": "indices"}, int(launch.axis == "wanted"), {"buffer": "scratch", "number": 0}
     return {
         "kernel": launch.kernel,
+        "file": "kernels.cl",
+        "group_size": group_size,
         "groups": launch.groups,
         "axis": launch.axis,
         "min_rows": min_rows,
         "max_rows": max_rows,
         "rows_per_group": rows_per_group,
-        "arguments": list(map(_argument, launch.arguments)),
+        "arguments": [*first, *map(_argument, launch.arguments)],
         "ops": launch.ops,
     }
 
 
-def _argument(argument: int | tuple[str, str]) -> dict[str, Any]:
+def _argument(argument: int | tuple[str, str]) -> int | dict[str, Any]:
     if isinstance(argument, int):
-        return {"buffer": "scratch", "offset": argument}
+        return argument
     buffer, name = argument
     return {"buffer": buffer, "name": name}
 

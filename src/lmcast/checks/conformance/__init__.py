@@ -10,6 +10,7 @@ import numpy as np
 from lmcast.bundle.manifest import CPU
 from lmcast.checks.conformance.case import Case, LeafFactory
 from lmcast.checks.conformance.compare import Outcome, check_device
+from lmcast.checks.conformance.gpu_cases import gpu_cases
 from lmcast.checks.conformance.matrix_cases import Declares, matrix_cases, sample_formats
 from lmcast.checks.conformance.row_cases import row_cases
 from lmcast.checks.conformance.state_cases import state_cases
@@ -46,12 +47,14 @@ def conform(spec: str, formats: Sequence[WeightFormat] | None = None) -> Iterato
     """
     check: _Check = _check_cpu
     declares: Declares = lambda op: True  # noqa: E731
+    has_every_op = False
     if not (is_cpu := spec in (CPU, "none")):
         device = _ready(spec)
+        has_every_op = device.takes_every_op
         check, declares = partial(check_device, device), partial(_declares, device)
     if formats is None:
         formats = sample_formats() if is_cpu else every_weight_format()
-    for name, cases in groupby(_cases(formats, declares), _kind):
+    for name, cases in groupby(_cases(formats, declares, has_every_op), _kind):
         outcome = Outcome(name)
         for case in cases:
             try:
@@ -64,10 +67,13 @@ def conform(spec: str, formats: Sequence[WeightFormat] | None = None) -> Iterato
         yield outcome
 
 
-def _cases(formats: Sequence[WeightFormat], declares: Declares) -> Iterator[Case]:
+def _cases(
+    formats: Sequence[WeightFormat], declares: Declares, has_every_op: bool
+) -> Iterator[Case]:
     """Return all the cases, with those of one kind of op together."""
     make = LeafFactory()
-    return chain(row_cases(make), matrix_cases(make, formats, declares), state_cases(make))
+    others = gpu_cases(make) if has_every_op else ()
+    return chain(row_cases(make), matrix_cases(make, formats, declares), state_cases(make), others)
 
 
 def _kind(case: Case) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmcast.formats import F32, I32, Paged, Stored, WeightFormat
+from lmcast.formats import F32, I32, Array, Paged, Stored, WeightFormat
 from lmcast.ir import ops
 from lmcast.ir.leaves import BlockTable, Constant, Input, State
 from lmcast.ir.paged import CacheWrite
@@ -21,6 +21,7 @@ class Step(NamedTuple):
     runs: Sequence[tuple[int, range]]
     wanted: int
     draw: Draw = ordinary
+    given: Mapping[str, Array] = {}  # the inputs that are not drawn
 
     @classmethod
     def of(cls, rows: int, draw: Draw = ordinary) -> "Step":

@@ -9,12 +9,12 @@ from lmcast.checks.conformance.case import Case
 from lmcast.checks.trial import TrialGraph, start_trial
 from lmcast.devices.protocol import Device
 from lmcast.devices.registry import device_errors
-from lmcast.formats import Array, Grouped
+from lmcast.formats import I32, Array, Grouped
 from lmcast.formats.activations import BLOCK
 from lmcast.formats.plain import split_rows
 from lmcast.ir.entry_points import Entry
 from lmcast.ir.graph import Graph, ancestors, computed
-from lmcast.ir.ops import Matmul, matrix_of
+from lmcast.ir.ops import Matmul, Product, matrix_of
 from lmcast.ir.paged import Attention
 from lmcast.ir.samples import sample_step
 from lmcast.ir.tensor import Tensor
@@ -59,7 +59,9 @@ def check_device(device: Device, case: Case, outcome: Outcome) -> None:
     random = np.random.default_rng(0)
     with start_trial(device, {Entry.STEP: subject}, host.default_threads()) as trial:
         for step in case.steps:
-            inputs = sample_step(whole, step.runs, step.wanted, random, step.draw)
+            inputs = sample_step(whole, step.runs, step.wanted, random, step.draw) | dict(
+                step.given
+            )
             for result in trial.step(Entry.STEP, inputs, step.counts):
                 op, values = result.op, trial.values
                 if op in exact:
@@ -97,13 +99,16 @@ def _rounding_slack(op: Tensor, values: Mapping[Tensor, Array]) -> Array | float
     A block of activations shares a scale. It has 32 values, or as many as a larger group of
     weights.
     """
-    if op.op != Matmul() or not isinstance(format := Matmul.operands(op).weights.format, Grouped):
+    if not isinstance(op.op, Product):
         return 0
-    steps = _peaks(values[Matmul.operands(op).x], max(BLOCK, format.group)) / 127
+    if not isinstance(format := Product.factors(op).weights.format, Grouped):
+        return 0
+    steps = _peaks(values[Product.factors(op).x], max(BLOCK, format.group)) / 127
     weights = np.abs(matrix_of(op).evaluate([]).astype(np.float64))
     if format.offset:  # a device may round activations for the codes, but not for the offset
         weights += _peaks(weights, format.group)
-    variances = np.square(steps) @ np.square(weights).T / 12
+    experts = [values[x] for x in op.inputs if x.format == I32]
+    variances = op.op.evaluate([np.square(steps), np.square(weights), *experts]) / 12
     return np.asarray(_DEVIATIONS * np.sqrt(variances))
 
 

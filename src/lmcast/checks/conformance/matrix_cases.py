@@ -64,7 +64,7 @@ def matrix_cases(
 
     def variants(use: Use, names: Sequence[str], *shapes: tuple[int, int]) -> dict[str, Tensor]:
         return {
-            f"{name} {count}x{depth}": use(_matrix(make, _named(name), count, depth))
+            f"{name} {count}x{depth}": use(random_matrix(make, named_format(name), count, depth))
             for count, depth in shapes
             for name in names
         }
@@ -82,14 +82,16 @@ def matrix_cases(
     yield Case(variants(adapt, ("f32", "f16"), (32, 37)), _MANY_ROW_STEPS)
     yield Case(variants(adapt, ("f16",), (128, 14336), (8192, 64)), _STEPS)
 
-    gate, up = (multiply(_matrix(make, _named(name), 72, 64)) for name in ("int4", "int8"))
+    gate, up = (
+        multiply(random_matrix(make, named_format(name), 72, 64)) for name in ("int4", "int8")
+    )
     gated = ops.Add()(ops.Mul()(ops.Silu()(gate), up), make.view(72))
     yield Case(variants(multiply, _KINDS, (75, 301)), _MANY_ROW_STEPS)
     yield Case({"gate": gate, "gated": gated}, _MANY_ROW_STEPS[:5])
     for shape in _REAL_SHAPES:
         yield Case(variants(multiply, _USUAL, shape), _STEPS)
     scaled = {
-        f"{name} times {gain:g}": multiply(_matrix(make, _named(name), 32, 256, gain))
+        f"{name} times {gain:g}": multiply(random_matrix(make, named_format(name), 32, 256, gain))
         for name in ("f16", "int8", "int4")
         for gain in (0.02, 3e4)  # int8's scales are subnormal, and then its weights are past 1,000
     }
@@ -108,16 +110,16 @@ def matrix_cases(
 
 def sample_formats() -> list[WeightFormat]:
     """Return a few formats, for when the kernels of all would take too long to build."""
-    return list(map(_named, _SAMPLE))
+    return list(map(named_format, _SAMPLE))
 
 
 def projected(make: LeafFactory, *heads: Tensor) -> list[Tensor]:
     """Return each result of attention multiplied by the same int8 matrix."""
-    matrix = _matrix(make, _named("int8"), 64, heads[0].width)
+    matrix = random_matrix(make, named_format("int8"), 64, heads[0].width)
     return [ops.Matmul()(x.reshape(x.width), matrix) for x in heads]
 
 
-def _named(name: str) -> WeightFormat:
+def named_format(name: str) -> WeightFormat:
     format = weight_format(name)
     assert format
     return format
@@ -127,11 +129,11 @@ def _first_declared(
     make: LeafFactory, use: Use, format: WeightFormat, declares: Declares
 ) -> Tensor:
     """Return an op on a matrix of this format, in the first shape that the device declares."""
-    uses = [use(_matrix(make, format, *shape)) for shape in _SHAPES]
+    uses = [use(random_matrix(make, format, *shape)) for shape in _SHAPES]
     return next(filter(declares, uses), uses[0])
 
 
-def _matrix(
+def random_matrix(
     make: LeafFactory, format: WeightFormat, count: int, depth: int, gain: float = 1
 ) -> Tensor:
     """Return a random matrix, whose values are drawn and encoded when they are first read."""

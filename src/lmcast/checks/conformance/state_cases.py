@@ -12,7 +12,7 @@ from lmcast.ir.samples import outlying
 from lmcast.ir.tensor import Rows, Tensor
 from lmcast.nn.state import BLOCK_SIZE
 
-_SEQUENCES = (
+SEQUENCES = (
     Step([(0, range(70))], 11),
     Step([(0, range(70, 71)), (1, range(2))], 0),
     Step([(1, range(2, 3))], 1),
@@ -77,7 +77,7 @@ def state_cases(make: LeafFactory) -> Iterator[Case]:
         "firsts": awkward(7, F32, make.table(BLOCK_SIZE, 6), make.column(), make.positions),
         "f16 firsts": awkward(64, F16, make.table(BLOCK_SIZE, 6), make.column(), make.positions),
     }
-    yield Case(small, _SEQUENCES)
+    yield Case(small, SEQUENCES)
 
     kinds = [(heads, F16) for heads in _HEADS] + [(_HEADS[0], I8), (_HEADS[0], F32)]
     table = make.table(BLOCK_SIZE, 2, slots=_SLOTS)
@@ -110,7 +110,7 @@ def state_cases(make: LeafFactory) -> Iterator[Case]:
         "ring": convolved(make.view(3, 4), 4),
         "4096 wide": convolved(make.rows(128, 32), 3),
     }
-    yield Case(convolutions, (*_SEQUENCES, Step.of(9, outlying)))
+    yield Case(convolutions, (*SEQUENCES, Step.of(9, outlying)))
 
 
 def attention(

@@ -22,7 +22,19 @@ with needing_extra("onnx", "onnx", "exporting to ONNX"):
     from lmcast.export.onnx.split import write_split_programs
 
 # These options choose where ops run or size a bundle's memory, and so mean nothing to an export.
-_IGNORED = {"offload", "ngl", "on_cpu", "target", "os", "shards", "memory", "kv_tokens", "batch"}
+_IGNORED = {
+    "offload",
+    "ngl",
+    "cpu_moe",
+    "n_cpu_moe",
+    "on_cpu",
+    "target",
+    "os",
+    "shards",
+    "memory",
+    "kv_tokens",
+    "batch",
+}
 
 
 def export_onnx(

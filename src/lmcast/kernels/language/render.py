@@ -47,21 +47,23 @@ class Renderer:
     def function(self, f: Function) -> str:
         """Define a function if it is not yet defined, and return its unique name in the file."""
         if f not in self._names:
-            result = self.type(f.result) if f.result else "void"
-            parameters = ", ".join(map(self.declare, f.parameters))
-            if instruction := self.instructions.get(f.name):
-                call = instruction.format(*(p.detail for p in f.parameters))
-                body = f"    return ({result}){call};" if f.result else f"    {call};"
-            else:
-                body = "\n".join(self.block(f.body, 1))
             name = f.name
-            while name in self.definitions:
+            while name in self._names.values():
                 name += "_"
             self._names[f] = name
-            self.definitions[name] = (
-                f"{self.linkage[f.linkage]}{result} {name}({parameters}) {{\n{body}\n}}"
-            )
+            self.definitions[name] = self.definition(f, name)
         return self._names[f]
+
+    def definition(self, f: Function, name: str) -> str:
+        """Return a function's text, in which an instruction may replace the body."""
+        result = self.type(f.result) if f.result else "void"
+        parameters = ", ".join(map(self.declare, f.parameters))
+        if instruction := self.instructions.get(f.name):
+            call = instruction.format(*(p.detail for p in f.parameters))
+            body = f"    return ({result}){call};" if f.result else f"    {call};"
+        else:
+            body = "\n".join(self.block(f.body, 1))
+        return f"{self.linkage[f.linkage]}{result} {name}({parameters}) {{\n{body}\n}}"
 
     def block(self, statements: list[Statement], depth: int) -> Iterator[str]:
         indent = "    " * depth
@@ -78,6 +80,11 @@ class Renderer:
         texts = [self.expr(operand) for operand in statement.operands]
         if statement.kind == "loop":
             index, start, stop = texts
+            if (
+                _binds_loosely(bound := statement.operands[2])
+                and bound.kind not in _SUMS + _PRODUCTS
+            ):
+                stop = f"({stop})"
             first = f"{self.declare(statement.operands[0])} = {start}"
             return f"for ({first}; {index} < {stop}; {index} += {statement.count})"
         return f"{statement.kind} ({texts[0]})" if texts else statement.kind

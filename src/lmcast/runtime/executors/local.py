@@ -96,17 +96,17 @@ class LocalExecutor(Executor):
             yield self._want_other_rows
         for index in layers if with_hidden else layers[-1:] if with_last else ():
             stop = max(start, entry.tensors[self.manifest.layers[index].tensor].first + 1)
-            launches = self._launches(program, range(start, stop), with_hidden)
+            launches = self._launches(program, range(start, stop), outputs)
             yield from map(_on_every_row, launches) if with_last else launches
             if with_hidden:
                 yield _copying(self._outputs, index, *self._layer_rows(program, index))
             start = stop
         if with_last:
             yield partial(self._copy_last_layer, *self._layer_rows(program, layers[-1]))
-        if not (with_hidden and OutputName.LOGITS not in outputs):
-            yield from self._launches(program, range(start, entry.launch_count), with_hidden)
+        if outputs != {OutputName.HIDDEN}:
+            yield from self._launches(program, range(start, entry.launch_count), outputs)
 
-    def _launches(self, program: int, indices: range, with_hidden: bool) -> Iterator[Action]:
+    def _launches(self, program: int, indices: range, outputs: Outputs) -> Iterator[Action]:
         """Yield the actions for some of a program's launches, with adjacent kernels as one."""
         entry, view = self.manifest.programs[program], partial(self.session.view, program=program)
         launches = self.manifest.launches[entry.launches]
@@ -119,7 +119,7 @@ class LocalExecutor(Executor):
                 match launch := launches[index]:
                     case DeviceLaunch():
                         assert self.device
-                        yield self.device.bind(entry.first_launch + index, view, with_hidden)
+                        yield self.device.bind(entry.first_launch + index, view, outputs)
                     case HostLaunch():
                         assert self._bind_host
                         yield self._bind_host(launch, view)

@@ -29,7 +29,7 @@ from tests.checkpoints import (
     reference_logits,
     relative_error,
 )
-from tests.families import CPU_ONLY, write_family
+from tests.families import EXTRA_OPS, write_family
 from tests.graphs import interpreted_logits, lowered, planned
 from tests.native import unoptimised
 
@@ -40,7 +40,7 @@ IDS = random_ids(150)
 # Between them these have every op, so the other cases are compiled only in the slow suite.
 _EVERY_OP = "gpt-oss", "glm", "qwen3.5", "nemotron"
 COMPILED = [
-    case if case in _EVERY_OP else pytest.param(case, marks=pytest.mark.slow) for case in CPU_ONLY
+    case if case in _EVERY_OP else pytest.param(case, marks=pytest.mark.slow) for case in EXTRA_OPS
 ]
 
 # These turn off the features of a case that llama.cpp does not have.
@@ -79,7 +79,7 @@ def test_chunks_threads_and_neighbours_change_no_bit(built, case):
         assert model.generate_batch(prompts, max_tokens=8, temperature=0)[1].tokens == alone
 
 
-@pytest.mark.parametrize("case", CPU_ONLY)
+@pytest.mark.parametrize("case", EXTRA_OPS)
 def test_the_plan_counts_the_parameters_of_transformers(family, case):
     stored = load_file(family(case) / "model.safetensors")
     counts = planned(family(case)).as_json(False)["parameters"]
@@ -131,7 +131,7 @@ def export(source, path, type="F32", **options):
     return export_gguf(str(source), path, type, options, show=False, inexact=True)[0]
 
 
-@pytest.mark.parametrize("case", CPU_ONLY)
+@pytest.mark.parametrize("case", EXTRA_OPS)
 def test_a_gguf_export_comes_back_as_the_same_model(tmp_path, case):
     source = write_family(tmp_path / "source", case, **FOR_GGUF.get(case, {}))
     path, expected = export(source, tmp_path / "out.gguf"), reference_logits(source, IDS)
@@ -231,7 +231,7 @@ def test_a_source_that_does_not_fit_is_verified_a_layer_at_a_time(family, monkey
     ("case", "options"),
     [
         ("gpt-oss", {"device": "onnx"}),
-        pytest.param("glm", {"device": "opencl"}, marks=pytest.mark.slow),
+        pytest.param("glm", {"device": "toy"}, marks=pytest.mark.slow),
         pytest.param("ministral3", {"device": "onnx"}, marks=pytest.mark.slow),
         pytest.param("mixtral", {"device": "onnx", "split": "layers"}, marks=pytest.mark.slow),
     ],
