@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from enum import StrEnum
 from fnmatch import fnmatch
+from json import loads
 from pathlib import Path
 from typing import Annotated
 
@@ -315,6 +316,47 @@ def speculation(
     from benchmarks.speculation import compare_speculation
 
     compare_speculation(quant, Settings((LMCAST,), threads, target.value, repetitions))
+
+
+@app.command()
+def gpu(
+    devices: Annotated[
+        list[str] | None,
+        Option("--device", help="A GPU device. May be repeated. Default: each that has a GPU."),
+    ] = None,
+    checks: Annotated[bool, Option(help="Whether to run the checks before the timings.")] = True,
+    layers: Annotated[int, Option(min=0, help="The layers to time, or 0 for no timings.")] = 32,
+    prompt: Annotated[int, Option(min=1, help="The tokens of the prefill.")] = 2048,
+    repetitions: Repetitions = 3,
+) -> None:
+    """Check and time this machine's GPUs, on random weights and with no download.
+
+    The checks are the conformance cases, and four small models against the interpreter. The timings
+    are of Llama 3.1 8B's shape in int4, beside the GPU's bandwidth and, with CUDA, beside PyTorch.
+    """
+    from benchmarks.gpu import ready_gpus, run
+
+    if not (devices := devices or ready_gpus()):
+        sys.exit("No GPU is ready. To try an imitation of one, name its --device.")
+    if not run(devices, checks, layers, prompt, repetitions):
+        sys.exit("A check has failed.")
+
+
+@app.command()
+def wheels(
+    folder: Annotated[Path, Argument(file_okay=False, help="Where to put the wheels.")],
+    installed: Annotated[
+        Path | None,
+        Option(exists=True, dir_okay=False, help="That machine's `pip list --format=json`."),
+    ] = None,
+    python: Annotated[str, Option(help="That machine's version of Python.")] = "3.12",
+    machine: Annotated[str, Option(help="That machine's architecture.")] = "x86_64",
+) -> None:
+    """Download the wheels that an offline Linux machine lacks for the gpu command."""
+    from benchmarks.gpu.wheels import pack_wheels
+
+    listed = loads(installed.read_bytes()) if installed else []
+    pack_wheels(folder, {entry["name"]: entry["version"] for entry in listed}, python, machine)
 
 
 @app.command()

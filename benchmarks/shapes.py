@@ -68,7 +68,16 @@ def with_layers(path: Path, count: int) -> Iterator[Path]:
 
 
 def compile_for_timing(config: Path, bundle: Path, **options: object) -> Path:
-    """Compile a config with random weights quickly, into a bundle that is only fit for timing.
+    """Compile a config with random weights quickly, into a bundle that is only fit for timing."""
+    with only_fit_for_timing():
+        inputs = Inputs(random_checkpoint(config), {})
+        compile_bundle(inputs, bundle, read_options(options), False, sample)
+    return bundle
+
+
+@contextlib.contextmanager
+def only_fit_for_timing() -> Iterator[None]:
+    """Make a compile within the block quick.
 
     Speed does not depend on the values, so equal shapes are quantised once, and the kernels are not
     checked.
@@ -82,7 +91,4 @@ def compile_for_timing(config: Path, bundle: Path, **options: object) -> Path:
         return encoded[key]
 
     with mock.patch.object(Slab, "encode", once), mock.patch.object(Libraries, "_check"):
-        compile_bundle(
-            Inputs(random_checkpoint(config), {}), bundle, read_options(options), False, sample
-        )
-    return bundle
+        yield
