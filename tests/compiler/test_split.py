@@ -81,9 +81,8 @@ def test_only_and_stop_after_write_some_programs_files(tiny, tmp_path, compiled)
         "layer0_pre_1/graph.txt",
         "layer0_post_1/graph.txt",
     }
-    assert "final_1/0.kernels.cl" in files(
-        config, only="final*", stop_after="source", device="opencl"
-    )
+    sources = files(config, only="final*", stop_after="source", device="opencl")
+    assert any(re.fullmatch(r"final_1/0\.matvec_\w+\.cl", name) for name in sources)
     assert any(re.fullmatch(r"attention_1_128/0\..*\.o", n) for n in files(only="attention_1_128"))
     assert "final_1/0.model.onnx" in files(only=["final_1"], device="onnx")
     assert (

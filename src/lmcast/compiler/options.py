@@ -334,31 +334,35 @@ class Options(BaseModel):
 
 
 def read_options(given: Mapping[str, object]) -> Options:
+    """Return the options for a compile, whose device is chosen here if that is left to lmcast."""
+    options = options_as_given(given)
+    named = {name: getattr(options, name) for name in options.model_fields_set}
+    if with_auto_implied(named).get("device") == AUTO:
+        from lmcast.devices.auto import best_device
+
+        options = options.model_copy(update={"device": best_device()})
+        options._is_device_automatic = True
+    if options.device != CPU:
+        return options
+    # A rebuild would inherit these, and they would then move the bundle to a GPU.
+    unused = (name for name in OFFLOAD_OPTIONS if name in named)
+    return options.model_copy(update={name: Options.model_fields[name].default for name in unused})
+
+
+def options_as_given(given: Mapping[str, object]) -> Options:
     """Check the given compile options, and add those of their recipe, which they override."""
     chosen = _with_lmcast_names({name: value for name, value in given.items() if value is not None})
     if "formats" in chosen:
         raise UsageError("bad compile option: formats belongs in a recipe")
     options = _checked(chosen, "bad compile option:")
     if options.recipe is None:
-        return _with_device(options)
+        return options
     written = _with_lmcast_names(read_recipe(options.recipe))
     if _checked(written, f"in the recipe {options.recipe},").recipe:
         raise UsageError(f"the recipe {options.recipe} names another; a recipe stands alone")
     if options.quant and written.get("formats"):
         warnings.warn("--quant applies only where the recipe gives no format", stacklevel=1)
-    return _with_device(_checked(written | chosen, "bad compile option:"))
-
-
-def _with_device(options: Options) -> Options:
-    """Choose the device if that is left to lmcast. With the CPU, nothing is offloaded."""
-    given = {name: getattr(options, name) for name in options.model_fields_set}
-    if with_auto_implied(given).get("device") == AUTO:
-        from lmcast.devices.auto import best_device
-
-        options = options.model_copy(update={"device": best_device()})
-        options._is_device_automatic = True
-    defaults = {name: Options.model_fields[name].default for name in OFFLOAD_OPTIONS}
-    return options.model_copy(update=defaults) if options.device == CPU else options
+    return _checked(written | chosen, "bad compile option:")
 
 
 def _with_lmcast_names(options: Mapping[str, object]) -> dict[str, object]:

@@ -10,6 +10,7 @@ import pytest
 import lmcast
 from lmcast.devices import auto
 from lmcast.devices.gpu.devices import Gpu
+from lmcast.export.gguf import export_gguf
 from tests.checkpoints import random_ids, reference_logits, relative_error
 from tests.graphs import planned
 
@@ -94,6 +95,13 @@ def test_auto_takes_no_imitation_of_a_gpu(cli, compiled, webgpu):
 def test_auto_leaves_a_bundle_that_cannot_be_rebuilt_where_it_is(check, request):
     device, notes = device_of(request.config.rootpath / "tests/release/bundle-1", ngl=99)
     assert device == "cpu" and "cannot be rebuilt" in notes and not check.called
+
+
+def test_an_export_looks_for_no_gpu_and_names_only_what_it_ignores(check, tiny, tmp_path):
+    with pytest.warns() as notes:
+        export_gguf(str(tiny), tmp_path / "out.gguf", "F16", {"ngl": 99}, False, inexact=True)
+    ignored = [str(note.message).split()[0] for note in notes if "ignored" in str(note.message)]
+    assert ignored == ["ngl"] and not check.called
 
 
 def test_auto_falls_back_if_not_even_one_layer_fits(check, tiny, monkeypatch):

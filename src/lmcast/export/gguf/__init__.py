@@ -10,7 +10,7 @@ from pathlib import Path
 from lmcast.api import checkpoint_of
 from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.lowering import float_model
-from lmcast.compiler.options import SMALL_MODEL, Options, read_options
+from lmcast.compiler.options import SMALL_MODEL, Options, options_as_given
 from lmcast.compiler.pipeline import tuner_for
 from lmcast.errors import UsageError
 from lmcast.export.gguf.prompts import prompt_differences
@@ -52,7 +52,7 @@ def export_gguf(
     `given` holds the compile options, and `show` turns on progress bars. A model that llama.cpp
     would run differently from lmcast is refused, unless the export may be `inexact`.
     """
-    options = read_options(given)
+    options = options_as_given(given)
     if options.lora:
         raise UsageError(
             "a GGUF export holds no adapter; merge it into the model with PEFT and export that, "

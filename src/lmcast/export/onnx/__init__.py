@@ -7,7 +7,7 @@ from pathlib import Path
 from lmcast.api import checkpoint_of
 from lmcast.bundle.manifest import CPU
 from lmcast.compiler.inputs import Inputs
-from lmcast.compiler.options import Options, read_options
+from lmcast.compiler.options import Options, options_as_given
 from lmcast.compiler.parts import chosen_parts, output_folder
 from lmcast.compiler.pipeline import tuned
 from lmcast.compiler.planning import plan_model
@@ -41,7 +41,7 @@ def export_onnx(
     source: str, output: Path, given: Mapping[str, object], show: bool, force: bool = False
 ) -> None:
     """Export a source to the folder `output`, with the compile options in `given`."""
-    options = _export_options(read_options(given))
+    options = _export_options(options_as_given(given))
     checkpoint, workers = checkpoint_of(source, options.mmproj), options.workers(show)
     if not options.split:
         if options.images and read_vision(checkpoint):
