@@ -156,8 +156,8 @@ _COMPILE_OPTIONS = {
     "kv": Annotated[
         str | None,
         Option(
-            help="The format of the KV cache: f32, f16 or int8. Default: f32 with --quant f32, "
-            "else f16."
+            help="The format of the KV cache: f32, f16, bf16 or int8. Default: the one that the "
+            "device states, or else f32 with --quant f32, or else f16."
         ),
     ],
     "context": Annotated[

@@ -117,7 +117,7 @@ class Options(BaseModel):
         default={}, max_length=256
     )
     lora_base: Annotated[list[str], BeforeValidator(listed)] = []
-    kv: Literal["f32", "f16", "int8"] | None = None
+    kv: Literal["f32", "f16", "bf16", "int8"] | None = None
     context: Tokens | None = Field(default=None, le=LONGEST_CONTEXT)  # 0 is the model's own
     batch: int = Field(default=8, ge=1, le=1024)
     chunk: int | None = Field(default=None, ge=1, le=8192)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmcast.formats.plain import F16, F32, I8, Array, Plain, join_rows, split_rows
+from lmcast.formats.plain import BF16, F16, F32, I8, Array, Plain, join_rows, split_rows
 
 # The number of a position's values that share a scale in an int8 cache. Keys have a few very large
 # channels, and one scale for a whole head would leave the other channels almost no bits.
 GROUP = 32
 
-ELEMENTS = {"f32": F32, "f16": F16, "int8": I8}
+ELEMENTS = {"f32": F32, "f16": F16, "bf16": BF16, "int8": I8}
 
 
 @dataclass(frozen=True)

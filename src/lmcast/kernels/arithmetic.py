@@ -137,6 +137,14 @@ def from_bf16(f: Function, stored: Expr) -> Expr:
 
 
 @primitive
+def to_bf16(f: Function, x: Expr) -> Expr:
+    """Return the bits of the nearest bfloat16, ties to even, or of NaN if `x` is past its range."""
+    body = f.let("body", magnitude(x).bits_as(I32))
+    rounded = (body + 0x7FFF + (body >> 16 & 1)) >> 16
+    return (where(body < 0x7F7F8000, rounded, 0x7FC0) | (x.bits_as(I32) >> 16 & 0x8000)).to(U16)
+
+
+@primitive
 def from_e8m0(f: Function, stored: Expr) -> Expr:
     """Return the power of two that a byte stands for. The least, 2⁻¹²⁸, becomes zero."""
     return (stored.to(U32) << 23).bits_as(F32) * 0.5
@@ -166,6 +174,12 @@ def checked_f16(x: Expr) -> Expr:
     return to_f16(where(magnitude(x) < F16_LIMIT, x, nan))
 
 
+def narrowed(format: formats.Plain, x: Expr) -> Expr:
+    """Return float32 values as a cache of this float format stores them."""
+    return x if format == formats.F32 else _NARROW[format.name](x)
+
+
+_NARROW = {"f16": checked_f16, "bf16": to_bf16}
 _WIDEN = {"f16": from_f16, "bf16": from_bf16, "e8m0": from_e8m0}
 
 

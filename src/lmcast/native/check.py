@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lmcast.errors import LmcastError
-from lmcast.formats import F16, F32, I8, Array, BlockedInt8, Grouped, Paged, Plain
+from lmcast.formats import BF16, F16, F32, I8, Array, BlockedInt8, Grouped, Paged, Plain
 from lmcast.formats.activations import BLOCK
 from lmcast.formats.plain import F16_LIMIT
 from lmcast.ir.graph import Region
@@ -151,7 +151,7 @@ def _agrees(tensor: Tensor, memory: Array, values: Mapping[Tensor, Array]) -> bo
         found = memory.view(tensor.format.dtype).reshape(expected.shape).astype(np.float32)
     elif isinstance(tensor.format, Paged):
         found = tensor.format.decode(memory, tensor.dim(2), tensor.dim(3)).reshape(expected.shape)
-        is_narrow = tensor.format.element != F32
+        is_narrow = tensor.format.element in (F16, I8)
         largest = np.abs(values[stored_rows(tensor).origin]).max() if is_narrow else 0
         if largest > F16_LIMIT / 2:
             # Random rows may overflow a cache, and at its limit only one side need give NaN.
@@ -159,6 +159,8 @@ def _agrees(tensor: Tensor, memory: Array, values: Mapping[Tensor, Array]) -> bo
             found, expected = np.where(is_past, 0, found), np.where(is_past, 0, expected)
         if tensor.format.element == F16:
             allowed = allowed + np.maximum(np.abs(expected) * 2.0**-10, 2.0**-24)
+        elif tensor.format.element == BF16:
+            allowed = allowed + np.abs(expected) * 2.0**-7
         elif tensor.format.element == I8:  # one step of the code, and one of its scale
             allowed = allowed + np.abs(expected).max(axis=-1, keepdims=True) * (1 / 127 + 2.0**-9)
     else:

@@ -70,7 +70,7 @@ class Drafter(ABC):
 def not_finite(manifest: Manifest) -> LmcastError:
     """Return the error for results that hold NaN or infinity, with the likeliest remedy first."""
     settings, remedies = manifest.settings, []
-    if settings.kv != "f32":
+    if settings.kv in ("f16", "int8"):
         remedies.append(
             f"a key or a value may be too large for the {settings.kv} cache, so "
             "compile with --kv f32"

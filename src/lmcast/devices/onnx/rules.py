@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lmcast.devices.onnx.weights import bits_of
-from lmcast.formats import F16, I8, Grouped, Paged
+from lmcast.formats import F16, F32, Grouped, Paged
 from lmcast.ir import ops
 from lmcast.ir.memory import shape_of
 from lmcast.ir.paged import Attention, CacheWrite, Convolve, StateOp
@@ -34,8 +34,9 @@ def refusal(op: Tensor) -> str | None:
     """Return why an op cannot be translated to ONNX, or None if it can."""
     if type(op.op) not in RULES:
         return "it has no translation to ONNX"
-    if any(isinstance(x.format, Paged) and x.format.element == I8 for x in StateOp.states(op)):
-        return "its cache is int8"
+    for format in (state.format for state in StateOp.states(op)):
+        if isinstance(format, Paged) and format.element not in (F16, F32):
+            return f"its cache is {format.element.name}"
     return None
 
 

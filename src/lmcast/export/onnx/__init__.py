@@ -76,8 +76,8 @@ def _export_options(options: Options) -> Options:
         options.model_fields_set & _IGNORED - ({"batch"} if options.batch == 1 else set())
     ):
         warnings.warn(f"{name} is ignored, because an ONNX file does not hold it", stacklevel=1)
-    if options.kv == "int8" or options.stop_after:
-        raise UsageError("an ONNX export takes neither --kv int8 nor --stop-after")
+    if options.kv in ("bf16", "int8") or options.stop_after:
+        raise UsageError("an ONNX export takes no --kv bf16, --kv int8 or --stop-after")
     if options.device.partition(":")[0] not in (CPU, "onnx"):
         raise UsageError(f"an ONNX export is for no device, and so not for {options.device}")
     if not options.split and (options.only or options.lora):

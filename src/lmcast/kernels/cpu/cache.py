@@ -49,7 +49,7 @@ class Cache(CacheLayout):
         if self.element != I8:
             for i, count in pieces(f, self.head_size, lanes):
                 value = (source + i).load(lanes, count)
-                put(i, value if self.element == F32 else checked_f16(value), count)
+                put(i, arithmetic.narrowed(self.format.element, value), count)
             return
         for i, width in pieces(f, self.head_size, GROUP):
             counts = {start: min(lanes, width - start) for start in range(0, width, lanes)}

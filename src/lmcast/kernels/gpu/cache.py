@@ -6,7 +6,7 @@ from lmcast import formats
 from lmcast.formats.paged import GROUP
 from lmcast.ir.paged import StateOp
 from lmcast.ir.tensor import Tensor
-from lmcast.kernels.arithmetic import checked_f16, magnitude, maximum, minimum
+from lmcast.kernels.arithmetic import checked_f16, magnitude, maximum, minimum, narrowed
 from lmcast.kernels.gpu.group import WorkGroup
 from lmcast.kernels.gpu.layout import TileLayout
 from lmcast.kernels.gpu.pointer import Pointer
@@ -62,7 +62,8 @@ class Entry:
         if count == 1:
             return values[0].bits_as(U32)
         if count == 2:
-            return checked_f16(values[0]).to(U32) | checked_f16(values[1]).to(U32) << 16
+            low, high = (narrowed(self.layout.format.element, x).to(U32) for x in values)
+            return low | high << 16
         scale = g.let("scale", g.widen(formats.F16, self._scale(word * count // GROUP, head)))
         inverse = g.let("inverse", where(scale > 0.0, 1.0 / scale, 0.0))
         return packed_bytes([rounded(g, value * inverse) for value in values])
