@@ -12,6 +12,8 @@ from lmcast.compiler.options import read_options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.planning import plan_model
 from lmcast.devices.npu.backend import Backend
+from lmcast.devices.npu.chip import read_chip
+from lmcast.devices.npu.encode import encode
 from lmcast.devices.npu.statistics import statistics
 from lmcast.families.opening import open_outline
 from lmcast.runtime.calibration_text import sample
@@ -28,7 +30,7 @@ def rooflines(config: Path) -> None:
             open_outline(config), read_options({"device": f"npu:{chip}", "batch": 1})
         )
         for segment in planned.arrangement.segments.values():
-            compilation = Backend(chip).compilation(segment)
+            compilation = Backend(read_chip(chip), encode).compilation(segment)
             scheduled, count = compilation.scheduled(), segment.capacity.rows
             for depth in (0, 2048):
                 found = statistics(compilation, *scheduled, depth)

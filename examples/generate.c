@@ -1,13 +1,14 @@
 /* Generates from a bundle, with no Python in the process. See docs/edge.md.
  *
  *     cc -I BUNDLE generate.c -o generate -ldl
- *     ./generate BUNDLE MOST_NEW_TOKENS TOKEN...
+ *     ./generate [--profile] [--device LIBRARY] BUNDLE MOST_NEW_TOKENS TOKEN...
  */
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "lmcast.h"
 
@@ -46,11 +47,26 @@ static void load_library(const char *bundle) {
     if (CALL(lmcast_abi)() != LMCAST_ABI) fail("the bundle has another version of the ABI");
 }
 
+static void print_profile(const lmcast_model *model) {
+    const lmcast_time *times;
+    for (int32_t i = 0, count = checked(CALL(lmcast_profile)(model, &times)); i < count; i++)
+        if (times[i].calls)
+            fprintf(stderr, "%10.3f ms %8lld calls  %-8s %s\n", times[i].seconds * 1e3, (long long)times[i].calls, times[i].device, times[i].op);
+}
+
 int main(int count, char **arguments) {
-    if (count < 4) fail("usage: generate BUNDLE MOST_NEW_TOKENS TOKEN...");
+    lmcast_options options = {0};
+    for (; count > 2; count--, arguments++) {
+        if (!strcmp(arguments[1], "--profile")) options.profile = 1;
+        else if (!strcmp(arguments[1], "--device")) options.device = arguments[2], count--, arguments++;
+        else break;
+    }
+    if (count < 4) fail("usage: generate [--profile] [--device LIBRARY] BUNDLE MOST_NEW_TOKENS TOKEN...");
     load_library(arguments[1]);
     lmcast_model *model;
-    checked(CALL(lmcast_open)(arguments[1], 0, &model));
+    if (!options.profile && !options.device) checked(CALL(lmcast_open)(arguments[1], 0, &model));
+    else if (CALL(lmcast_open_with)) checked(CALL(lmcast_open_with)(arguments[1], &options, &model));
+    else fail("this bundle is too old for options; compile it again");
     const lmcast_info *info = CALL(lmcast_describe)(model);
     fprintf(stderr, "target: %s\n", info->target);
     for (int i = 3; i < count; i++) checked(CALL(lmcast_feed_tokens)(model, &(int32_t){number(arguments[i])}, 1));
@@ -66,6 +82,7 @@ int main(int count, char **arguments) {
         checked(CALL(lmcast_feed_tokens)(model, &token, 1));
     }
     putchar('\n');
+    if (options.profile) print_profile(model);
     CALL(lmcast_close)(model);
     return 0;
 }

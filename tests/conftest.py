@@ -146,6 +146,9 @@ def plugins(tmp_path_factory):
     test_devices = {
         n.lower(): f"tests.plugins:{n}" for n in ("Some", "Wrong", "Blind", "Failing", "Counted")
     }
+    test_devices |= {
+        n.lower(): f"tests.vendors:{n}" for n in ("Fused", "Rounder", "Linked", "Acme")
+    }
     test_devices["faulty"] = "tests.faulty:Faulty"
     named = points["lmcast.devices"] | test_devices | {"broken": "a_missing_sdk:Device"}
     (folder := site / "devices-1.dist-info").mkdir()

@@ -14,7 +14,7 @@ from tests.vision import VISION
 
 CHOICES = {
     "quant": ["f32", "f16", "bf16", "int8", "int6", "int5", "int4"],
-    "kv": ["f32", "f16", "int8"],
+    "kv": ["f32", "f16", "bf16", "int8"],
     "batch": [1, 2, 5],
     "chunk": [1, 7, 32, 50],
     "split": [None, None, "layers"],
@@ -43,7 +43,7 @@ def test_a_draw_of_options_matches_the_interpreter(family, request, tmp_path, se
     with lmcast.load(lmcast.compile(source, tmp_path / "out", **options), threads=1) as model:
         found = model.logits(ids, adapter=adapter)
         together = model.generate_batch([ids, ids[:40]], max_tokens=1, adapter=[adapter, None])
-    allowed = {"f32": 1e-4, "f16": 5e-3, "int8": 5e-2}[options["kv"]]
+    allowed = {"f32": 1e-4, "f16": 5e-3, "bf16": 3e-2, "int8": 5e-2}[options["kv"]]
     allowed = max(allowed, 2e-2 * (options["device"] == "npu"))
     assert relative_error(found, expected) < allowed
     assert found[-1, together[0].tokens[0]] >= found[-1].max() - allowed * (

@@ -38,7 +38,7 @@ def test_the_command_names_the_one_broken_format_among_all(cli):
 
 def test_every_format_that_has_a_name_is_checked():
     names = [format.name for format in every_weight_format()]
-    assert len(set(names)) == len(names) == 3 + 7 * 4 * 2 * 3 * 2 + 2 * 4 * 2 * 2
+    assert len(set(names)) == len(names) == 3 + 7 * 4 * 2 * 3 * 2 + 2 * 4 * 2 * 2 + 7 * 2
     assert list(map(weight_format, names)) == every_weight_format()
 
 

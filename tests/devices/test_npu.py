@@ -3,7 +3,9 @@ import random
 import re
 from dataclasses import replace
 from importlib import resources
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import lmcast
@@ -12,14 +14,18 @@ from lmcast.checks import npu
 from lmcast.checks.conformance import conform, sample_formats
 from lmcast.devices.npu.check import CheckFile, run_check
 from lmcast.devices.npu.chip import read_chip
+from lmcast.devices.npu.driver import Simulator
 from lmcast.devices.npu.encode import decode, encode, machine_of
 from lmcast.devices.npu.isa import Convert, Engine, Fence, Map, Multiply, Narrow, Repeat, Spread
 from lmcast.devices.npu.program import NpuProgram
 from lmcast.devices.npu.runtime import NpuRuntime
 from lmcast.devices.npu.simulator import SimulationError
 from lmcast.devices.protocol import Context
+from lmcast.reports.profile.totals import Totals
+from lmcast.runtime.model import Model
+from lmcast.runtime.runner import Loading, Runner
 from lmcast.trace import NO_TRACE
-from tests.checkpoints import divergence, editing_json, random_ids
+from tests.checkpoints import divergence, editing_json, random_ids, relative_error
 from tests.graphs import planned
 from tests.vision import asking, random_image
 
@@ -49,7 +55,7 @@ def chip_file(folder, **changes):
 def test_every_op_conforms(device, formats):
     outcomes = list(conform(device, formats))
     assert not any(outcome.failed for outcome in outcomes), outcomes
-    assert sum(bool(outcome.passed) for outcome in outcomes) == 15
+    assert sum(bool(outcome.passed) for outcome in outcomes) == 16
 
 
 def test_a_check_that_leaves_out_every_output_does_not_pass(built, monkeypatch):
@@ -84,15 +90,18 @@ def simulated(built):
     bundle = open_bundle(built("phi3", device="npu:small", split=None, **OPTIONS))
     files = bundle.device_programs()[bundle.manifest.device_programs["step_24"]]
     runtime = NpuRuntime(
-        Context.of(bundle.manifest.device, bundle.folder / "device.bin", 1, NO_TRACE)
+        Simulator(), Context.of(bundle.manifest.device, bundle.folder / "device.bin", 1, NO_TRACE)
     )
     program, check = NpuProgram.read(files), CheckFile.from_bytes(files["check.npz"])
+    start, counters = runtime.run, {}
 
     def run(instructions, timing_only=False):
         changed = replace(program, binary=encode(machine_of(program.binary), instructions))
         if timing_only:
-            return changed.time(check.input)
-        return run_check(runtime, changed, check)[1]
+            return changed.time(check.input).cycles
+        with mock.patch.object(runtime, "run", lambda *given: counters.update(start(*given))):
+            run_check(runtime, changed, check)
+        return counters["simulated cycles"]
 
     instructions = list(decode(program.binary))
     assert encode(machine_of(program.binary), instructions) == program.binary
@@ -113,8 +122,7 @@ def first(instructions, kind):
 
 def test_timing_without_values_gives_the_same_cycles(simulated):
     instructions, run = simulated
-    whole, counted = run(instructions), run(instructions, timing_only=True)
-    assert (whole.cycles, list(whole.busy)) == (counted.cycles, list(counted.busy))
+    assert run(instructions) == run(instructions, timing_only=True) > 0
 
 
 def test_removing_any_wait_before_the_first_loop_is_a_race(simulated):
@@ -167,7 +175,7 @@ def test_a_random_chip_gives_right_answers_or_says_what_does_not_fit(family, tmp
         tiles_columns=pick([1, 2, 7]),
         tiles_l1=pick([300, 1500, 5000, 40_000]),
         matrix_width=pick([1, 12, 64]),
-        matrix_weights=pick([["int8", "f16"], ["int4", "int8", "f16"]]),
+        matrix_weights=pick([["int8", "bf16"], ["int4", "int8", "f16"]]),
         matrix_activations=pick([["bf16"], ["int8", "bf16"]]),
         l2_size=pick([1000, 9000, 50_000, 500_000]),
         dram_latency=pick([0, 900]),
@@ -232,7 +240,7 @@ def test_programs_compiled_with_only_pass_their_checks(tiny, tmp_path):
 
 def test_a_chip_file_reads_as_editors_save_it_and_a_mistake_is_named(tmp_path):
     (path := tmp_path / "chip.toml").write_bytes(SMALL.replace("\n", "\r\n").encode("utf-16"))
-    assert read_chip(str(path)) == read_chip("")
+    assert read_chip(str(path)) == read_chip("small")
     for name in ("small", "large"):
         machine = read_chip(name).machine
         assert machine.tiles * machine.depth * machine.width >= 64 * machine.dram_bandwidth
@@ -241,3 +249,75 @@ def test_a_chip_file_reads_as_editors_save_it_and_a_mistake_is_named(tmp_path):
         lmcast.UsageError, match=r"vector.lanes is missing; vector.lane is not known"
     ):
         read_chip(str(path))
+
+
+def test_a_chip_with_bf16_and_no_f16_keeps_its_attention(family, built, tmp_path):
+    chip, ids = chip_file(tmp_path, matrix_weights=["int8", "bf16"]), random_ids(60)
+    options = {"device": chip, "split": "layers", **OPTIONS}
+    report = planned(family("lfm2-vl"), **options)
+    places = {(place.op, place.device) for g in report.graphs for place in report.placement(g)}
+    assert report.manifest.settings.kv == "bf16"
+    assert {device for op, device in places if op in ("attention", "matmul")} == {"npu"}
+
+    bundle = lmcast.compile(family("lfm2"), tmp_path / "out", quant="int4", **options)
+    assert all(result.passed for result in npu.check(bundle, "*"))
+    twin = built("lfm2", device="onnx", activations="float", kv="bf16")
+    with lmcast.load(bundle) as model, lmcast.load(twin) as other:
+        assert divergence(model.logits(ids), other.logits(ids)) < 1e-4
+
+
+@pytest.mark.parametrize("split", [None, "layers"])
+def test_the_plan_adds_up_to_the_cycles_that_a_run_takes(cli, built, tmp_path, split):
+    bundle = built("lfm2-vl", device="npu:small", split=split, **OPTIONS)
+    speed = json.loads(cli("plan", bundle, "--json").stdout)["speed"]
+    assert list(speed) == ["decode", "decode_full", "prefill", "image"]
+    assert speed["decode"]["device"] < speed["decode_full"]["device"] < speed["prefill"]["device"]
+    for timing in speed.values():
+        assert sum(timing["cycles"].values()) == pytest.approx(timing["device"] * 1e9, rel=1e-3)
+        assert timing["cycles"].keys() >= {"matmul", "attention", "rms_norm"}
+
+    runner = Runner(bundle, Loading(profile=True))
+    Model(runner).generate(random_ids(255), max_tokens=1)
+    cycles = Totals(runner.profile, runner.manifest).counters["simulated cycles"]
+    assert speed["prefill"]["device"] * 1e9 == pytest.approx(cycles, rel=0.1)
+
+
+def test_the_plan_says_how_fast_the_model_is_and_whether_it_fits(tiny, tmp_path):
+    text = "\n".join(planned(tiny, device="npu", **OPTIONS).lines())
+    assert re.search(r"The model fits: .*The first token comes .*Cycles by kind of op", text, re.S)
+    assert "ceiling" not in text
+    small = chip_file(tmp_path, dram_size="100kB")
+    assert "The model DOES NOT FIT" in "\n".join(planned(tiny, device=small, **OPTIONS).lines())
+    with pytest.warns(UserWarning, match=r"needs .* on npu, which has 100"):
+        lmcast.compile(tiny, tmp_path / "out", device=small, stop_after="graph", **OPTIONS)
+
+
+def test_a_split_bundles_folders_have_their_programs_names(built):
+    bundle = open_bundle(built("phi3", device="npu:small", split="layers", **OPTIONS))
+    names = {program.name for program in bundle.manifest.split_programs}
+    assert {folder.partition(".")[0] for folder in bundle.device_programs()} == names
+
+
+def test_a_vendor_replaces_the_encoder_and_the_driver(cli, built, tmp_path):
+    bundle, ids = built("phi3", device="acme", split=None, **OPTIONS), random_ids(30)
+    plain = built("phi3", device="npu:large", split=None, **OPTIONS)
+    with lmcast.load(bundle) as model, lmcast.load(plain) as simulated:
+        assert np.array_equal(model.logits(ids), simulated.logits(ids))
+    assert all(result.passed for result in npu.check(bundle, "*"))
+    assert "; Acme" in list(npu.listing(bundle, "step_1"))
+    assert "doorbells" in cli("run", bundle, "-p", "a", "-n", 1, "--profile", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("split", [None, "layers"])
+def test_check_files_come_from_a_real_prompt(family, tmp_path, split):
+    options = {"device": "npu", "split": split, "sample_prompt": "Hi", **OPTIONS, "chunk": 64}
+    bundle = open_bundle(lmcast.compile(family("lfm2"), tmp_path / "out", **options))
+    assert all(result.passed for result in npu.check(bundle.folder, "*"))
+    with lmcast.load(bundle.folder) as model:
+        (expected,) = model.logits([{"role": "user", "content": "Hi"}])[-1:]
+    name = "final_1" if split else "step_1"
+    check = CheckFile.from_bytes(bundle.device_programs()[name]["check.npz"])
+    (logits,) = (x[0] for x in check.output.values() if x.shape[1:] == expected.shape)
+    assert relative_error(logits, expected) < 5e-3
+    with pytest.raises(lmcast.UsageError, match=r"has \d+ tokens and must fit one --chunk"):
+        lmcast.compile(family("lfm2"), tmp_path / "out", **options | {"sample_prompt": "x y" * 99})

@@ -1,4 +1,6 @@
 import json
+import runpy
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,8 +10,10 @@ import pytest
 
 from lmcast import UsageError
 from lmcast.export.onnx import export_onnx
-from tests.checkpoints import random_ids, reference_logits, relative_error
+from tests.checkpoints import divergence, random_ids, reference_logits, relative_error
 from tests.graphs import planned
+
+CHAIN = str(Path(__file__).parents[2] / "examples/chain_onnx.py")
 
 
 @pytest.mark.parametrize("case", ["qwen2", "gemma3"])
@@ -69,3 +73,49 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(family, tmp_path
     with pytest.raises(UsageError, match=cause):
         export_onnx(family(case), tmp_path, {}, False)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.filterwarnings("ignore:.*calibration can use")
+@pytest.mark.parametrize(
+    ("case", "quant", "bits"), [("qwen3", "int8", 16), ("qwen3", "int4", 8), ("lfm2-vl", "int8", 8)]
+)
+def test_qdq_pieces_have_only_standard_ops_and_chain(family, tmp_path, case, quant, bits):
+    (text := tmp_path / "text.txt").write_text("The quick brown fox, 123 times over. " * 40)
+    options = {"quant": quant, "split": "layers", "context": 64, "chunk": 64, "calibrate": text}
+    export_onnx(
+        family(case),
+        out := tmp_path / "out",
+        options | {"sample_prompt": "Hi"},
+        False,
+        qdq_bits=bits,
+    )
+    for path in out.glob("*.onnx"):
+        onnx.checker.check_model(model := onnx.load(path), full_check=True)
+        assert {each.domain for each in (*model.opset_import, *model.graph.node)} == {""}
+        inputs, outputs = (np.load(path.with_suffix(f".{k}.npz")) for k in ("inputs", "outputs"))
+        found = ort.InferenceSession(path).run(list(outputs), dict(inputs))
+        for key, values in zip(outputs, found, strict=True):
+            assert relative_error(values, outputs[key]) < {16: 1e-3, 8: 0.03}[bits], (path, key)
+    kinds = [node.op_type for node in onnx.load(out / "final_1.onnx").graph.node]
+    assert (
+        kinds.count("Gemm") == kinds.count("QuantizeLinear") == kinds.count("DequantizeLinear") / 2
+    )
+    if case == "qwen3":
+        ids = np.load(out / "layer0_pre_64.inputs.npz")["tokens"][:40].tolist()
+        chain = runpy.run_path(CHAIN)["Chain"](out)
+        found = np.array(list(map(chain.step, ids)))
+        assert divergence(found, reference_logits(family(case), ids)) < {16: 1e-3, 8: 0.1}[bits]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--format onnx --qdq", "--qdq goes with --split layers"),
+        ("--format onnx --split layers --qdq --quant f16", "leave out the float formats"),
+        ("--format onnx --split layers --qdq --qdq-bits 4", "takes 8 or 16"),
+        ("--format gguf --qdq", "--qdq applies only to ONNX"),
+    ],
+)
+def test_qdq_is_refused_where_it_means_nothing(cli, tiny, tmp_path, flags, message):
+    result = cli("export", tiny, "-o", tmp_path / "out", *flags.split())
+    assert result.returncode == 1 and message in result.stderr

@@ -51,6 +51,14 @@ def executable(source, machine=None, compiler=None):
     return path
 
 
+def device_library(source, folder):
+    """Build the C source of a device into a library in a folder, and return its path."""
+    (folder / "chip.c").write_text(source)
+    arguments = "-O2", "-shared", "-fPIC", "-I", HEADERS, "chip.c", "-o", "libchip.so", "-lm"
+    subprocess.run([*find_toolchain().command, *arguments], cwd=folder, check=True)
+    return folder / "libchip.so"
+
+
 def unoptimised():
     """Build kernels unoptimised within the block, in half the time and with the same bits."""
     flags = *library._FLAGS, "-O0", "-fno-sanitize=all", "-Dalways_inline=noinline"

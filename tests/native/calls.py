@@ -28,6 +28,8 @@ class Options(ctypes.Structure):
         ("threads", ctypes.c_int32),
         ("context", ctypes.c_int32),
         ("memory", ctypes.c_int64),
+        ("device", ctypes.c_char_p),
+        ("profile", ctypes.c_int32),
     )
 
 

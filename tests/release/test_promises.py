@@ -45,7 +45,7 @@ PAGES = [HERE.parents[1] / "README.md", *sorted(HERE.parents[1].glob("docs/*.md"
 PLUGIN_MEMBERS = {
     name: re.findall(r"`(\w+)`", row)
     for name, row in re.findall(
-        r"^\| `(\w+)` \|(.*)", (HERE.parents[1] / "docs/devices.md").read_text(), re.M
+        r"^\| `(\w+)` \|(.*)", (HERE.parents[1] / "docs/plugins.md").read_text(), re.M
     )
 }
 

@@ -16,6 +16,8 @@ import psutil
 import pytest
 
 import lmcast
+from lmcast.bundle.read import open_bundle
+from lmcast.reports.traffic import traffic_of
 from tests.adapters import merged_logits, write_adapter
 from tests.checkpoints import random_ids, reference_logits, relative_error
 from tests.vision import VISION, asking, processed, random_image
@@ -61,6 +63,48 @@ def test_shards_take_an_adapter_and_a_device(tiny, tmp_path):
     with lmcast.load(lmcast.compile(tiny, tmp_path / "out", **options)) as model:
         found = model.logits(IDS, adapter="a")
     assert relative_error(found, merged_logits(tiny, adapter, IDS)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("device", "split"),
+    [
+        ("npu", None),
+        ("webgpu", None),
+        *(
+            pytest.param(*pair, marks=pytest.mark.slow)
+            for pair in [("npu", "layers"), ("opencl", None)]
+        ),
+    ],
+)
+def test_a_cache_that_is_split_by_position_stays_on_the_device(built, request, device, split):
+    options = {"device": device, "split": split, "batch": 2, "chunk": 24, "context": 192}
+    options |= {"activations": "float"}
+    if device != "npu":
+        request.getfixturevalue(device)
+    bundle, prompts = built("gemma4-31b", "f16", shards=3, **options), [IDS[:100], IDS[:3]]
+    manifest = open_bundle(bundle).manifest
+    places = {(op.op, launch.device) for launch in manifest.launches for op in launch.ops}
+    assert {where for op, where in places if op.endswith("_attention")} == {device, "ranks"}
+    assert ("partial_attention", device) in places and not manifest.buffers["state"]
+    with lmcast.load(bundle) as model, lmcast.load(built("gemma4-31b", "f16")) as whole:
+        assert relative_error(model.logits(IDS[:100]), whole.logits(IDS[:100])) < 5e-3
+        assert model.generate_batch(prompts, **GREEDY) == whole.generate_batch(prompts, **GREEDY)
+
+
+def test_a_device_with_links_takes_the_collectives(built, cli):
+    bundle = built("gemma4-small", "f32", chunk=50, shards=3, device="linked")
+    manifest = open_bundle(bundle).manifest
+    places = {(op.op, launch.device) for launch in manifest.launches for op in launch.ops}
+    assert {("all_reduce", "linked"), ("merge_attention", "linked")} <= places
+    assert {op for op, where in places if where == "ranks"} == {
+        *("gather_columns", "in_range", "local_addresses")
+    }
+    assert traffic_of(manifest, 1).collectives > 2 * (len(manifest.layers) - 1)
+    with lmcast.load(bundle) as model, lmcast.load(built("gemma4-small", "f32")) as whole:
+        assert relative_error(model.logits(IDS), whole.logits(IDS)) < 1e-4
+        assert model.generate(IDS, **GREEDY).tokens == whole.generate(IDS, **GREEDY).tokens
+    loose = cli("run", bundle, "--device", "linked:2", "-p", "abc")
+    assert loose.returncode == 1 and "on rank 2, the device linked" in loose.stderr
 
 
 def test_the_users_mpiexec_gives_the_same_answer(cli, built):

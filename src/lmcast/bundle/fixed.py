@@ -8,7 +8,10 @@ from lmcast.bundle.read import Bundle
 from lmcast.errors import UsageError
 
 # The manifest does not record these options as they were given, so none can agree with it.
-_UNRECORDED = ("calibrate", "size", "recipe", "mmproj", "lora", "lora_base", "only", "stop_after")
+_UNRECORDED = (
+    *("calibrate", "size", "recipe", "mmproj", "lora", "lora_base"),
+    *("only", "stop_after", "sample_prompt"),
+)
 
 # llama.cpp's options for how much of a model goes to a GPU.
 OFFLOAD_OPTIONS = "ngl", "cpu_moe", "n_cpu_moe"

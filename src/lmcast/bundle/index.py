@@ -7,7 +7,15 @@ from typing import Any
 
 import msgspec
 
-from lmcast.bundle.manifest import CPU_LAYOUT_DEVICES, VERSION, File, FileName, Record, Source
+from lmcast.bundle.manifest import (
+    CPU_LAYOUT_DEVICES,
+    VERSION,
+    File,
+    FileName,
+    Record,
+    Source,
+    StaticInput,
+)
 from lmcast.bundle.read import Bundle, DamagedBundle
 from lmcast.errors import UsageError
 
@@ -43,6 +51,7 @@ class Contents(Record, frozen=True, kw_only=True):
     constants: dict[str, ConstantEntry]
     gains: dict[str, list[float]]  # of each head, in the caches that are rescaled unless float32
     adapters: list[dict[str, FactorsEntry]]
+    static_inputs: dict[str, StaticInput] = msgspec.field(default_factory=dict)  # by matrix
 
 
 class WeightsFile(File, frozen=True, kw_only=True):

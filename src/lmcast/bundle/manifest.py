@@ -39,6 +39,9 @@ AUTO = "auto"
 # As with the CPU, their bundles can be rebuilt, and take their sizes at load time.
 CPU_LAYOUT_DEVICES = ("cuda", "webgpu", "opencl")
 
+# The device that is whichever C library its argument names.
+PLUGIN = "plugin"
+
 # The `device` of a launch that runs a host op of a sharded bundle.
 HOST = "ranks"
 
@@ -336,6 +339,15 @@ class HostLaunch(LaunchEntry, frozen=True, kw_only=True, tag="host"):
 AnyLaunch: TypeAlias = KernelLaunch | DeviceLaunch | HostLaunch
 
 
+class StaticInput(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """What calibration has found for a matrix's input, if a device's activations are static."""
+
+    scale: float
+    # Each column of the input is divided by 2^(its number here ÷ 4), and the weights are multiplied
+    # by as much. Of the matrices that share an input, only the first has these.
+    smoothing: list[int] = []
+
+
 class DeviceEntry(Record, frozen=True, kw_only=True):
     """A bundle's device, with the buffers and the tensors that lie in its memory."""
 
@@ -345,6 +357,10 @@ class DeviceEntry(Record, frozen=True, kw_only=True):
     buffers: dict[str, int]
     tensors: dict[str, TensorEntry]
     reports: dict[str, dict[str, Any]] = {}  # the device's report on each of its programs
+    activations: str = "f32"  # as its arithmetic states them
+    static_inputs: dict[str, StaticInput] = {}  # by matrix
+    memory: int | None = None  # the bytes that its description gives it, if that says
+    runs_from_c: bool = False  # whether a library runs its programs, through `lmcast_device.h`
 
     @property
     def spec(self) -> str:
@@ -360,6 +376,7 @@ class RankEntry(Record, frozen=True, kw_only=True):
 
     identity: str  # the identity of its bundle; empty for the first rank, and in a plan
     sizes: dict[str, int]
+    on_device: int | None = None  # the bytes of those on its device; format 1 does not record them
 
 
 class Shard(Record, frozen=True, kw_only=True):
@@ -372,6 +389,14 @@ class Shard(Record, frozen=True, kw_only=True):
 def canonical_device(given: str) -> str:
     """Return a `--device` as lmcast names it. llama.cpp's `none` means the CPU."""
     return CPU if given == "none" else given
+
+
+def device_library(machine: str, system: str) -> str:
+    """Return the name of a bundle's copy of its device's C library, for one platform.
+
+    It has no hyphens, by which programs tell the bundle's own library.
+    """
+    return f"device_{machine}_{system}.so"
 
 
 def rank_folder(rank: int) -> str:
@@ -474,8 +499,13 @@ class Manifest(Record, frozen=True, kw_only=True):
 
     @property
     def runs_alone(self) -> bool:
-        """Whether the library can run the bundle without Python: it has no device or shards."""
+        """Whether the bundle's own library runs every launch: it has no device or shards."""
         return not (self.device or self.shard)
+
+    @property
+    def runs_from_c(self) -> bool:
+        """Whether the bundle runs without Python: it has no shards, and any device is in C."""
+        return not self.shard and (not self.device or self.device.runs_from_c)
 
     @property
     def window(self) -> int | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lmcast.checks.expectation import Expectation, Imitators
 from lmcast.devices.layout import lay_out
 from lmcast.devices.protocol import Call, Context, Device, Program
 from lmcast.devices.registry import device_errors
@@ -15,6 +16,8 @@ from lmcast.formats import I32, Array
 from lmcast.ir.entry_points import Entry
 from lmcast.ir.graph import Graph, Region
 from lmcast.ir.interpreter import empty_state, evaluate
+from lmcast.ir.patterns import DeviceKernel
+from lmcast.ir.rounding import Rounding
 from lmcast.ir.segment import Cut, Segment, cut_out
 from lmcast.ir.tensor import Capacity, Tensor
 from lmcast.trace import NO_TRACE
@@ -28,27 +31,36 @@ class TrialGraph:
     regions: Sequence[Region]  # in order
     capacity: Capacity
     int8_activations: bool = False
+    fused: Sequence[DeviceKernel] = ()
 
 
 @dataclass(frozen=True)
 class OpResult:
-    """The device's result for one op, and how far it is from the interpreter's."""
+    """The device's result for one op, and what a correct one is like."""
 
     op: Tensor
     values: Array  # the device's
-    error: float  # as a share of the largest expected value; infinite if a value is not finite
+    expected: Expectation
 
 
 class Trial:
-    """A device and the interpreter, run side by side. Each keeps its own state between steps."""
+    """A device and the interpreter, run side by side. Each keeps its own state between steps.
+
+    The interpreter rounds as the device says that it does.
+    """
 
     def __init__(
         self,
-        name: str,
+        device: Device,
         subjects: Mapping[Entry, TrialGraph],
-        programs: Mapping[Region, tuple[Cut, Program]],
+        programs: Mapping[Region, tuple[Cut, Segment, Program]],
     ) -> None:
-        self._name, self._subjects, self._programs = name, subjects, programs
+        self._name, self._subjects, self._programs = device.name, subjects, programs
+        ops = {op for region in programs for op in region.tensors}
+        self._rounding = Rounding(device.arithmetic, ops)
+        # A fused kernel may round what it has computed itself, as when it writes to a cache.
+        rounds = device.arithmetic.activations != "f32" or any(s.fused for s in subjects.values())
+        self._imitators = Imitators(device.arithmetic, device.tolerance) if rounds else None
         self._state = {
             k: v for subject in subjects.values() for k, v in empty_state(subject.graph).items()
         }
@@ -60,8 +72,9 @@ class Trial:
         """Run one step of an entry point on both, and yield a result for each region's outputs."""
         subject = self._subjects[graph]
         known = subject.graph.leaves({**self._state, **inputs})
-        self.values = values = evaluate(subject.graph.tensors, known)
-        for cut, program in (self._programs[region] for region in subject.regions):
+        with np.errstate(all="ignore"):
+            self.values = values = evaluate(subject.graph.tensors, known, self._rounding)
+        for cut, segment, program in (self._programs[region] for region in subject.regions):
             given = {n: np.array(values[t], _dtype(t), order="C") for n, t in cut.inputs.items()}
             found = {n: np.full(values[t].shape, -99999, _dtype(t)) for n, t in cut.outputs.items()}
             for array in given.values():
@@ -69,8 +82,13 @@ class Trial:
             if counts.wanted or any(array.size for array in found.values()) or cut.state:
                 with device_errors(self._name, f"run {cut.ops[-1].op.label}"):
                     program(Call(counts.rows, counts.wanted, given, found, cut.state, NO_TRACE))
+            stated = {name: values[tensor] for name, tensor in cut.outputs.items()}
+            expected = {name: Expectation.exactly(array) for name, array in stated.items()}
+            if self._imitators:
+                with np.errstate(all="ignore"):
+                    expected = self._imitators.expected(cut, segment, given, stated)
             for name, tensor in cut.outputs.items():
-                yield OpResult(tensor, found[name], _error(found[name], values[tensor]))
+                yield OpResult(tensor, found[name], expected[name])
 
 
 @contextlib.contextmanager
@@ -78,12 +96,10 @@ def start_trial(
     device: Device, subjects: Mapping[Entry, TrialGraph], threads: int
 ) -> Iterator[Trial]:
     """Compile and load the regions on a device, and close it when the block ends."""
-    cuts = {r: (cut_out(r), subject) for subject in subjects.values() for r in subject.regions}
+    cuts = {r: (cut_out(r, s.fused), s) for s in subjects.values() for r in s.regions}
     segments = {
-        r: Segment(
-            cut.graph, subject.capacity, device.is_static, int8_activations=subject.int8_activations
-        )
-        for r, (cut, subject) in cuts.items()
+        r: Segment(cut.graph, s.capacity, device.is_static, None, s.int8_activations, cut.fused)
+        for r, (cut, s) in cuts.items()
     }
     distinct = {str(segment): segment for segment in segments.values()}
     layout = lay_out(device, segments, distinct.values())
@@ -96,8 +112,8 @@ def start_trial(
         try:
             with device_errors(device.name, "compile or load a segment"):
                 loaded = {text: runtime.load(device.compile(s)) for text, s in distinct.items()}
-            programs = {r: (cuts[r][0], loaded[str(segment)]) for r, segment in segments.items()}
-            yield Trial(device.name, subjects, programs)
+            programs = {r: (cuts[r][0], s, loaded[str(s)]) for r, s in segments.items()}
+            yield Trial(device, subjects, programs)
         finally:
             with device_errors(device.name, "close"):
                 runtime.close()
@@ -105,10 +121,3 @@ def start_trial(
 
 def _dtype(tensor: Tensor) -> type[np.generic]:
     return np.int32 if tensor.format == I32 else np.float32
-
-
-def _error(found: Array, expected: Array) -> float:
-    if not np.isfinite(found).all():
-        return np.inf
-    largest = max(float(np.abs(expected).max(initial=0)), 1e-30)
-    return float(np.abs(found - expected).max(initial=0)) / largest

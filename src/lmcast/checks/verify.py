@@ -50,6 +50,9 @@ TOLERANCES = {
     "int6": Tolerance(0.08, 0.25),
     "int5": Tolerance(0.25, 0.35),
     "int4": Tolerance(0.5, 0.45),
+    "int16-static": Tolerance(0.03, 0.15),
+    "int8-row": Tolerance(0.15, 0.3),
+    "int8-static": Tolerance(0.5, 0.6),
 }
 
 
@@ -218,11 +221,11 @@ def _default_text() -> str:
 
 
 def _tolerance(manifest: Manifest) -> Tolerance:
-    """Return the tolerance for the least precise format among the weights and the KV cache.
+    """Return the tolerance for the least precise format of the weights, the cache and a device.
 
     A quantised matrix that keeps its source's values counts as int8.
     """
-    names = [manifest.settings.kv]
+    names = [manifest.settings.kv, manifest.device.activations if manifest.device else "f32"]
     for name in manifest.matrix_formats:
         if format := Grouped.named(name):
             is_fine = format.bits == 8 or manifest.settings.quant == KEPT

@@ -9,21 +9,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmcast.bundle.manifest import KEPT, MIXED, Manifest
+from lmcast.bundle.manifest import KEPT, MIXED, PLUGIN, Manifest
 from lmcast.bundle.read import open_bundle
 from lmcast.checks.origin import find_source, open_origin, source_difference
 from lmcast.checks.trial import OpResult, TrialGraph, start_trial
 from lmcast.checks.verify import QUESTION, divergences, question_about, windows_of
-from lmcast.compiler.lowering import Lowered, Tuning, lower
+from lmcast.compiler.lowering import Lowered, Tuning, float_model, lower
 from lmcast.compiler.options import Options
+from lmcast.devices.registry import spec_of
 from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array, Grouped
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.graph import Graph, Region, computed
+from lmcast.ir.interpreter import empty_state, interpret
 from lmcast.ir.leaves import Constant, Input, Transient
+from lmcast.ir.order import in_order
 from lmcast.ir.paged import storage
 from lmcast.ir.tensor import Capacity, Tensor
+from lmcast.passes.fuse import region_of
 from lmcast.passes.partition import state_of, transient_writes
+from lmcast.quantise.rescaling import raised_constants, smoothed_columns
 from lmcast.runtime.executors.recording import RecordedRun, RecordingExecutor
 from lmcast.runtime.prompts import EncodedPrompt
 from lmcast.runtime.runner import Runner
@@ -35,6 +40,10 @@ _TOKENS = 48
 # The KL divergence allowed, in nats. Two correct runs with int8 activations differ by about 0.003.
 _MAX_KL = {"int8": 0.03, "float": 1e-3}
 
+# A device and the interpreter soon round different values, so the KL divergence between them is up
+# to twice that which the rounding gives each. This many times it are allowed too.
+_ROUNDINGS = 3
+
 
 @dataclass(frozen=True)
 class DeviceReport:
@@ -45,9 +54,12 @@ class DeviceReport:
     error: float  # the largest error among those ops
     op_tolerance: float
     first_bad_op: str | None
-    kl: float | None  # of the whole bundle, unless an op has failed or the weights are calibrated
+    # That of the bundle from the interpreter, which rounds as the device states. It is not measured
+    # if the weights are calibrated, or if an op has failed and no tolerance is given.
+    kl: float | None
     tolerance: float
     passed: bool
+    rounding_kl: float | None = None  # what that rounding alone costs, if the device states any
 
 
 def verify_device(
@@ -57,7 +69,9 @@ def verify_device(
     tolerance: float | None,
     images: Sequence[str],
 ) -> DeviceReport:
-    """Run a prompt, then replay each of the device's ops alone and compare it with the CPU.
+    """Run a prompt, then replay each of the device's kernels alone and compare it with the CPU.
+
+    If a `tolerance` is given for the logits, it decides, and a bad op is only named.
 
     This closes the runner, so that the device need not hold the model twice.
     """
@@ -66,11 +80,12 @@ def verify_device(
         raise UsageError(
             "this bundle runs on the CPU alone; --against cpu is for one with a --device"
         )
-    origin = find_source(open_bundle(runner.folder), source)
+    origin = find_source(bundle := open_bundle(runner.folder), source)
     checkpoint = open_origin(origin, manifest.source)
     if difference := source_difference(manifest.source, checkpoint):
         raise SourceError(f"{difference}; give the right one with --source")
-    device = runner.device or origin.device_of(manifest.device)
+    noted = None if manifest.device.name == PLUGIN else origin.device_of(manifest.device)
+    device = spec_of(bundle, runner.device or noted)
     lowered = _lowered(manifest, checkpoint, device)
     assert lowered.device
     if images:
@@ -81,36 +96,61 @@ def verify_device(
     logits = runner.logits(prompt)
     runner.engine.close()
 
+    rounds = bool(lowered.device.arithmetic.largest_code)
     subjects = {
         name: TrialGraph(
-            graph, list(_single_op_regions(graph, lowered)), lowered.capacities[name][-1]
+            graph,
+            list(_kernels(graph, lowered)),
+            lowered.capacities[name][-1],
+            rounds,
+            lowered.fused,
         )
         for name, graph in lowered.graphs.items()
         if any(run.entry == name for run in runs)
     }
-    allowed, errors, expected = lowered.device.tolerance, dict[Tensor, float](), list[Array]()
-    max_kl = tolerance if tolerance is not None else _max_kl(manifest)
-
-    def report(bad: str | None, kl: float | None) -> DeviceReport:
-        passed = not bad and (kl is None or kl <= max_kl)
-        return DeviceReport(
-            hardware, len(errors), max(errors.values()), allowed, bad, kl, max_kl, passed
-        )
-
+    allowed, errors, stated = lowered.device.tolerance, dict[Tensor, float](), list[Array]()
+    bad, decides_by_kl = None, tolerance is not None and not manifest.settings.calibrated
     with start_trial(lowered.device, subjects, runner.threads) as trial:
         for run in runs:
             inputs = _inputs_of(run, lowered.graphs[run.entry])
             for found in trial.step(run.entry, inputs, Capacity(run.rows, run.wanted)):
-                errors[found.op] = max(found.error, errors.get(found.op, 0))
-                if found.error > allowed:
-                    return report(_described(run.entry, lowered.graphs[run.entry], found), None)
+                errors[found.op] = max(error := _error(found), errors.get(found.op, 0))
+                if not (bad or error <= allowed):
+                    bad = _described(run.entry, lowered, found.op)
+                if bad and not decides_by_kl:
+                    worst, limit = max(errors.values()), _max_kl(manifest)
+                    return DeviceReport(
+                        hardware, len(errors), worst, allowed, bad, None, limit, False
+                    )
             if run.entry == Entry.STEP:
-                expected.append(trial.values[lowered.graphs[Entry.STEP].outputs[OutputName.LOGITS]])
+                stated.append(trial.values[lowered.graphs[Entry.STEP].outputs[OutputName.LOGITS]])
     if not errors:
         raise UsageError(f"no op of this prompt runs on {manifest.device.name}; see `lmcast plan`")
-    if manifest.settings.calibrated:
-        return report(None, None)
-    return report(None, float(np.mean(divergences(np.concatenate(expected), logits))))
+
+    expected, rounding_kl = np.concatenate(stated), None
+    if lowered.device.arithmetic.activations != "f32":
+        rounding_kl = float(np.mean(divergences(_exact_logits(lowered, runs), expected)))
+    kl = None if manifest.settings.calibrated else float(np.mean(divergences(expected, logits)))
+    if tolerance is None:
+        tolerance = _max_kl(manifest) + _ROUNDINGS * (rounding_kl or 0)
+    passed, worst = kl is None or kl <= tolerance, max(errors.values())
+    return DeviceReport(
+        hardware, len(errors), worst, allowed, bad, kl, tolerance, passed, rounding_kl
+    )
+
+
+def _error(found: OpResult) -> float:
+    """Return a result's largest error, as a share of the largest expected value in any row."""
+    excess = found.expected.excess(found.values)
+    return float(excess.max(initial=0) / found.expected.peaks.max(initial=1e-30))
+
+
+def _exact_logits(lowered: Lowered, runs: Sequence[RecordedRun]) -> Array:
+    """Return the interpreter's logits for some recorded runs, without the device's rounding."""
+    state = {k: v for graph in lowered.graphs.values() for k, v in empty_state(graph).items()}
+    graphs = (lowered.graphs[run.entry] for run in runs)
+    outputs = (interpret(g, state | _inputs_of(r, g)) for r, g in zip(runs, graphs, strict=True))
+    return np.concatenate([out[OutputName.LOGITS] for out in outputs if OutputName.LOGITS in out])
 
 
 def _max_kl(manifest: Manifest) -> float:
@@ -129,6 +169,10 @@ def _lowered(manifest: Manifest, checkpoint: Checkpoint, device: str) -> Lowered
     options = Options.model_validate(known | {"device": device, "formats": formats})
     tuning = Tuning(raises_faint_columns=manifest.source.quantised_by is not None)
     with warnings.catch_warnings(action="ignore"):
+        if static := manifest.device and manifest.device.static_inputs:
+            step = float_model(checkpoint, options).graphs[Entry.STEP]
+            raisings = smoothed_columns(step, {m: found.smoothing for m, found in static.items()})
+            tuning = Tuning({}, raised_constants(raisings), static, raises_faint_columns=False)
         lowered = lower(checkpoint, options, tuning)
     if lowered.graphs[Entry.STEP].outputs[OutputName.LOGITS].width != manifest.vocabulary:
         raise SourceError("the source has another vocabulary than the bundle")
@@ -145,17 +189,20 @@ def _inputs_of(run: RecordedRun, graph: Graph) -> dict[str, Array]:
     return inputs
 
 
-def _single_op_regions(graph: Graph, lowered: Lowered) -> Iterator[Region]:
-    """Yield each of the device's ops as a region, with any transient writes that it reads."""
-    for op in (op for op in computed(graph.tensors) if op in lowered.offloaded):
-        if not isinstance(storage(op).op, Transient):
-            yield Region((*transient_writes(op), op), (op,))
+def _kernels(graph: Graph, lowered: Lowered) -> Iterator[Region]:
+    """Yield each of the device's kernels as a region, with those that write its transient state."""
+    kernels = in_order(computed(graph.tensors), lowered.fused)
+    owners = {op: kernel for kernel in kernels for op in kernel.ops}
+    for kernel in (kernel for kernel in kernels if kernel.result in lowered.offloaded):
+        if not isinstance(storage(kernel.result).op, Transient):
+            writers = (owners[write] for op in kernel.ops for write in transient_writes(op))
+            yield region_of(graph, [op for k in dict.fromkeys((*writers, kernel)) for op in k.ops])
 
 
-def _described(name: str, graph: Graph, found: OpResult) -> str:
+def _described(name: Entry, lowered: Lowered, op: Tensor) -> str:
     """Return words that say where an op is in the model."""
-    op, layer = found.op, graph.layers[found.op]
-    where = f"the {name}"
+    graph = lowered.graphs[name]
+    layer, where = graph.layers[op], f"the {name}"
     if name == Entry.STEP:
         where = (
             "the embedding"
@@ -166,4 +213,5 @@ def _described(name: str, graph: Graph, found: OpResult) -> str:
         )
     weights = "".join(f", with {x.op.name}" for x in op.inputs if isinstance(x.op, Constant))
     writes = " (or the writes to its state)" * bool(state_of(op))
-    return f"{op.op.label}{writes} in {where}{weights}, giving {op.type}"
+    fused = "".join(f" of the kernel {kernel.name}" for kernel in lowered.fused if op in kernel.ops)
+    return f"{op.op.label}{fused}{writes} in {where}{weights}, giving {op.type}"

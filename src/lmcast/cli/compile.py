@@ -9,7 +9,7 @@ from typer import Argument, Option
 from lmcast import api
 from lmcast.bundle.manifest import RECIPE_FILE
 from lmcast.bundle.read import looks_like_bundle, open_bundle
-from lmcast.cli.shared import Only, note, with_compile_options
+from lmcast.cli.shared import Only, SamplePrompt, note, with_compile_options
 from lmcast.files import expanded
 
 
@@ -35,6 +35,7 @@ def compile(
             help="Stop after this stage, such as graph, and write its files instead of a bundle.",
         ),
     ] = None,
+    sample_prompt: SamplePrompt = None,
     force: Annotated[
         bool,
         Option(
@@ -44,7 +45,7 @@ def compile(
 ) -> None:
     """Compile a checkpoint into a bundle, or rebuild a bundle with other options."""
     start, folder = time.perf_counter(), expanded(output).resolve()
-    options |= {"only": only, "stop_after": stop_after}
+    options |= {"only": only, "stop_after": stop_after, "sample_prompt": sample_prompt}
     api.compile(source, folder, progress=True, force=force, **options)
     if not looks_like_bundle(folder):
         note(f"Wrote the programs' files to {output} in {time.perf_counter() - start:.1f} s")

@@ -1,4 +1,4 @@
-"""The `lmcast devices` and `lmcast devices check` commands, which list and test devices."""
+"""The `lmcast devices` command, which lists and tests devices."""
 
 import json
 from dataclasses import asdict
@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
-from lmcast.bundle.manifest import CPU
+from lmcast.bundle.manifest import CPU, PLUGIN
 from lmcast.cli import shared
 from lmcast.errors import DeviceError, LmcastError
 from lmcast.native import host
@@ -24,7 +24,7 @@ def devices(context: Context, as_json: shared.Json = False) -> None:
     if context.invoked_subcommand:
         return
     found = {CPU: (True, f"{host.name()}, {host.default_threads()} threads")}
-    for name in registered():
+    for name in (name for name in registered() if name != PLUGIN):  # that one needs a library
         try:
             with device_errors(name, "find its hardware"):
                 found[name] = True, find_device(name).hardware()
@@ -56,7 +56,8 @@ def check(
         outcomes.append(outcome)
         if as_json:
             continue
-        verdict = "FAILED" if outcome.failed else "ok" if outcome.passed else "not declared"
+        untried = "not checked" if outcome.is_fused else "not declared"
+        verdict = "FAILED" if outcome.failed else "ok" if outcome.passed else untried
         error = f"  largest error {outcome.error:.1e}" if outcome.error is not None else ""
         print(
             f"{outcome.name:<22}{verdict:<14}{_abridged(outcome.passed)}{error}".rstrip(),
@@ -64,6 +65,10 @@ def check(
         )
         for variant, fault in outcome.failed.items():
             print(f"    {variant}: {fault}")
+        if outcome.is_fused and verdict == untried:
+            print(
+                "    the device claims it in no test layer; `verify --against cpu` checks a model's"
+            )
         if outcome.passed and (reasons := list(outcome.refused.values())):
             more = ", among other reasons" * (len(set(reasons)) > 1)
             print(f"    not declared: {_abridged(list(outcome.refused))} ({reasons[0]}{more})")
@@ -77,6 +82,14 @@ def check(
         raise DeviceError(f"the device {name} fails on {', '.join(failed)}")
     if not any(outcome.passed for outcome in outcomes):
         raise DeviceError(f"the device {name} declares none of the ops, so nothing was checked")
+
+
+@app.command()
+def header() -> None:
+    """Print lmcast_device.h, with which a device is written in C."""
+    from lmcast.native.library import native_files
+
+    print(native_files()["lmcast_device.h"], end="")
 
 
 def _abridged(variants: list[str]) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lmcast.cli.shared import Force, Only, SourceArgument, note, with_compile_options
+from lmcast.cli.shared import Force, Only, SamplePrompt, SourceArgument, note, with_compile_options
 from lmcast.errors import UsageError
 from lmcast.files import expanded
 from lmcast.units import in_units
@@ -28,6 +28,18 @@ def export(
         ),
     ] = None,
     only: Only = None,
+    qdq: Annotated[
+        bool,
+        Option(
+            "--qdq",
+            help="With --split layers, write only standard ONNX ops: QuantizeLinear and "
+            "DequantizeLinear, with calibrated scales.",
+        ),
+    ] = False,
+    qdq_bits: Annotated[
+        int | None, Option(help="The bits of a matmul's input with --qdq: 8 or 16. Default: 16.")
+    ] = None,
+    sample_prompt: SamplePrompt = None,
     inexact: Annotated[
         bool,
         Option(
@@ -49,11 +61,21 @@ def export(
             raise UsageError("--inexact applies only to GGUF; leave it out for ONNX")
         from lmcast.export.onnx import export_onnx  # imported late: it loads the whole compiler
 
-        export_onnx(source, expanded(output), options | {"only": only}, show=True, force=force)
+        if qdq_bits is not None and not qdq:
+            raise UsageError("--qdq-bits goes with --qdq")
+        given = options | {"only": only, "sample_prompt": sample_prompt}
+        bits = (16 if qdq_bits is None else qdq_bits) if qdq else None
+        export_onnx(source, expanded(output), given, show=True, force=force, qdq_bits=bits)
         note(f"Wrote {output}")
         return
-    if only:
-        raise UsageError("--only applies only to ONNX; leave it out for GGUF")
+    for_onnx = {
+        "--only": only,
+        "--qdq": qdq,
+        "--qdq-bits": qdq_bits,
+        "--sample-prompt": sample_prompt,
+    }
+    for flag in (flag for flag, value in for_onnx.items() if value):
+        raise UsageError(f"{flag} applies only to ONNX; leave it out for GGUF")
     from lmcast.export.gguf import export_gguf
 
     written = export_gguf(

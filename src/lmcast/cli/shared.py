@@ -82,6 +82,14 @@ Only = Annotated[
         help="Write only the files of the programs whose names match. May be repeated.",
     ),
 ]
+SamplePrompt = Annotated[
+    str | None,
+    Option(
+        metavar="TEXT",
+        help="Take each program's sample inputs, or its check file, from this prompt and not at "
+        "random.",
+    ),
+]
 Force = Annotated[
     bool,
     Option("--force", help="Overwrite an output even if it was edited or not written by lmcast."),
@@ -230,8 +238,8 @@ _COMPILE_OPTIONS = {
             "--device",
             "-dev",
             help="The device to run on: cpu, auto (the best GPU that is ready), cuda[:N], "
-            "webgpu[:N], opencl[:N], onnx[:PROVIDER], npu[:FILE] or a plug-in's name. Default: "
-            "cpu, or auto with -ngl.",
+            "webgpu[:N], opencl[:N], onnx[:PROVIDER], npu[:FILE], plugin:LIBRARY or a "
+            "plug-in's name. Default: cpu, or auto with -ngl.",
         ),
     ],
     "offload": Annotated[

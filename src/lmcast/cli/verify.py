@@ -44,7 +44,9 @@ def verify(
     tolerance: Annotated[
         float | None,
         Option(
-            min=0, help="The largest mean KL divergence that passes. Default: set by the formats."
+            min=0,
+            help="The largest mean KL divergence that passes. With --against cpu it then decides "
+            "alone. Default: set by the formats.",
         ),
     ] = None,
     threads: shared.Threads = None,
@@ -118,16 +120,23 @@ def _against_cpu(
         f"ops compared   {report.ops}",
         f"largest error  {report.error:.2e} (tolerance {report.op_tolerance:g})",
         f"first bad op   {report.first_bad_op or 'none'}",
-        f"KL divergence  {kl} (tolerance {report.tolerance:g})",
+        f"KL divergence  {kl} (tolerance {report.tolerance:.3g})",
     ]
+    if report.rounding_kl is not None:
+        lines.append(
+            f"KL of rounding {report.rounding_kl:.3g} (from the device's stated arithmetic)"
+        )
     print(json.dumps(asdict(report)) if as_json else "\n".join(lines))
-    if report.first_bad_op:
-        raise DeviceError(f"the device first differs from the CPU at {report.first_bad_op}")
-    if not report.passed:
+    differs = f"the device first differs from the CPU at {report.first_bad_op}"
+    if report.passed and report.first_bad_op:
+        shared.note(f"warning: the logits are within --tolerance, but {differs}")
+    elif report.first_bad_op:
+        raise DeviceError(f"{differs}; if it rounds there, its `arithmetic` must say so")
+    elif not report.passed:
         raise DeviceError(
-            "each op is right by itself, but the bundle's logits are not; either the device goes "
-            "wrong where it combines ops, or the source has changed. Narrow it down with -ngl and "
-            "--on-cpu"
+            "each op is right by itself, but the bundle's logits are not; either the device rounds "
+            "more than its `arithmetic` says, or it goes wrong where it combines ops, or the "
+            "source has changed. Narrow it down with --activations float, -ngl and --on-cpu"
         )
 
 

@@ -1,6 +1,6 @@
 """Groups each graph's ops into launches: fused regions on the CPU, and segments on a device."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ from lmcast.ir.entry_points import Entry
 from lmcast.ir.graph import Graph, Region, computed
 from lmcast.ir.leaves import BlockTable
 from lmcast.ir.paged import table_of, window_of
-from lmcast.ir.ranks import Collective, HostOp
+from lmcast.ir.ranks import HostOp
 from lmcast.ir.segment import Cut, Segment, cut_out
 from lmcast.ir.tensor import Capacity, Tensor
 from lmcast.passes.fuse import fuse, region_of
@@ -27,11 +27,16 @@ class ProgramShape:
     capacity: Capacity
     length: int | None = None  # for a split step's attention, the most positions that it sees
 
+    def after(self, name: str) -> str:
+        """Return a program's name with this shape, such as `attention_1_256`."""
+        return f"{name}_{self.capacity.rows}" + f"_{self.length}" * bool(self.length)
+
 
 @dataclass(frozen=True, eq=False)
 class Offload:
     """A launch on the device, with a segment for each shape that it has, smallest first."""
 
+    program: str  # the name, without a shape, of the program that it is in
     cut: Cut
     each: RunsPer
     segments: Mapping[ProgramShape, Segment]
@@ -68,6 +73,25 @@ class Arrangement:
         """The distinct segments, keyed by their printed listing."""
         return {str(s): s for offload in self.offloads.values() for s in offload.segments.values()}
 
+    @cached_property
+    def segment_names(self) -> dict[str, str]:
+        """The name of each distinct segment, by its listing.
+
+        It is that of the first program that has the segment, with a number if that has several.
+        """
+        sharing: dict[str, list[str]] = {}
+        named: dict[str, str] = {}
+        for offload in self.offloads.values():
+            for shape, segment in offload.segments.items():
+                named.setdefault(str(segment), shape.after(offload.program))
+        for listing, name in named.items():
+            sharing.setdefault(name, []).append(listing)
+        return {
+            listing: name + f".{number}" * (len(listings) > 1)
+            for name, listings in sharing.items()
+            for number, listing in enumerate(listings)
+        }
+
     def segments_of(self, part: Part) -> list[Segment]:
         """Return the segments that a program calls on the device."""
         return [self.offloads[r].fitting(part.shape) for r in part.regions if r in self.offloads]
@@ -75,51 +99,49 @@ class Arrangement:
 
 def arrange(lowered: Lowered) -> Arrangement:
     """Group the ops of each of a model's graphs into launches."""
-    arrangement, settings = Arrangement(), lowered.settings
-    is_static = bool(settings.split or (lowered.device and lowered.device.is_static))
+    arrangement = Arrangement()
     for name, graph, capacities, programs in _versions(lowered):
         regions: list[Region] = []
         for program in programs:
             shapes, program_regions = _shapes(program, capacities, lowered), list[Region]()
-            for tensors in _adjacent_runs(program.tensors, lowered.offloaded):
-                if isinstance(tensors[0].op, HostOp):
+            for tensors in _adjacent_runs(program.tensors, lowered):
+                if tensors[0] in lowered.offloaded:
+                    program_regions.append(region := region_of(graph, tensors))
+                    arrangement.offloads[region] = _offload(region, program, shapes, lowered)
+                elif isinstance(tensors[0].op, HostOp):
                     program_regions.append(region_of(graph, tensors))
-                    continue
-                if tensors[0] not in lowered.offloaded:
+                else:
                     program_regions += fuse(graph, tensors)
-                    continue
-                program_regions.append(region := region_of(graph, tensors))
-                cut, rounds = cut_out(region), settings.activations == "int8"
-                compiled = {
-                    shape: Segment(cut.graph, shape.capacity, is_static, shape.length, rounds)
-                    for shape in (shapes if is_static else shapes[-1:])
-                }
-                arrangement.offloads[region] = Offload(cut, program.each, compiled)
             for shape in shapes:
-                label = f"{program.name}_{shape.capacity.rows}" + f"_{shape.length}" * bool(
-                    shape.length
-                )
+                label = shape.after(program.name)
                 arrangement.parts.setdefault(label, Part(label, name, shape, program_regions))
             regions += program_regions
         arrangement.routines.append(Routine(name, graph, regions, capacities))
     return arrangement
 
 
-def _adjacent_runs(tensors: list[Tensor], offloaded: Set[Tensor]) -> Iterator[list[Tensor]]:
-    """Yield the ops in runs that are all on the CPU or all on the device, or one host op.
+def _offload(
+    region: Region, program: SplitProgram, shapes: list[ProgramShape], lowered: Lowered
+) -> Offload:
+    """Cut a region out for the device, with a segment for each shape or for the largest."""
+    cut, settings = cut_out(region, lowered.fused), lowered.settings
+    is_static = bool(settings.split or (lowered.device and lowered.device.is_static))
+    rounds = settings.activations == "int8"
+    compiled = {
+        shape: Segment(cut.graph, shape.capacity, is_static, shape.length, rounds, cut.fused)
+        for shape in (shapes if is_static else shapes[-1:])
+    }
+    return Offload(program.name, cut, program.each, compiled)
 
-    The host ops come in the same order on every rank.
-    """
-    for run in segments(tensors, {t for t in tensors if isinstance(t.op, HostOp)}):
-        if isinstance(run[0].op, HostOp):
-            yield from ([t] for t in sorted(run, key=_collective_number))
+
+def _adjacent_runs(tensors: list[Tensor], lowered: Lowered) -> Iterator[list[Tensor]]:
+    """Yield the ops in runs that are all on the CPU or all on the device, or one host op."""
+    on_host = {t for t in tensors if isinstance(t.op, HostOp) and t not in lowered.offloaded}
+    for run in segments(tensors, on_host, lowered.fused):
+        if run[0] in on_host:
+            yield from ([tensor] for tensor in run)
         else:
-            yield from segments(run, offloaded)
-
-
-def _collective_number(tensor: Tensor) -> int:
-    """Return a collective's place in the order that all ranks share, or −1 for any other op."""
-    return tensor.op.number if isinstance(tensor.op, Collective) else -1
+            yield from segments(run, lowered.offloaded, lowered.fused)
 
 
 def _versions(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lmcast.bundle.index import ConstantEntry, Contents, FactorsEntry
-from lmcast.bundle.manifest import Settings
+from lmcast.bundle.manifest import Settings, StaticInput
 from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array, Stored
 from lmcast.ir.graph import Graph
@@ -27,6 +27,7 @@ def contents_of(
     settings: Settings,
     gains: Mapping[str, Array],
     adapters: Sequence[Mapping[str, Factors]],
+    static_inputs: Mapping[str, StaticInput],
 ) -> Contents:
     """Return the index's record of some graphs whose constants have their final formats."""
     tensors = [tensor for graph in graphs for tensor in graph.tensors]
@@ -43,6 +44,7 @@ def contents_of(
         },
         gains={name: values.tolist() for name, values in gains.items()},
         adapters=[{name: _entry(pair) for name, pair in each.items()} for each in adapters],
+        static_inputs=dict(static_inputs),
     )
 
 

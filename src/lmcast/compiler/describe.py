@@ -11,7 +11,6 @@ from typing import Any, cast
 from lmcast.bundle import manifest as entries
 from lmcast.bundle.manifest import CPU, Manifest
 from lmcast.compiler.arrange import Offload, Part
-from lmcast.compiler.device_files import program_name
 from lmcast.compiler.planning import Planned
 from lmcast.devices.protocol import Device
 from lmcast.devices.registry import device_errors
@@ -99,7 +98,9 @@ def _shard(planned: Planned, identities: Sequence[str]) -> entries.Shard:
     pairs = zip_longest((planned, *planned.others), ("", *identities))
     ranks = [
         entries.RankEntry(
-            identity=identity or "", sizes={b: rank.sizes[b] for b in entries.BUFFERS}
+            identity=identity or "",
+            sizes={b: rank.sizes[b] for b in entries.BUFFERS},
+            on_device=sum(rank.layout.sizes.values()) if rank.layout else None,
         )
         for rank, identity in pairs
     ]
@@ -110,11 +111,12 @@ def _device_entry(planned: Planned) -> entries.DeviceEntry | None:
     if not (layout := planned.layout):
         return None
     with device_errors(layout.device.name, "report on a segment"):
-        segments = planned.arrangement.segments.values()
-        reports = {
-            program_name(segment): dict(layout.device.report(segment)) for segment in segments
-        }
-    return layout.entry.changed(reports={k: v for k, v in reports.items() if v})
+        segments, names = planned.arrangement.segments, planned.arrangement.segment_names
+        reports = {names[key]: dict(layout.device.report(s)) for key, s in segments.items()}
+    return layout.entry.changed(
+        reports={name: report for name, report in reports.items() if report},
+        static_inputs=planned.lowered.contents.static_inputs,
+    )
 
 
 class TensorNames:
@@ -276,12 +278,13 @@ class _Entries:
             return entries.Binding(tensor=name, rows=rows, start=tensor.offset, shape=shape)
 
         cut, step = offload.cut, self.plan.graphs[Entry.STEP]
+        names = self.planned.arrangement.segment_names
         window = window_of(cut.ops[0]) if offload.each == "sequence" else None
         return entries.SegmentEntry(
             each=offload.each,
             window=window,
             variants=[
-                entries.Variant(rows=s.capacity.rows, length=s.length, program=program_name(s))
+                entries.Variant(rows=s.capacity.rows, length=s.length, program=names[str(s)])
                 for s in offload.segments.values()
             ],
             inputs={name: binding(tensor) for name, tensor in cut.inputs.items()},

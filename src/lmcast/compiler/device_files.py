@@ -17,17 +17,17 @@ from lmcast.ir.segment import Segment, name_of
 from lmcast.progress import Workers
 
 
-def program_name(segment: Segment) -> str:
-    """Return the name of a segment's folder among a bundle's device programs."""
-    return key_of(str(segment))[:16]
-
-
 def write_device_files(
-    layout: Layout, segments: Sequence[Segment], folder: Path, workers: Workers, linked: File | None
+    layout: Layout,
+    segments: Mapping[str, Segment],
+    folder: Path,
+    workers: Workers,
+    linked: File | None,
 ) -> None:
     """Pack a device's weights and compile its segments, into a bundle's folder.
 
-    `linked` describes the device's file of weights if that is in the folder already.
+    Each segment's files go in a folder of its name. `linked` describes the device's file of weights
+    if that is in the folder already.
     """
     if linked:
         digests = {
@@ -35,12 +35,11 @@ def write_device_files(
         }
     else:
         digests = write_weights(layout, folder / DEVICE_WEIGHTS, workers)
-    compiled = compile_segments(layout.device, segments, digests, workers)
+    compiled = compile_segments(layout.device, list(segments.values()), digests, workers)
     # Each program has an entry for its folder, since it may have no files.
-    names = map(program_name, segments)
     files = {
         f"{name}/{file}": content
-        for name, program in zip(names, compiled, strict=True)
+        for name, program in zip(segments, compiled, strict=True)
         for file, content in {"": b"", **program}.items()
     }
     (folder / DEVICE_PROGRAMS).write_bytes(_archive(files))
@@ -60,7 +59,8 @@ def compile_segments(
 ) -> list[Files]:
     """Return each segment's files, which are cached.
 
-    A segment is compiled again only if its ops, its weights or the compiler have changed.
+    A segment is compiled again only if its ops, its weights or the compiler have changed, or if
+    it has a sample.
     """
     cache, built = BuildCache(private_cache_folder("segments")), []
     compiler = identity_of(device), compiler_digest()
@@ -72,7 +72,8 @@ def compile_segments(
 
     def fetch(segment: Segment) -> Files:
         key = key_of(compiler, str(segment), [digests[name] for name in segment.constants])
-        with zipfile.ZipFile(io.BytesIO(cache.fetch(key, lambda: build(segment)))) as opened:
+        content = build(segment) if segment.sample else cache.fetch(key, lambda: build(segment))
+        with zipfile.ZipFile(io.BytesIO(content)) as opened:
             return {name: opened.read(name) for name in opened.namelist()}
 
     compiled = workers.map("Compiling segments", fetch, segments)

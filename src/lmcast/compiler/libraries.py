@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from lmcast.bundle.manifest import WEIGHTS_FILE, Library
+from lmcast.bundle.manifest import WEIGHTS_FILE, Library, device_library
+from lmcast.compiler.native_data import checked_file
 from lmcast.compiler.options import Options
+from lmcast.devices.library.segments import RunsFromC
 from lmcast.ir.leaves import Constant
 from lmcast.native import host
 from lmcast.native.check import InProcess, KernelCheck
 from lmcast.native.library import Numbers, kernel_units, runtime_units
 from lmcast.native.session import lacking
-from lmcast.native.toolchain import Unit, find_toolchain
+from lmcast.native.toolchain import Toolchain, Unit, find_toolchain
 from lmcast.plan.launches import Code, Plan, retargeted
 from lmcast.progress import Workers
 
@@ -40,15 +42,19 @@ class Libraries:
             find_toolchain(*platform).objects(_kernels(platform_plans), workers)
         return cls(plans, workers)
 
-    def write(self, standalone: Mapping[str, Numbers], folder: Path) -> list[Library]:
+    def write(
+        self, standalone: Mapping[str, Numbers], device: RunsFromC | None, folder: Path
+    ) -> list[Library]:
         """Link the libraries into the folder that has the weights, and return their entries.
 
+        A `device` in C gets its library copied there too.
         The kernels of each target that this CPU can run are checked on those weights.
         """
         entries = []
         for (machine, system), plans in self.plans.items():
-            units = _kernels(plans) + runtime_units(plans, standalone)
             toolchain = find_toolchain(machine, system)
+            copied = _write_device_library(device, toolchain, plans[-1], folder) if device else {}
+            units = _kernels(plans) + runtime_units(plans, {**standalone, **copied})
             content = toolchain.build(units, replace(self.workers, show=False))
             (folder / (file := toolchain.name(units))).write_bytes(content)
             for plan in plans:
@@ -81,6 +87,16 @@ class Libraries:
 
         # One at a time, because each holds its weights in float32.
         replace(self.workers, jobs=1).map("Checking kernels", check, list(plan.kernels))
+
+
+def _write_device_library(
+    device: RunsFromC, toolchain: Toolchain, least: Plan, folder: Path
+) -> dict[str, Numbers]:
+    """Write a device's library for a platform, if it has one, and return `Standalone`'s fields."""
+    if (content := device.library(toolchain, least.table.flags)) is None:
+        return {}
+    (path := folder / device_library(toolchain.machine, toolchain.system)).write_bytes(content)
+    return {"device_library": list(path.name.encode()), "device_library_file": checked_file(path)}
 
 
 def _kernels(plans: list[Plan]) -> list[Unit]:

@@ -8,31 +8,40 @@ index, and the same passes give the same graphs.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Set
+import warnings
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lmcast.bundle.index import Contents
-from lmcast.bundle.manifest import CPU, MIXED, Images, Parameters, Settings
+from lmcast.bundle.manifest import MIXED, Images, Parameters, Settings, StaticInput
 from lmcast.compiler.adapters import read_adapters
 from lmcast.compiler.contents import contents_of, recorded_adapters, recorded_gains, restored
-from lmcast.compiler.offload import cpu_reasons
+from lmcast.compiler.offload import divide
 from lmcast.compiler.options import DEFAULT_CHUNK, Options
 from lmcast.devices.protocol import Device
-from lmcast.devices.registry import find_device
+from lmcast.errors import UsageError
 from lmcast.families import Vision, build_graphs, read_config, read_vision
-from lmcast.formats import F16, F32, Stored
+from lmcast.formats import F16, F32, Stored, weight_format
+from lmcast.formats.arithmetic import UNSTATED, Arithmetic
 from lmcast.ir.check import check_graph
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.graph import Graph, computed
 from lmcast.ir.greedy import Greedy
+from lmcast.ir.patterns import DeviceKernel
 from lmcast.ir.tensor import Capacity, Tensor
 from lmcast.nn.config import Config
 from lmcast.nn.state import Limits
 from lmcast.passes.adapt import adapt
 from lmcast.passes.narrow import narrow
 from lmcast.passes.partition import Reasons
-from lmcast.passes.quantise import quantise, round_activations, share_constants, substitute
+from lmcast.passes.quantise import (
+    quantise,
+    round_activations,
+    share_constants,
+    substitute,
+    with_input_scales,
+)
 from lmcast.passes.rescale_caches import estimate_gains, rescale_caches
 from lmcast.passes.shard import shard
 from lmcast.passes.split import residual_after_last_mixer
@@ -58,6 +67,7 @@ class Tuning:
 
     costs: Costs = field(default_factory=dict)
     constants: Mapping[str, Stored] = field(default_factory=dict)
+    static_inputs: Mapping[str, StaticInput] = field(default_factory=dict)
     raises_faint_columns: bool = True  # False gives the weights of a bundle of format 1
 
 
@@ -68,7 +78,8 @@ UNTUNED = Tuning()
 class Lowered:
     """A model's graphs, with every number format chosen and every op placed.
 
-    `offloaded` has the ops that run on the `device`. `reasons` says why the others stay on the CPU.
+    `offloaded` has the ops that run on the `device`, some of them in its `fused` kernels. `reasons`
+    says why the others stay on the CPU.
     """
 
     graphs: Mapping[Entry, Graph]
@@ -82,6 +93,7 @@ class Lowered:
     device: Device | None = None
     offloaded: Set[Tensor] = frozenset()
     reasons: Reasons = field(default_factory=dict)
+    fused: Sequence[DeviceKernel] = ()
     rank: int = 0
 
 
@@ -156,7 +168,9 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     graphs, formats, values = narrowed(None), Formats(), tuning.constants
     if not finished:
         wanted = settings.changed(device=options.weights_device)
-        formats = weight_formats(graphs, wanted, options.formats, tuning.costs, has_weights)
+        formats = weight_formats(
+            graphs, wanted, options.formats, tuning.costs, has_weights, _to_choose_from(options)
+        )
         if has_weights and tuning.raises_faint_columns and not (options.calibrate or values):
             raisings = faint_columns(step := narrow(plain[Entry.STEP]), formats)
             adapters = [raised_adapter(step, raisings, adapter) for adapter in adapters]
@@ -170,9 +184,12 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
         stored = {m: finished.constants[m] for graph in graphs.values() for m in matrices(graph)}
         formats = {name: matrix.format or F32 for name, matrix in stored.items()}
     graphs = {n: quantise(substitute(g, values), formats) for n, g in graphs.items()}
+    static = _static_inputs(graphs[Entry.STEP], options, tuning, finished)
+    scales = {name: found.scale for name, found in static.items()}
+    graphs = {n: with_input_scales(g, scales) if scales else g for n, g in graphs.items()}
     if Entry.DRAFT in graphs:
         graphs[Entry.DRAFT] = share_constants(graphs[Entry.DRAFT], graphs[Entry.STEP])
-    contents = contents_of(graphs.values(), quant, settings, gains, adapters)
+    contents = contents_of(graphs.values(), quant, settings, gains, adapters, static)
 
     images = vision and Images(
         placeholder=vision.config.image_token_id,
@@ -185,6 +202,38 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     return Lowered(
         graphs, sizes, settings, images or None, formats, contents, model.parameters, suppressed
     )
+
+
+def _to_choose_from(options: Options) -> Arithmetic:
+    """Return the device's formats, unless `--quant` asks for more bits than any of them has."""
+    asked = options.quant and weight_format(options.quant)
+    if not asked or options.arithmetic.reaches(asked):
+        return options.arithmetic
+    device = options.weights_device.partition(":")[0]
+    warnings.warn(
+        f"the device {device} has no format with the bits of --quant {options.quant}, so the "
+        "matrices stay on the CPU",
+        stacklevel=1,
+    )
+    return UNSTATED
+
+
+def _static_inputs(
+    step: Graph, options: Options, tuning: Tuning, finished: Quantised | None
+) -> Mapping[str, StaticInput]:
+    """Return the scale of each matmul's input, if the device needs them.
+
+    A plan that comes before calibration has a scale of 1 for each.
+    """
+    if not options.arithmetic.is_static or options.activations == "float":
+        return {}
+    found = finished.index.contents.static_inputs if finished else tuning.static_inputs
+    if not found and (finished or not options.calibrate):
+        raise UsageError(
+            f"the device {options.weights_device.partition(':')[0]} needs a measured scale for "
+            "the input of each matmul; compile the model's source with --calibrate"
+        )
+    return found or dict.fromkeys(matrices(step), StaticInput(scale=1))
 
 
 def _finished_weights(checkpoint: Checkpoint, options: Options) -> Quantised | None:
@@ -204,8 +253,8 @@ def _finished_weights(checkpoint: Checkpoint, options: Options) -> Quantised | N
 def placed(lowered: Lowered, options: Options) -> Lowered:
     """Decide which ops go to the device, add the rounding of activations, and check the graphs."""
     graphs, capacities, settings = dict(lowered.graphs), lowered.capacities, lowered.settings
-    device = None if options.device == CPU else find_device(options.device)
-    reasons = cpu_reasons(graphs, capacities, device, options) if device else {}
+    device = options.new_device()
+    reasons, fused = divide(graphs, capacities, device, options) if device else ({}, [])
     offloaded = {t for g in graphs.values() for t in computed(g.tensors) if device} - reasons.keys()
     if device and (token := _greedy_token(lowered, device, offloaded)):
         graphs[Entry.STEP] = Graph({**graphs[Entry.STEP].outputs, OutputName.TOKEN.value: token})
@@ -216,8 +265,11 @@ def placed(lowered: Lowered, options: Options) -> Lowered:
             graphs[name] = graph.replaced(new)
             offloaded = {new.get(tensor, tensor) for tensor in offloaded}
             reasons = {new.get(tensor, tensor): reason for tensor, reason in reasons.items()}
+            fused = [kernel.rewritten(new) if kernel.result in new else kernel for kernel in fused]
         check_graph(graphs[name])
-    return replace(lowered, graphs=graphs, device=device, offloaded=offloaded, reasons=reasons)
+    return replace(
+        lowered, graphs=graphs, device=device, offloaded=offloaded, reasons=reasons, fused=fused
+    )
 
 
 def _greedy_token(lowered: Lowered, device: Device, offloaded: Set[Tensor]) -> Tensor | None:

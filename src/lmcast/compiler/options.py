@@ -33,9 +33,12 @@ from lmcast.bundle.manifest import (
     Settings,
     canonical_device,
 )
+from lmcast.devices.protocol import Device
+from lmcast.devices.registry import arithmetic_of, find_device
 from lmcast.errors import UsageError, explain
 from lmcast.files import expanded
 from lmcast.formats import weight_format
+from lmcast.formats.arithmetic import UNSTATED, Arithmetic
 from lmcast.formats.paged import ELEMENTS
 from lmcast.ir.entry_points import Entry
 from lmcast.ir.paged import offered_ops
@@ -137,8 +140,10 @@ class Options(BaseModel):
     shards: int = Field(default=1, ge=1, le=256)
     only: Annotated[list[str], BeforeValidator(listed)] = []
     stop_after: str | None = None
+    sample_prompt: str | None = Field(default=None, min_length=1)
     jobs: int | None = Field(default=None, ge=1, le=1024)
     _weights_device: str | None = PrivateAttr(default=None)
+    _given_device: Device | None = PrivateAttr(default=None)
     _resume_points: bool = PrivateAttr(default=True)
     _is_device_automatic: bool = PrivateAttr(default=False)
     _is_for_one_sequence: bool = PrivateAttr(default=False)
@@ -197,6 +202,23 @@ class Options(BaseModel):
     def weights_device(self) -> str:
         """The device for which the weights' formats are chosen."""
         return self._weights_device or self.device
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """The formats that the device states, for which the weights are chosen."""
+        if self.weights_device == CPU:
+            return UNSTATED
+        return arithmetic_of(self._given_device or find_device(self.weights_device))
+
+    def new_device(self) -> Device | None:
+        """Return the device to compile for, or None for the CPU alone."""
+        return None if self.device == CPU else self._given_device or find_device(self.device)
+
+    def for_device(self, device: Device) -> "Options":
+        """Return the same options for a device that no name finds."""
+        changed = self.model_copy(update={"device": device.name})
+        changed._given_device = device
+        return changed
 
     def for_weights_alone(self) -> "Options":
         """Return options that give the same weights, whole and laid out for the CPU."""
@@ -277,7 +299,7 @@ class Options(BaseModel):
             )
         if tokens < context:
             warnings.warn(f"the context is cut to {tokens}, to fit --kv-tokens", stacklevel=1)
-        kv = ELEMENTS[self.kv or ("f32" if self.quant == "f32" else "f16")]
+        kv = ELEMENTS[self.kv or self.arithmetic.cache or ("f32" if self.quant == "f32" else "f16")]
         context = min(context, tokens)
         longest = max(context, trained_context) if self.is_resizable else context
         bidirectional_rows = min(bidirectional_rows, longest)

@@ -30,8 +30,10 @@ from lmcast.compiler.options import Options
 from lmcast.compiler.parts import checked_stage, chosen_parts, output_folder, write_parts
 from lmcast.compiler.planning import Planned
 from lmcast.compiler.rebuild import build_options
+from lmcast.compiler.samples import check_sample_prompt, with_samples
 from lmcast.compiler.standalone import write_standalone
 from lmcast.compiler.weight_files import Linked, has_index, link_weights, write_index, write_weights
+from lmcast.devices.library.segments import RunsFromC
 from lmcast.devices.registry import device_errors
 from lmcast.errors import LmcastError, UsageError
 from lmcast.files import read_text, writing
@@ -42,6 +44,7 @@ from lmcast.quantise.calibration.text import BATCH, FileText, GeneratedText, Sam
 from lmcast.quantise.recipe import recipe_text
 from lmcast.quantise.weight_formats import require_rounding, size_candidates
 from lmcast.sources import Checkpoint
+from lmcast.units import in_units
 
 
 def compile_bundle(
@@ -59,12 +62,14 @@ def compile_bundle(
     """
     checkpoint, workers = inputs.checkpoint, options.workers(show)
     planned, stage = checked_plan(checkpoint, options)
+    _warn_unless_it_fits(planned)
     if checkpoint.quantised:
         checkpoint.quantised.check()
     with (
         writing(destination),
         tuned(checkpoint, planned, options, workers, sample) as (planned, tuning),
     ):
+        planned = with_samples(checkpoint, planned, options.sample_prompt)
         if not options.makes_bundle:
             with output_folder(destination, inputs, planned, force).writing() as draft:
                 write_parts(planned, chosen_parts(planned, options.only), stage, draft, workers)
@@ -103,6 +108,7 @@ def checked_plan(checkpoint: Checkpoint, options: Options) -> tuple[Planned, str
     planned = plan_within_memory(checkpoint, options)
     stage = checked_stage(planned, options.stop_after)
     chosen_parts(planned, options.only)
+    check_sample_prompt(checkpoint, planned, options.sample_prompt)
     if (
         (device := planned.lowered.device)
         and options.makes_bundle
@@ -125,21 +131,20 @@ def tuned(
     if checkpoint.quantised:
         yield planned, tuning
         return
-    if options.calibrate:
+    if options.calibrate and not options.arithmetic.is_static:
         whole = lower(checkpoint, options) if planned.others else planned.lowered
         require_rounding(whole.graphs[Entry.STEP], whole.formats)
     with contextlib.ExitStack() as stack:
         if options.size or options.calibrate:
             tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
             if options.size:
-                tuning = Tuning(
-                    tuner.costs(size_candidates(options.group), bool(options.calibrate))
-                )
+                candidates = size_candidates(options.group, options.arithmetic)
+                tuning = Tuning(tuner.costs(candidates, bool(options.calibrate)))
             if options.calibrate:
                 formats = lower(checkpoint, options, tuning).formats
                 # An adapter was trained on unscaled activations, so with one nothing is rescaled.
-                constants = stack.enter_context(tuner.calibrated(formats, scales=not options.lora))
-                tuning = Tuning(tuning.costs, constants)
+                calibrating = tuner.calibrated(formats, not options.lora, options.arithmetic)
+                tuning = Tuning(tuning.costs, *stack.enter_context(calibrating))
             planned = plan_within_memory(checkpoint, options, tuning)
         yield planned, tuning
 
@@ -180,11 +185,15 @@ def _write_bundle(
         _write_bundle(checkpoint, other, options, subfolder, workers, {})
         identities.append(open_bundle(subfolder).identity)
     manifest = describe(checkpoint, planned, identities)
-    written = libraries.write(write_standalone(manifest, checkpoint.tokenizer, folder), folder)
+    arrangement, device = planned.arrangement, planned.lowered.device
+    segments = {arrangement.segment_names[key]: s for key, s in arrangement.segments.items()}
     if planned.layout:
-        segments = list(planned.arrangement.segments.values())
         shared = linked[entries.DEVICE_WEIGHTS].entry if entries.DEVICE_WEIGHTS in linked else None
         write_device_files(planned.layout, segments, folder, workers, shared)
+    in_c = device if isinstance(device, RunsFromC) else None
+    described = {name: in_c.described(s) for name, s in segments.items() if in_c}
+    standalone = write_standalone(manifest, checkpoint.tokenizer, described, folder)
+    written = libraries.write(standalone, in_c, folder)
     if planned.lowered.rank == 0:
         _write_tokenizer(checkpoint, folder)
         _write_configs(checkpoint, folder)
@@ -237,6 +246,15 @@ def _recipe(options: Options, planned: Planned, tuning: Tuning, bundle: Path) ->
     names = {matrix: format.name for matrix, format in planned.lowered.formats.items()}
     known = {m: costs[names[m]] for m, costs in tuning.costs.items() if names[m] in costs}
     return recipe_text(chosen | ({} if options.images else {"images": 0}), names, known)
+
+
+def _warn_unless_it_fits(planned: Planned) -> None:
+    """Warn if a rank needs more memory than its device is said to have."""
+    device, layouts = planned.lowered.device, (r.layout for r in (planned, *planned.others))
+    needed = max((sum(layout.sizes.values()) for layout in layouts if layout), default=0)
+    if device and (room := device.stated_memory()) and needed > room:
+        message = f"the model needs {in_units(needed)} on {device.name}, which has {in_units(room)}"
+        warnings.warn(message, stacklevel=1)
 
 
 def _require_room(folder: Path, size: int, destination: Path) -> None:

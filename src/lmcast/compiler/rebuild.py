@@ -22,7 +22,7 @@ WEIGHT_OPTIONS = (
 )
 
 # The options that say how one compile runs, and that no later one inherits.
-_RUN_OPTIONS = ("only", "stop_after", "jobs")
+_RUN_OPTIONS = ("only", "stop_after", "sample_prompt", "jobs")
 
 
 def build_options(options: Options) -> dict[str, object]:

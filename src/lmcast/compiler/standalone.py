@@ -19,6 +19,8 @@ from lmcast.bundle.manifest import (
     checksums,
 )
 from lmcast.bundle.sizes import Sizes, StateShape, resized, state_tensors
+from lmcast.compiler.native_data import Data, checked_file
+from lmcast.compiler.standalone_device import Described, DeviceTables, ProfileLines
 from lmcast.formats import F32, Array
 from lmcast.images import read_tiler
 from lmcast.images.tiler import Layout, Tiler, with_attention_inputs
@@ -28,27 +30,17 @@ from lmcast.native.library import Numbers, native_files
 from lmcast.text.tokenizer import Tokenizer
 
 
-class _Data(bytearray):
-    """The content of `native.bin`, as it is built up."""
-
-    def add(self, content: bytes | Array) -> tuple[int, int]:
-        """Append some bytes, padded to a whole 64-bit word, and return their start and size."""
-        start, raw = len(self), content if isinstance(content, bytes) else content.tobytes()
-        self.extend(raw + bytes(-len(raw) % 8))
-        return start, len(raw)
-
-
 def write_standalone(
-    manifest: Manifest, tokenizer: Tokenizer | None, folder: Path
+    manifest: Manifest, tokenizer: Tokenizer | None, described: Described, folder: Path
 ) -> dict[str, Numbers]:
     """Write `native.bin` and `lmcast.h` beside the weights, and return `Standalone`'s fields.
 
-    A bundle that needs Python gets neither file.
+    `described` has the segments of any device. A bundle that needs Python gets neither file.
     """
-    always = {"layout": checksums(manifest.plain())[0], "is_alone": manifest.runs_alone}
-    if not manifest.runs_alone:
+    always = {"layout": checksums(manifest.plain())[0], "runs_from_c": manifest.runs_from_c}
+    if not manifest.runs_from_c:
         return {**always}
-    data, tensors, graphs = _Data(), manifest.tensors, [p.graph for p in manifest.programs]
+    data, tensors, graphs = Data(), manifest.tensors, [p.graph for p in manifest.programs]
     token_bytes = [
         tokenizer.bytes_of(id) if tokenizer else b"" for id in range(manifest.vocabulary)
     ]
@@ -71,14 +63,15 @@ def write_standalone(
         numbers, columns = _image(manifest, data)
         fields, fixed = fields | numbers, fixed | columns
     fields["fills"] = data.add(np.array(list(_fills(manifest, fixed, data)), np.int64))
+    lines = ProfileLines()
+    if manifest.device:
+        fields |= DeviceTables(manifest, manifest.device, described, data, lines).fields(folder)
+    fields |= lines.fields(manifest, data)
 
     (folder / NATIVE_FILE).write_bytes(data)
     (folder / HEADER_FILE).write_bytes(native_files()[HEADER_FILE].encode())
-    sums = {
-        "data_sum": _checksum(folder / NATIVE_FILE),
-        "weights_sum": _checksum(folder / WEIGHTS_FILE),
-    }
-    return fields | {"data_size": len(data), **sums}
+    files = {"data_file": NATIVE_FILE, "weights_file": WEIGHTS_FILE}
+    return fields | {field: checked_file(folder / name) for field, name in files.items()}
 
 
 def _longest_context(manifest: Manifest) -> int:
@@ -86,7 +79,7 @@ def _longest_context(manifest: Manifest) -> int:
     return limits.longest_context if limits else manifest.settings.context
 
 
-def _sizes(manifest: Manifest, data: _Data) -> dict[str, Numbers]:
+def _sizes(manifest: Manifest, data: Data) -> dict[str, Numbers]:
     """Return the fields from which the library chooses its context and lays out its state.
 
     Its scratch is that of the longest context, since it takes up memory only where it is touched.
@@ -116,7 +109,7 @@ def _offset(manifest: Manifest, entry: Entry, name: InputName) -> int:
     return manifest.tensors[point.inputs[name]].offset if point and name in point.inputs else -1
 
 
-def _image(manifest: Manifest, data: _Data) -> tuple[dict[str, Numbers], dict[str, Array]]:
+def _image(manifest: Manifest, data: Data) -> tuple[dict[str, Numbers], dict[str, Array]]:
     """Return `Standalone`'s fields for images, and the tower's inputs that never change.
 
     The tiler runs on a tile whose values are their own indices. The result tells the library where
@@ -161,19 +154,9 @@ def _one_tile(tiler: Tiler) -> Layout:
 
 
 def _fills(
-    manifest: Manifest, columns: Mapping[str, Array], data: _Data
+    manifest: Manifest, columns: Mapping[str, Array], data: Data
 ) -> Iterable[tuple[int, int, int]]:
     """Add the values of inputs that never change to the data, and yield a C `Fill` for each."""
     for name, values in columns.items():
         tensor = manifest.tensors[name]
         yield tensor.offset, *data.add(values.astype("f4" if tensor.format == F32.name else "i4"))
-
-
-def _checksum(path: Path) -> int:
-    """Return the checksum that `model.c` verifies: a file's 64-bit words, times 1, 3, 5, ..."""
-    total, factors = 0, np.arange(1, 1 << 16, 2, dtype=np.uint64)
-    with path.open("rb") as file:
-        while len(words := np.frombuffer(file.read(factors.nbytes), np.uint64)):
-            total += int((words * factors[: len(words)]).sum())
-            factors += np.uint64(2 * len(factors))
-    return total % 2**64

@@ -53,13 +53,15 @@ def _key(inputs: Inputs, options: Options) -> str:
     with warnings.catch_warnings(action="ignore"):  # the build gives the same ones
         model = float_model(replace(checkpoint, open_tensors=lambda: None), options)
     settings = options.resolve(model.limits, model.parameters.total, checkpoint.is_converted)
-    text = options.calibrate
+    text, arithmetic = options.calibrate, options.arithmetic
+    stated = arithmetic.weights, arithmetic.is_static and arithmetic.activations
     return key_of(
         INDEX_VERSION,
         (checkpoint.name, inputs.fingerprint, options.lora_base, bool(model.vision)),
         (settings.quant, has_compact_int4(settings), options.group),
         (options.size, list(options.formats.items())),
         read_text(text, UsageError) if isinstance(text, Path) else text,
+        *([*stated, options.quant, options.activations] if any(stated) else ()),
     )
 
 

@@ -97,11 +97,13 @@ class AddressedRows:
     def visible(self) -> tuple[Array, Array]:
         """Return a list of the pool indices that any row reads, and each row's bounds in that list.
 
-        The bounds are [rows, 2]: the first and the last entry that the row reads.
+        The bounds are [rows, 2]: the first and the last entry that the row reads. A row that reads
+        nothing has its first past its last.
         """
         indices, bounds = [np.zeros(0, np.int64)], np.stack([self.firsts, self.positions], axis=1)
         for slot in dict.fromkeys(self.slots.tolist()):
-            in_slot = self.slots == slot
+            if not (in_slot := (self.slots == slot) & (self.firsts <= self.positions)).any():
+                continue
             first, last = self.firsts[in_slot].min(), self.positions[in_slot].max()
             bounds[in_slot] += sum(map(len, indices)) - first
             indices.append(self._locate(np.arange(first, last + 1), slot))

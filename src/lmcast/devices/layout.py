@@ -43,6 +43,9 @@ class Layout:
             plugin=plugin_of(self.device),
             buffers=dict(self.sizes),
             tensors={name_of(tensor): entry for tensor, entry in self.tensors.items()},
+            activations=self.device.arithmetic.activations,
+            memory=self.device.stated_memory(),
+            runs_from_c=self.device.runs_from_c,
         )
 
     def write(self, descriptor: int, constant: Tensor) -> str:

@@ -10,8 +10,8 @@ import numpy as np
 
 from lmcast.bundle.manifest import DEVICE_WEIGHTS, Binding, DeviceLaunch, SegmentEntry
 from lmcast.bundle.read import Bundle
-from lmcast.devices.protocol import Call, Context
-from lmcast.devices.registry import device_errors, find_device
+from lmcast.devices.protocol import Call, Context, Ranks
+from lmcast.devices.registry import device_errors, find_device, spec_of
 from lmcast.formats import Array
 from lmcast.ir.entry_points import InputName, OutputName
 from lmcast.trace import NO_TRACE, Trace
@@ -31,7 +31,7 @@ class LoadedDevice:
     """A bundle's device, ready to run. `hardware` describes what it runs on."""
 
     def __init__(
-        self, bundle: Bundle, spec: str | None, threads: int, ordinal: int, trace: Trace
+        self, bundle: Bundle, spec: str | None, threads: int, ranks: Ranks | None, trace: Trace
     ) -> None:
         """Load the device. `spec` may give it another argument, as `--device` does."""
         entry = bundle.manifest.device
@@ -39,9 +39,9 @@ class LoadedDevice:
         self._name, self._launches, self._is_open = entry.name, bundle.manifest.launches, True
         self._traces: list[tuple[int, Trace]] | None = [] if trace.is_on else None
         with bundle.checked(DEVICE_WEIGHTS) as weights, trace.timing("load"):
-            device = find_device(spec or entry.spec)
-            device.ordinal = ordinal
-            context = Context.of(entry, weights, threads, trace)
+            device = find_device(spec_of(bundle, spec))
+            context = Context.of(entry, weights, threads, trace, ranks)
+            device.ordinal = context.ranks.ordinal
             with device_errors(entry.name, "load the model"):
                 self.hardware, self._runtime = device.hardware(), device.open(context)
                 try:

@@ -1,18 +1,20 @@
-"""The interface that a device implements. `docs/devices.md` walks through an example."""
+"""The interface that a device implements. `docs/plugins.md` walks through an example."""
 
 import hashlib
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from lmcast.bundle.manifest import DeviceEntry, TensorEntry
+from lmcast.devices.weights import float_weights
 from lmcast.formats import F32, Array
-from lmcast.ir.leaves import Constant
+from lmcast.formats.arithmetic import UNSTATED
 from lmcast.ir.memory import shape_of
+from lmcast.ir.patterns import DeviceKernel
 from lmcast.ir.segment import Segment
 from lmcast.ir.tensor import Tensor
 from lmcast.native.memory import allocate
@@ -40,6 +42,18 @@ Program: TypeAlias = Callable[[Call], None]
 
 
 @dataclass(frozen=True)
+class Ranks:
+    """A device's place among the ranks of a sharded bundle."""
+
+    rank: int = 0
+    count: int = 1
+    ordinal: int = 0  # its place among the ranks on this host
+    # Sends some bytes to every rank, and returns those of each. Either all of the ranks call it
+    # while they open, to learn how to reach each other, or none does.
+    exchange: Callable[[bytes], Sequence[bytes]] = lambda own: [own]
+
+
+@dataclass(frozen=True)
 class Context:
     """The weights, state and scratch that a device must hold to run a bundle."""
 
@@ -49,12 +63,15 @@ class Context:
     scratch: int  # the most bytes that any segment asked for
     threads: int
     trace: Trace
+    ranks: Ranks = field(default_factory=Ranks)
 
     @classmethod
-    def of(cls, entry: DeviceEntry, file: Path, threads: int, trace: Trace) -> "Context":
+    def of(
+        cls, entry: DeviceEntry, file: Path, threads: int, trace: Trace, ranks: Ranks | None = None
+    ) -> "Context":
         """Return the context of a manifest's device, whose packed weights are in `file`."""
         weights, state = entry.tensors_in("weights"), entry.tensors_in("state")
-        return cls(file, weights, state, entry.buffers["scratch"], threads, trace)
+        return cls(file, weights, state, entry.buffers["scratch"], threads, trace, ranks or Ranks())
 
     def packed(self, name: str) -> Array:
         """Return the bytes that `Device.pack` gave for a constant."""
@@ -95,12 +112,16 @@ class Device(ABC):
     """
 
     name = ""  # as it is registered
+    arithmetic = UNSTATED  # the number formats that it wants
+    patterns: Mapping[str, str] = {}  # of its fused kernels, by name; see `ir.patterns`
+    has_links = False  # whether it is offered the collectives of a sharded model
     is_static = False  # whether each segment is compiled once for each capacity
     stages: tuple[str, ...] = ()  # the stages of its compiler that `--stop-after` may name
     tolerance = 1e-4  # the error allowed in an op's result, as a share of a row's largest value
     speeds = Speeds()  # from which `cost` estimates
     takes_every_op = False  # whether it is offered more than the model ops and their formats
     compiles_without_hardware = False
+    runs_from_c = False  # whether it is a `RunsFromC`
     ordinal = 0  # with shards, its rank's place among those on this host
 
     def __init__(self, argument: str = "") -> None:
@@ -119,6 +140,10 @@ class Device(ABC):
     def refusal(self, op: Tensor) -> str | None:
         """Return why the device cannot run an op of these types and shapes, or None if it can."""
 
+    def fused_refusal(self, kernel: DeviceKernel) -> str | None:
+        """Return why the device cannot run a match of its `patterns`, or None if it can."""
+        return None
+
     @abstractmethod
     def compile(self, segment: Segment) -> Files:
         """Compile a segment into files. Several threads may call this at once.
@@ -132,6 +157,10 @@ class Device(ABC):
 
     def memory(self) -> int | None:
         """Return the bytes of its memory that a model may take by default, or None if unknown."""
+        return None
+
+    def stated_memory(self) -> int | None:
+        """Return the bytes of memory that its description gives it, which `plan` compares with."""
         return None
 
     def planned_memory(self) -> int | None:
@@ -152,8 +181,7 @@ class Device(ABC):
 
     def pack(self, constant: Tensor) -> Iterable[Array | bytes]:
         """Return a constant's bytes in chunks. By default they are float32, row by row."""
-        assert isinstance(constant.op, Constant)
-        return map(constant.op.rounded, constant.op.stored.slabs())
+        return float_weights(constant)
 
     def size(self, leaf: Tensor) -> int:
         """Return the most bytes that a packed constant, or a state tensor, takes."""

@@ -4,8 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 
+from lmcast.bundle.manifest import PLUGIN, device_library
+from lmcast.bundle.read import Bundle
 from lmcast.devices.protocol import Device
 from lmcast.errors import DeviceError, LmcastError, UsageError
+from lmcast.formats.arithmetic import Arithmetic
+from lmcast.native import host
 
 GROUP = "lmcast.devices"
 
@@ -14,7 +18,8 @@ _BUILT_IN = {
     "webgpu": "lmcast.devices.gpu.devices:WebGpu",
     "opencl": "lmcast.devices.gpu.devices:OpenCl",
     "onnx": "lmcast.devices.onnx:Onnx",
-    "npu": "lmcast.devices.npu:Npu",
+    "npu": "lmcast.devices.npu.simulated:SimulatedNpu",
+    PLUGIN: "lmcast.devices.library.device:LibraryDevice",
 }
 
 
@@ -47,6 +52,32 @@ def find_device(spec: str) -> Device:
         device = kind(argument)
     device.name, device.argument = name, argument
     return device
+
+
+def spec_of(bundle: Bundle, given: str | None) -> str:
+    """Return the `--device` that runs a bundle: the given one, or else its own.
+
+    A C library is the bundle's checked copy, and never a file of the same name somewhere else.
+    """
+    entry = bundle.manifest.device
+    assert entry
+    if entry.name != PLUGIN or (given and given != PLUGIN):
+        return given or entry.spec
+    if (name := device_library(host.machine(), host.system())) not in bundle.manifest.files:
+        raise DeviceError(
+            f"{bundle.folder} has no build of {entry.argument} for this machine; name one with "
+            f"--device {PLUGIN}:PATH"
+        )
+    bundle.check(name)
+    return f"{PLUGIN}:{bundle.folder.absolute() / name}"
+
+
+def arithmetic_of(device: Device) -> Arithmetic:
+    """Return the arithmetic that a device states."""
+    with device_errors(device.name, "state its arithmetic"):
+        if not isinstance(arithmetic := device.arithmetic, Arithmetic):
+            raise TypeError("it is no lmcast.plugin.Arithmetic")
+    return arithmetic
 
 
 def plugin_of(device: Device) -> str | None:

@@ -18,7 +18,7 @@ from lmcast.errors import SourceError, UsageError, explain
 from lmcast.families import multimodal
 from lmcast.families.multimodal import Item
 from lmcast.families.registry import TEXT_MODELS, VISION_MODELS
-from lmcast.formats import F16, F32, Stored
+from lmcast.formats import F16, I8, Stored
 from lmcast.images.tiler import Tiler
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.graph import Graph
@@ -164,7 +164,7 @@ def build_graphs(
         ):
             raise SourceError("in config.json, the image's token is not in the embedding table")
         # A tower's keys and values last for one layer, so int8 would save nothing.
-        tower = Tower(weights, F32 if limits.kv == F32 else F16, vision.tiler.capacity[0])
+        tower = Tower(weights, F16 if limits.kv == I8 else limits.kv, vision.tiler.capacity[0])
         results = vision.config.tower(tower, vision.tiler, config.hidden_size)
         graphs[Entry.TOWER] = Graph({Entry.TOWER.tensor_name(OutputName.RESULTS): results})
     if net.image_caches:

@@ -53,5 +53,5 @@ def every_weight_format() -> list[WeightFormat]:
     """Return every weight format that a device may be offered, which is all but `MXFP4`."""
     codes = [*(f"int{bits}" for bits in range(2, 9)), *(f"{name}4" for name in CODEBOOKS)]
     parts = codes, ("g16", "g32", "g64", "g128"), ("", "k"), ("", "m", "z"), ("", "-f32")
-    named = (Grouped.named("".join(words)) for words in product(*parts))
-    return [*FLOATS.values(), *filter(None, named)]
+    spellings = *product(*parts), *product(codes, ("c", "cz"))
+    return [*FLOATS.values(), *filter(None, (Grouped.named("".join(s)) for s in spellings))]

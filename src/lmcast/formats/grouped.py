@@ -20,6 +20,7 @@ from lmcast.formats.plain import E8M0, F16, F32, I8, U8, Array, Plain, join_rows
 SUPER_BLOCK = 256
 
 _NAME = re.compile(r"([a-z]+)([2-8])(?:g(16|32|64|128))?(k?)([mz]?)(-f32)?")
+_PER_CHANNEL_NAME = re.compile(r"int([2-8])c(z?)")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Grouped:
     - "z": levels count up from 0, and the base is −step × a stored `zero` point.
 
     With a `codebook`, the levels are its entries and are not evenly spaced.
+
+    A format `per_channel` has one positive step for a whole row, as many accelerators need. Each
+    of its groups repeats that step, so whatever reads groups reads it too.
     """
 
     bits: int
@@ -55,12 +59,15 @@ class Grouped:
     factored: bool = False
     codebook: Codebook | None = None
     scale: Plain = F16
+    per_channel: bool = False
 
     @classmethod
     def named(cls, name: str, group: int = 32) -> Grouped | None:
         """Parse a name such as `int4g32km`, or return None. `group` applies if it has none."""
         if name == MXFP4.name:
             return MXFP4
+        if found := _PER_CHANNEL_NAME.fullmatch(name):
+            return cls(int(found[1]), 64, "z" if found[2] else "", scale=F32, per_channel=True)
         if not (found := _NAME.fullmatch(name)):
             return None
         kind, bits, size, factored, offset, wide = found.groups()
@@ -79,6 +86,8 @@ class Grouped:
     def name(self) -> str:
         if self.scale == E8M0:
             return "mxfp4"
+        if self.per_channel:
+            return f"int{self.bits}c{self.offset}"
         kind = self.codebook.name if self.codebook else "int"
         suffix = "k" * self.factored + self.offset + "-f32" * (self.scale == F32)
         return f"{kind}{self.bits}g{self.group}{suffix}"
@@ -131,7 +140,12 @@ class Grouped:
         """
         columns = self._columns(values)
         weights = None if importance is None else self._columns(importance[None])
-        fields = self._fields(*self._search(columns, weights))
+        if self.per_channel:
+            found = self.levels.search_rows(values, importance)
+            numbers = [np.repeat(x[:, None], columns.shape[2], axis=1) for x in found]
+            fields = self._fields(numbers[0], numbers[1] if self.offset else None)
+        else:
+            fields = self._fields(*self._search(columns, weights))
         steps, bases = self.steps_and_bases(fields)
         codes = self.levels.codes(self.levels.nearest(columns, steps, bases, out=columns))
         return Coded(self, join_rows(codes.transpose(1, 2, 0), values.shape[1]), fields)

@@ -15,6 +15,9 @@ from lmcast.formats.plain import Array
 # clips that one weight, but gives all the others a finer step.
 _STRETCHES = (0.0, 0.4, -0.4, 0.8, -0.8, 1.2)
 
+# With one step for a row, the search tries to cover these shares of the row's range.
+_COVERED = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
+
 # Signed levels of more bits than this gain too little from the search to pay for its time.
 _SEARCHED_BITS = 5
 
@@ -65,6 +68,27 @@ class Levels:
             return self._fit_step_and_base(
                 columns, weights, np.minimum(low, 0), np.maximum(high, 0)
             )
+
+    def search_rows(self, values: Array, weights: Array | None) -> tuple[Array, Array]:
+        """Return the best positive step for each whole row, and a base that is whole steps.
+
+        Signed levels have a base of 0. `weights` says how much the error of each column counts.
+        """
+        low, high = values.min(axis=1, initial=0), values.max(axis=1, initial=0)
+        span = np.maximum(high, -low) if self.lowest else high - low
+        whole = span / np.float32(self.lowest + self.count - 1)
+        zeros = np.zeros_like(low) if self.lowest else np.rint(-low * inverse(whole))
+        if self.count > 1 << _SEARCHED_BITS:
+            return whole, -zeros * whole
+
+        def error(share: float) -> Array:
+            scaled = values * inverse(whole * share)[:, None] + zeros[:, None]
+            squares = np.square((self.snap(scaled.copy()) - scaled) * share)
+            return np.asarray((squares if weights is None else squares * weights).sum(axis=1))
+
+        best = np.argmin(list(map(error, _COVERED)), axis=0)
+        steps = whole * np.array(_COVERED, np.float32)[best]
+        return steps, -zeros * steps
 
     def _fit_step(self, columns: Array, weights: Array | None, largest: Array) -> Array:
         """Return each group's step for signed levels, which maps `largest` to the lowest level."""

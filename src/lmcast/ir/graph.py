@@ -95,7 +95,9 @@ class Graph:
         for tensor in self.tensors:
             if isinstance(tensor.op, Leaf):
                 names[tensor] = tensor.op.name
-                lines.append(f"{tensor.op.label} {tensor.op.name}: {tensor.type}")
+                scale = tensor.op.input_scale if isinstance(tensor.op, Constant) else None
+                more = "" if scale is None else f", input_scale={scale}"
+                lines.append(f"{tensor.op.label} {tensor.op.name}: {tensor.type}{more}")
                 continue
             name = names.setdefault(tensor, f"%{len(lines)}")
             arguments = [names[x] for x in tensor.inputs]

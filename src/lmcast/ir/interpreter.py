@@ -11,6 +11,7 @@ from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant, StackedWeights, State
 from lmcast.ir.ops import Embed, matrix_of
 from lmcast.ir.paged import stored_rows, writes_state
+from lmcast.ir.rounding import Rounding
 from lmcast.ir.tensor import Tensor, View
 
 
@@ -23,19 +24,25 @@ def interpret(graph: Graph, leaves: Mapping[str, Array]) -> dict[str, Array]:
     return {name: values[tensor] for name, tensor in graph.outputs.items()}
 
 
-def evaluate(tensors: Iterable[Tensor], known: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+def evaluate(
+    tensors: Iterable[Tensor], known: Mapping[Tensor, Array], rounding: Rounding | None = None
+) -> dict[Tensor, Array]:
     """Compute the tensors in order, and return their values together with the `known` ones.
 
     A constant that is not among the known values is read again at each use, and is not kept.
+    With a `rounding`, a device's ops are computed in the arithmetic that the device states.
     """
     values = dict(known)
     for tensor in tensors:
         if not isinstance(tensor.op, Constant):
-            values[tensor] = _value(tensor, values)
+            value = _value(tensor, values, rounding)
+            values[tensor] = rounding.result(tensor, value) if rounding and tensor.rows else value
     return values
 
 
-def _value(tensor: Tensor, values: Mapping[Tensor, Array]) -> Array:
+def _value(
+    tensor: Tensor, values: Mapping[Tensor, Array], rounding: Rounding | None = None
+) -> Array:
     if tensor in values:
         return values[tensor]
     if isinstance(tensor.op, Embed):  # reads only the rows of the table that it needs
@@ -43,6 +50,8 @@ def _value(tensor: Tensor, values: Mapping[Tensor, Array]) -> Array:
     if isinstance(op := tensor.op, StackedWeights):
         return on_demand(op.stored.shape, lambda start, stop: op.rounded(slice(start, stop)))
     inputs = [_value(x, values) for x in tensor.inputs]
+    if rounding:
+        inputs = [rounding.operand(tensor, index, x) for index, x in enumerate(inputs)]
     if writes_state(tensor):  # only the new rows need rounding, and not the whole state
         index = tensor.inputs.index(stored_rows(tensor))
         inputs[index] = tensor.format.round(inputs[index])

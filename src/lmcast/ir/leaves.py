@@ -75,10 +75,12 @@ class Transient(State):
 class Constant(Leaf):
     """A tensor that is fixed at compile time, such as a weight matrix.
 
-    `stored` has its values before they are rounded to the format of its type.
+    `stored` has its values before they are rounded to the format of its type. For a device with
+    static activations, a matrix also has the `input_scale` of what it multiplies.
     """
 
     stored: Stored = field(compare=False, repr=False)
+    input_scale: float | None = None
     buffer: ClassVar[str] = "weights"
 
     def evaluate(self, inputs: list[Array]) -> Array:

@@ -183,11 +183,13 @@ class Attention(StateOp):
             yield row, scores, v.transpose(1, 0, 2)
 
 
+@model_op
 @dataclass(frozen=True)
 class PartialAttention(Attention):
     """Attention over a part of the positions, before the softmax is normalised.
 
     With p = e^(score − peak), each head gives Σ p × value, then the peak score × log₂ e, then Σ p.
+    A row that sees nothing gives zeros for all of them.
     """
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:

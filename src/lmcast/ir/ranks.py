@@ -1,6 +1,7 @@
 """The ops of a sharded graph, which the host runs in Python between native calls.
 
-Every rank has the same collectives, and runs them in the order of their `number`.
+Every rank has the same collectives, and runs them in the order of their `number`. A device that has
+links of its own may run them in place of the host.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from lmcast.ir.tensor import Op, T, Tensor, Type, label_of, require
 
 @dataclass(frozen=True)
 class HostOp(Op):
-    """An op that no kernel and no device runs. It is a launch of its own."""
+    """An op that no kernel runs. On the host, it is a launch of its own."""
 
 
 @dataclass(frozen=True)

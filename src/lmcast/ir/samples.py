@@ -16,8 +16,8 @@ from lmcast.ir.memory import shape_of
 from lmcast.ir.ops import Adapt, Angles, Choose, Embed, Select
 from lmcast.ir.paged import Attention, StateOp, reads_state, storage, window_of
 from lmcast.ir.recurrent import NO_DRAFTS, RecurrentOp, Scan
-from lmcast.ir.segment import name_of
-from lmcast.ir.tensor import Capacity, Op, Tensor, rule_for
+from lmcast.ir.segment import Segment, name_of
+from lmcast.ir.tensor import Capacity, Op, Rows, Tensor, rule_for
 
 # Sequences run at most this far past a window. That covers several blocks and KV splits, and is
 # still quick to interpret.
@@ -134,6 +134,18 @@ def sample_state(
             drawn = random.standard_normal((len(blocks), *shape_of(state)[1:]), np.float32)
             values[name_of(storage(state))][blocks] = state.format.round(drawn)
     return values
+
+
+def real_step(segment: Segment, wanted: int) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return a sample's inputs, with so many last rows wanted, and a copy of its state."""
+    assert segment.sample
+    inputs, state = dict(segment.sample.inputs), empty_state(segment.graph)
+    for name, tensor in segment.inputs.items():
+        if tensor.rows is Rows.WANTED:
+            inputs[name] = inputs[name][len(inputs[name]) - wanted :]
+    for name, blocks in segment.sample.state.items():
+        state[name][: len(blocks)] = blocks
+    return inputs, state
 
 
 def _state_ops(tensors: Sequence[Tensor]) -> list[Tensor]:

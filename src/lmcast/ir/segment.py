@@ -1,14 +1,24 @@
 """Segments, which are what a device compiles: some ops of a model, as a graph of their own."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from lmcast.formats import Paged
+from lmcast.formats import Array, Paged
 from lmcast.ir.graph import Graph, Region, computed
 from lmcast.ir.leaves import Constant, Input, Leaf, State, Transient
+from lmcast.ir.order import in_order, ops_in_order
 from lmcast.ir.paged import storage, writes_state
+from lmcast.ir.patterns import DeviceKernel
 from lmcast.ir.tensor import Capacity, Mark, Tensor, View
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A segment's inputs at its capacity, and its state, while the model reads a real prompt."""
+
+    inputs: Mapping[str, Array]
+    state: Mapping[str, Array]  # as float32, and only as many blocks as the prompt has filled
 
 
 @dataclass(frozen=True)
@@ -20,11 +30,18 @@ class Segment:
     is_static: bool = False  # whether its shapes are fixed at the capacity, with calls padded
     length: int | None = None  # if set, a call is one sequence that sees up to this many positions
     int8_activations: bool = False  # whether quantised matmuls may round their inputs to int8
+    fused: Sequence[DeviceKernel] = ()  # the patterns that the device has claimed
+    sample: Sample | None = field(default=None, compare=False)  # with `--sample-prompt`
+
+    @cached_property
+    def kernels(self) -> list[DeviceKernel]:
+        """The ops in order, as the device has taken them: in its fused kernels, or one by one."""
+        return list(in_order(computed(self.graph.tensors), self.fused))
 
     @cached_property
     def ops(self) -> list[Tensor]:
         """The results to compute, in an order in which they can run. Views are not among them."""
-        return computed(self.graph.tensors)
+        return [op for kernel in self.kernels for op in kernel.ops]
 
     @cached_property
     def inputs(self) -> dict[str, Tensor]:
@@ -50,7 +67,8 @@ class Segment:
 
     def __str__(self) -> str:
         limits = {name: value for name, value in vars(self).items() if name in _LIMITS}
-        return f"{limits}\n{self.graph}\n"
+        fused = (f"fused {k.name}: ops {list(map(self.ops.index, k.ops))}\n" for k in self.fused)
+        return f"{limits}\n{self.graph}\n{''.join(fused)}"
 
 
 _LIMITS = ("capacity", "is_static", "length", "int8_activations")
@@ -67,7 +85,8 @@ class Cut:
     inputs: Mapping[str, Tensor]  # the model's tensor for each of the graph's inputs
     outputs: Mapping[str, Tensor]  # the model's tensor for each of the graph's outputs
     state: Mapping[str, str]  # the model's name for each state tensor that outlives a step
-    ops: list[Tensor]  # the model's tensor for each of the graph's ops, in the graph's order
+    ops: list[Tensor]  # the model's tensor for each of the graph's ops, in a segment's order
+    fused: Sequence[DeviceKernel]  # of the graph's ops
 
 
 def is_persistent(tensor: Tensor) -> bool:
@@ -82,8 +101,11 @@ def name_of(leaf: Tensor) -> str:
     return leaf.op.name
 
 
-def cut_out(region: Region) -> Cut:
-    """Copy a region into a graph of its own. Each view of an outside tensor becomes an input."""
+def cut_out(region: Region, fused: Iterable[DeviceKernel] = ()) -> Cut:
+    """Copy a region into a graph of its own, with those of the `fused` kernels that it has.
+
+    Each view of an outside tensor becomes an input.
+    """
     made: dict[Tensor, Tensor] = {}
     leaves: dict[object, Tensor] = {}
     inputs: dict[str, Tensor] = {}
@@ -110,8 +132,11 @@ def cut_out(region: Region) -> Cut:
     for tensor in region.tensors:
         made[tensor] = tensor.op(*map(copy_of, tensor.inputs))
     outputs = {f"y{index}": t for index, t in enumerate(t for t in region.outputs if t.rows)}
-    writes = (made[t] for t in region.tensors if writes_state(t) and is_persistent(t))
+    kept = (t for t in region.tensors if is_persistent(t) or t is region.tensors[-1])
+    writes = (made[t] for t in kept if writes_state(t))
     written = {f"{name_of(storage(write))}.written": write for write in writes}
     graph = Graph({name: made[tensor] for name, tensor in outputs.items()} | written)
     originals = {new: old for old, new in made.items()}
-    return Cut(graph, inputs, outputs, state, [originals[t] for t in computed(graph.tensors)])
+    kernels = [kernel.rewritten(made) for kernel in fused if kernel.result in made]
+    ops = [originals[tensor] for tensor in ops_in_order(computed(graph.tensors), kernels)]
+    return Cut(graph, inputs, outputs, state, ops, kernels)

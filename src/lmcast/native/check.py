@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lmcast.errors import LmcastError
-from lmcast.formats import BF16, F16, F32, I8, Array, BlockedInt8, Grouped, Paged, Plain
+from lmcast.formats import BF16, F16, I8, Array, BlockedInt8, Grouped, Paged, Plain
 from lmcast.formats.activations import BLOCK
 from lmcast.formats.plain import F16_LIMIT
 from lmcast.ir.graph import Region

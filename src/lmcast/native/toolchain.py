@@ -22,7 +22,7 @@ _SYSTEMS = {"linux": "linux-gnu.2.17", "macos": "macos.13.0", "windows": "window
 
 # With -Bsymbolic, the libraries of two bundles in one process keep their own symbols.
 _LINKING = {
-    "linux": ("-Wl,-Bsymbolic", "-Wl,-soname,{}", "-lm", "-lpthread"),
+    "linux": ("-Wl,-Bsymbolic", "-Wl,-soname,{}", "-lm", "-lpthread", "-ldl"),
     "macos": ("-Wl,-install_name,@rpath/{}",),
     "windows": (),
 }

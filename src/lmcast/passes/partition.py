@@ -7,7 +7,9 @@ from typing import TypeAlias
 from lmcast.ir.entry_points import Entry
 from lmcast.ir.graph import Graph, computed
 from lmcast.ir.leaves import Transient
+from lmcast.ir.order import in_order
 from lmcast.ir.paged import StateOp, storage, writes_state
+from lmcast.ir.patterns import DeviceKernel
 from lmcast.ir.segment import name_of
 from lmcast.ir.tensor import Tensor
 
@@ -38,26 +40,31 @@ def state_of(tensor: Tensor) -> list[str]:
     return [name_of(storage(state)) for state in StateOp.states(tensor)]
 
 
-def segments(tensors: Sequence[Tensor], offloaded: Container[Tensor]) -> list[list[Tensor]]:
+def segments(
+    tensors: Sequence[Tensor], offloaded: Container[Tensor], fused: Iterable[DeviceKernel] = ()
+) -> list[list[Tensor]]:
     """Divide ops, given in topological order, into runs that are all offloaded or all not.
 
     The CPU and the device take turns, and each runs all that it can before the other's turn.
+    The ops of a `fused` kernel stay together.
     """
-    return min((_turns(tensors, offloaded, first) for first in (True, False)), key=len)
+    kernels = in_order(tensors, fused)
+    return min((_turns(kernels, offloaded, first) for first in (True, False)), key=len)
 
 
 def _turns(
-    tensors: Sequence[Tensor], offloaded: Container[Tensor], device_first: bool
+    kernels: Mapping[DeviceKernel, list[Tensor]], offloaded: Container[Tensor], device_first: bool
 ) -> list[list[Tensor]]:
-    turns: dict[Tensor, int] = {}
-    for tensor in tensors:
-        earliest = max((turns.get(x.origin, 0) for x in tensor.inputs), default=0)
+    owners, turns = {op: kernel for kernel in kernels for op in kernel.ops}, dict[object, int]()
+    for kernel, needed in kernels.items():
+        earliest = max((turns[owners[x]] for x in needed), default=0)
         is_device_turn = (earliest % 2 == 0) == device_first
-        turns[tensor] = earliest if (tensor in offloaded) == is_device_turn else earliest + 1
-        turns |= dict.fromkeys(transient_writes(tensor), turns[tensor])
+        turns[kernel] = earliest if (kernel.result in offloaded) == is_device_turn else earliest + 1
+        writes = (write for op in kernel.ops for write in transient_writes(op))
+        turns |= dict.fromkeys(map(owners.get, writes), turns[kernel])
     found: defaultdict[int, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        found[turns[tensor]].append(tensor)
+    for kernel in kernels:
+        found[turns[kernel]] += kernel.ops
     return [found[turn] for turn in sorted(found)]
 
 
@@ -70,7 +77,10 @@ def transient_writes(tensor: Tensor) -> list[Tensor]:
 
 
 def unprofitable(
-    graphs: Mapping[Entry, Graph], reasons: Reasons, gain: Callable[[Entry, list[Tensor]], float]
+    graphs: Mapping[Entry, Graph],
+    reasons: Reasons,
+    fused: Sequence[DeviceKernel],
+    gain: Callable[[Entry, list[Tensor]], float],
 ) -> list[Tensor]:
     """Return the ops of the device's segments that save no time.
 
@@ -79,7 +89,7 @@ def unprofitable(
     groups: list[tuple[set[str], list[Tensor], float]] = []
     for entry, graph in graphs.items():
         tensors = computed(graph.tensors)
-        for ops in segments(tensors, set(tensors) - reasons.keys()):
+        for ops in segments(tensors, set(tensors) - reasons.keys(), fused):
             if ops[0] in reasons:
                 continue
             state, saved = {name for op in ops for name in state_of(op)}, gain(entry, ops)

@@ -35,6 +35,17 @@ def substitute(graph: Graph, values: Mapping[str, Stored]) -> Graph:
     return graph.rewrite(rule)
 
 
+def with_input_scales(graph: Graph, scales: Mapping[str, float]) -> Graph:
+    """Return the graph with these static scales for the inputs of the matrices that they name."""
+
+    def rule(tensor: Tensor, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if isinstance(tensor.op, Constant) and tensor.op.name in scales:
+            return replace(tensor.op, input_scale=scales[tensor.op.name])()
+        return None
+
+    return graph.rewrite(rule)
+
+
 def share_constants(graph: Graph, other: Graph) -> Graph:
     """Return the graph with the other's tensor for each constant that both have, to store one."""
     shared: dict[Op, Tensor] = {t.op: t for t in other.tensors if isinstance(t.op, Constant)}

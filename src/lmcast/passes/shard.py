@@ -120,12 +120,16 @@ class _Sharder:
     def _new_whole(self, tensor: Tensor) -> Tensor:
         """Return a tensor with all of its values, as every rank has it."""
         if tensor in self._row_parallel:
-            return AllReduce(next(self._numbers))(self._term(tensor))
+            return self._summed(self._term(tensor))
         if isinstance(tensor.op, ops.Embed):
             table, tokens = ops.Embed.operands(tensor)
             if not isinstance(table.op, AdapterWeights):
-                return AllReduce(next(self._numbers))(self._local_embedding(table, tokens))
+                return self._summed(self._local_embedding(table, tokens))
         return tensor.op(*map(self._whole, tensor.inputs)) if tensor.inputs else tensor
+
+    def _summed(self, term: Tensor) -> Tensor:
+        """Return the sum of the ranks' terms. Its number follows those of all that it needs."""
+        return AllReduce(next(self._numbers))(term)
 
     def _local_embedding(self, table: Tensor, tokens: Tensor) -> Tensor:
         """Look up the tokens in this rank's part of the vocabulary. The others give zeros."""

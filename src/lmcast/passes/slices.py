@@ -34,7 +34,8 @@ def columns_of(tensor: Tensor, columns: range) -> Tensor:
     groups = stored.changed(lambda values: values[:, start:end], shape[0], end - start)
 
     def fetch(rows: slice) -> Coded:
-        source, first = (stored, start) if stored.format == format else (groups, 0)
+        needs_whole_rows = stored.format == format or format.per_channel
+        source, first = (stored, start) if needs_whole_rows else (groups, 0)
         coded = source.encoded(rows, format, op.name)
         assert isinstance(coded, Coded)
         last = first + len(columns)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from lmcast.ir.graph import Graph, ancestors, computed
 from lmcast.ir.ops import Add, Select
-from lmcast.ir.paged import Attention, Convolve, reads_state
+from lmcast.ir.paged import Attention, Convolve, PartialAttention, reads_state
 from lmcast.ir.tensor import Op, Rows, Tensor, rule_for
 
 # How often a program runs: once in a step, once for each sequence, or once for each wanted row.
@@ -62,9 +62,11 @@ def split(graph: Graph, is_chunk: bool) -> list[SplitProgram]:
             continue
         kind = kinds.setdefault((attention.op, *(x.type for x in attention.inputs)), len(kinds))
         before = ancestors(attention.inputs, set(tensors))
+        # Only the host knows how many of a sequence's positions a rank holds, so one size serves.
+        each: RunsPer = "step" if isinstance(attention.op, PartialAttention) else "sequence"
         programs += [
             SplitProgram(f"layer{index}_pre", [t for t in tensors if t in before]),
-            SplitProgram(f"attention{kind or ''}", [attention], "sequence"),
+            SplitProgram(f"attention{kind or ''}", [attention], each),
             SplitProgram(
                 f"layer{index}_post", [t for t in tensors if t not in {*before, attention}]
             ),

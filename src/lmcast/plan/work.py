@@ -33,6 +33,10 @@ class Speeds:
         )
 
 
+# The speeds of two recent x86-64 cores. Fixed figures keep a plan the same on every machine.
+CPU_SPEEDS = Speeds(bytes=25e9, macs=150e9)
+
+
 def work_of(ops: Sequence[Tensor], size: Callable[[Tensor], int] = size_of) -> Work:
     """Return the work of ops that run as one launch. `size` gives the bytes of a matrix or a cache.
 

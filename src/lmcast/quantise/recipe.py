@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lmcast.bundle.fixed import listed
+from lmcast.bundle.manifest import PLUGIN
 from lmcast.errors import UsageError
 from lmcast.files import BACKSLASH_HINT, expanded, read_toml
 
@@ -38,7 +39,7 @@ def read_recipe(path: Path) -> dict[str, object]:
         options["lora"] = {name: resolved(folder) for name, folder in lora.items()}
     elif isinstance(lora, list | str):
         options["lora"] = [resolved_after("=", adapter) for adapter in listed(lora)]
-    if str(options.get("device")).endswith(".toml"):
+    if (device := str(options.get("device"))).endswith(".toml") or device.startswith(f"{PLUGIN}:"):
         options["device"] = resolved_after(":", options["device"])
     return options
 

@@ -6,7 +6,7 @@ their inputs are huge, and in few bits they would all be rounded to zero. In Smo
 column decides the prediction after the first token.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -53,6 +53,22 @@ def faint_columns(graph: Graph, formats: Formats) -> list[Raising]:
             continue
         if (gains := _faint_column_gains(matrix.stored)).max() > 1:
             found.append(Raising(matmul, scalers, gains))
+    return found
+
+
+def smoothing_gains(steps: Sequence[int] | Array) -> Array:
+    """Return the gains that some quarters of an octave stand for."""
+    return np.asarray(np.exp2(np.asarray(steps, np.float32) / 4))
+
+
+def smoothed_columns(graph: Graph, steps: Mapping[str, Sequence[int]]) -> list[Raising]:
+    """Return calibration's gains for some inputs, which `steps` has under one matrix of each."""
+    found = []
+    for matmul in (tensor for tensor in graph.tensors if isinstance(tensor.op, Matmul)):
+        if given := steps.get(matrix_of(matmul).name):
+            x, gains = Matmul.operands(matmul).x, smoothing_gains(given)
+            found.append(Raising(matmul, scaling_constants(graph, x), gains))
+            found += (Raising(other, [], gains) for other in graph.readers[x] if other != matmul)
     return found
 
 

@@ -15,11 +15,12 @@ from lmcast.bundle.manifest import KEPT, Settings
 from lmcast.bundle.sizes import aligned
 from lmcast.errors import UsageError
 from lmcast.formats import F16, F32, FLOATS, Grouped, WeightFormat, weight_format
+from lmcast.formats.arithmetic import UNSTATED, Arithmetic
 from lmcast.formats.panels import Panels
 from lmcast.formats.ranges import format_that_holds
 from lmcast.ir.entry_points import Entry
 from lmcast.ir.graph import Graph
-from lmcast.ir.leaves import Constant, RouterWeights
+from lmcast.ir.leaves import Constant, RouterWeights, StackedWeights
 from lmcast.quantise import default_formats as choose
 from lmcast.quantise.default_formats import Formats
 
@@ -43,12 +44,15 @@ class _Candidate:
     cost: float  # the KL divergence that it adds
 
 
-def size_candidates(group: int) -> list[Grouped]:
-    """Return the formats that `--size` chooses from, in order of size.
+def size_candidates(group: int, arithmetic: Arithmetic = UNSTATED) -> list[Grouped]:
+    """Return the formats that `--size` chooses from for a device, in order of size.
 
     They are few, because each different mix of formats within a layer is one more kernel.
     """
-    return [choose.compact(bits, group) for bits in (3, 4, 5, 6, 8)]
+    nearest = (arithmetic.nearest(choose.compact(bits, group)) for bits in (3, 4, 5, 6, 8))
+    if found := list({f.bits: f for f in nearest if isinstance(f, Grouped)}.values()):
+        return found
+    raise UsageError("--size chooses among integer formats, and the device takes none")
 
 
 def weight_formats(
@@ -57,11 +61,13 @@ def weight_formats(
     recipe: Mapping[str, str],
     costs: Costs,
     has_weights: bool,
+    arithmetic: Arithmetic,
 ) -> Formats:
     """Return the format of each matrix in the graphs.
 
     `recipe` has formats by name pattern, and `costs` guides `--size`. If `has_weights`, the values
-    are read, and a matrix gets float32 numbers where float16 ones would not hold it.
+    are read, and a matrix gets float32 numbers where float16 ones would not hold it. Unless
+    the recipe names its format, a matrix gets the nearest one that the device's `arithmetic` has.
     """
 
     def fit(matrix: Constant, format: WeightFormat) -> WeightFormat:
@@ -78,6 +84,11 @@ def weight_formats(
     routers = [name for name, op in constants.items() if isinstance(op, RouterWeights)]
     if settings.quant != KEPT:
         formats |= dict.fromkeys(routers, FLOATS.get(settings.quant, F16))
+    # Calibration reads only text, so the other graphs get no static scales, and need floats.
+    unscaled = formats.keys() - graphs[Entry.STEP].constants.keys() if arithmetic.is_static else ()
+    for name in (name for name in formats if not isinstance(constants[name], StackedWeights)):
+        needs_float = name in unscaled and isinstance(formats[name], Grouped)
+        formats[name] = arithmetic.nearest(F16 if needs_float else formats[name])
     pinned = _from_recipe(recipe, list(formats), routers, settings.group)
     formats = {m: fit(constants[m], format) for m, format in (formats | pinned).items()}
     if settings.size is not None:
@@ -85,7 +96,9 @@ def weight_formats(
         free = [constants[m] for m in choose.matrices(graphs[Entry.STEP]) if m not in fixed]
         others = (op for op in constants.values() if op not in free)
         taken = sum(_bytes(op, formats.get(op.name)) for op in others)
-        choices = _candidates(free, size_candidates(settings.group), costs, fit)
+        choices = _candidates(
+            free, size_candidates(settings.group, arithmetic), costs, fit, arithmetic
+        )
         if (least := taken + sum(first.size for first, *_ in choices.values())) > settings.size:
             named = f", with the {len(pinned)} matrices that the recipe fixes," * bool(pinned)
             raise UsageError(
@@ -164,6 +177,7 @@ def _candidates(
     formats: list[Grouped],
     costs: Costs,
     fit: Callable[[Constant, WeightFormat], WeightFormat],
+    arithmetic: Arithmetic,
 ) -> dict[str, list[_Candidate]]:
     """Return each matrix's candidate formats, from the smallest.
 
@@ -181,7 +195,7 @@ def _candidates(
         prices = costs.get(name) or {f: cost * counts[name] for f, cost in typical.items()}
         fitted = {f.name: cast(Grouped, fit(matrix, f)) for f in formats}
         found[name] = [_Candidate(f, _bytes(matrix, f), prices[key]) for key, f in fitted.items()]
-        if isinstance(source, Grouped):  # nothing is better than the values that it has
+        if isinstance(source, Grouped) and arithmetic.takes(source):  # nothing is better
             top = _Candidate(source, _bytes(matrix, source), 0)
             lower = (c for c in found[name] if c.format.bits < source.bits and c.size < top.size)
             found[name] = [*lower, top]

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from lmcast.bundle.manifest import (
@@ -23,6 +24,8 @@ from lmcast.images import read_tiler
 from lmcast.images.decode import decode
 from lmcast.images.tiler import Layout
 from lmcast.ir.entry_points import Entry
+from lmcast.plan.work import CPU_SPEEDS
+from lmcast.reports.timing import Timer, Timing
 from lmcast.reports.traffic import Link, traffic_of
 from lmcast.units import in_units
 
@@ -37,6 +40,20 @@ class Ceiling:
     depth: int
     bytes: int
     tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class DeviceFit:
+    """The bytes that a model needs on a device, and those that the device has."""
+
+    needed: int
+    size: int
+    fits: bool
+
+    def __str__(self) -> str:
+        verdict = "fits" if self.fits else "DOES NOT FIT"
+        needed, size = in_units(self.needed), in_units(self.size)
+        return f"The model {verdict}: it needs {needed} of the device's {size}."
 
 
 @dataclass(frozen=True)
@@ -84,11 +101,11 @@ class Report:
     @property
     def ranks(self) -> list[dict[str, int]]:
         """The `memory` of each rank, or nothing if there are no shards."""
-        return (
-            [_memory(rank.sizes) for rank in self.manifest.shard.ranks]
-            if self.manifest.shard
-            else []
-        )
+        ranks = self.manifest.shard.ranks if self.manifest.shard else []
+        return [
+            _memory(r.sizes) | ({} if r.on_device is None else {"on_device": r.on_device})
+            for r in ranks
+        ]
 
     @property
     def parts(self) -> dict[str, dict[str, int]]:
@@ -111,9 +128,36 @@ class Report:
             for depth in (0, self.manifest.settings.context)
         }
         waiting = self.link.seconds(traffic_of(self.manifest, 1))
-        return [
-            Ceiling(d, size, 1 / (size / self.bandwidth + waiting)) for d, size in sizes.items()
-        ]
+        speed = self.decode_bandwidth
+        return [Ceiling(d, size, 1 / (size / speed + waiting)) for d, size in sizes.items()]
+
+    @property
+    def decode_bandwidth(self) -> float:
+        """The bandwidth that limits decoding, which is the device's if it reports one."""
+        return float(
+            next(
+                (r["bandwidth"] for r in self.reports.values() if "bandwidth" in r), self.bandwidth
+            )
+        )
+
+    @cached_property
+    def timings(self) -> dict[str, Timing]:
+        """How long decode, prefill and images take, if the device times its programs."""
+        host = replace(CPU_SPEEDS, bytes=self.bandwidth)
+        return Timer(self.manifest, host, self.link).timings(self.image_layouts)
+
+    @property
+    def device_fit(self) -> DeviceFit | None:
+        """How the rank that needs the most fits its device, if that states its memory."""
+        if not ((device := self.manifest.device) and device.memory):
+            return None
+        ranks = (
+            (rank.on_device or 0 for rank in self.manifest.shard.ranks)
+            if self.manifest.shard
+            else ()
+        )
+        needed = max([sum(device.buffers.values()), *ranks])
+        return DeviceFit(needed, device.memory, needed <= device.memory)
 
     @property
     def layer_kinds(self) -> list[LayerKind]:
@@ -169,10 +213,17 @@ class Report:
         if device := self.manifest.device:
             content["placement"] = {g: list(map(vars, self.placement(g))) for g in self.graphs}
             content |= {"device_memory": device.buffers, "device_reports": self.reports}
+        if fit := self.device_fit:
+            content["device_fit"] = asdict(fit)
+        if self.timings:
+            content["speed"] = {
+                key: asdict(t) | {"seconds": t.seconds, "tokens_per_second": t.tokens_per_second}
+                for key, t in self.timings.items()
+            }
         kinds = Counter[str]()
         for state in self.manifest.state:
             kinds[self._kind(state)] += self._size(state)
-        decode = {"bandwidth": self.bandwidth, "ceilings": list(map(vars, self.ceilings))}
+        decode = {"bandwidth": self.decode_bandwidth, "ceilings": list(map(vars, self.ceilings))}
         if self.ranks:
             traffic = asdict(traffic_of(self.manifest, 1))
             content |= {"ranks": self.ranks, "traffic": traffic, "link": asdict(self.link)}
@@ -197,9 +248,7 @@ class Report:
         for p in self.programs:
             shares = ", ".join(f"{count} on {name}" for name, count in p.devices.items())
             line = f"{p.name:<20}{p.rows:>6}{p.ops:>6}{in_units(p.scratch):>10}"
-            yield line + f"  {shares}" * bool(manifest.device)
-
-        yield from self._times()
+            yield line + f"  {shares}" * bool(manifest.device) + self._time_of(p)
 
         for graph in self.graphs:
             launches = self.launches(graph)
@@ -226,7 +275,11 @@ class Report:
 
         yield f"{in_units(self.one_sequence):>10}  total for one sequence"
         if device := manifest.device:
-            yield f"{in_units(sum(device.buffers.values())):>10}  of the total on {device.name}"
+            there, cache = (
+                in_units(n) for n in (sum(device.buffers.values()), device.buffers["state"])
+            )
+            yield f"{there:>10}  of the total on {device.name}, with {cache} of the KV cache"
+        yield from [str(self.device_fit)] * bool(self.device_fit)
 
         if limits := manifest.settings.load_limits:
             yield (
@@ -235,7 +288,9 @@ class Report:
             )
 
         yield from self._between_ranks()
+        yield from self._speeds() if self.timings else self._ceiling()
 
+    def _ceiling(self) -> Iterator[str]:
         yield f"\nDecode ceiling, if memory is read at {self.bandwidth / 1e9:g} GB/s (--bandwidth)"
         yield from ["It is an estimate, and includes the time on the link"] * bool(self.ranks)
         for ceiling in self.ceilings:
@@ -266,8 +321,13 @@ class Report:
     def _between_ranks(self) -> Iterator[str]:
         if not self.ranks:
             return
-        names = "weights", "kv_cache", "scratch", "total"
-        yield "\nRank" + "".join(f"{name.replace('kv_cache', 'KV cache'):>11}" for name in names)
+        titles = {"kv_cache": "KV cache", "on_device": "on device"}
+        names = [
+            n
+            for n in ("weights", "kv_cache", "scratch", "total", "on_device")
+            if n in self.ranks[0]
+        ]
+        yield "\nRank" + "".join(f"{titles.get(name, name):>11}" for name in names)
         for rank, memory in enumerate(self.ranks):
             yield f"{rank:>4}" + "".join(f"{in_units(memory[name]):>11}" for name in names)
         speed, latency = self.link.bandwidth / 1e9, self.link.latency * 1e6
@@ -279,13 +339,27 @@ class Report:
                 f"collectives: an estimated {self.link.seconds(traffic) * 1e3:.2f} ms"
             )
 
-    def _times(self) -> Iterator[str]:
-        timed = {name: report for name, report in self.reports.items() if "seconds" in report}
-        yield from ["\nTime on the device, simulated and not measured"] * bool(timed)
-        for name, report in timed.items():
-            share = report.get("share_of_roofline")
-            line = f"{name:<22}{report['seconds'] * 1e3:10.3f} ms"
-            yield f"{line}, {share:.0%} of the roofline" if share else line
+    def _time_of(self, program: ProgramSummary) -> str:
+        """Return the words that give a program's simulated time, if the device reports one."""
+        own = [r for name, r in self.reports.items() if name.partition(".")[0] == program.name]
+        if not (own and all("seconds" in report for report in own)):
+            return ""
+        share = own[0].get("share_of_roofline") if len(own) == 1 else None
+        words = f"; {sum(report['seconds'] for report in own) * 1e3:.3f} ms simulated"
+        return f"{words}, {share:.0%} of the roofline" if share else words
+
+    def _speeds(self) -> Iterator[str]:
+        yield "\nSpeed for one sequence. The device's time is simulated, and the host's estimated."
+        yield f"{'':<36}{'Device ms':>12}{'Host ms':>10}{'Tokens/s':>11}"
+        for t in self.timings.values():
+            times = f"{t.device * 1e3:12,.2f}{t.host * 1e3:10,.2f}"
+            yield f"{t.work:<36}{times}{t.tokens_per_second:11,.1f}"
+        prefill = self.timings["prefill"]
+        yield f"The first token comes {prefill.seconds * 1e3:,.1f} ms after that prefill starts."
+        for t in (t for t in self.timings.values() if t.cycles):
+            yield f"\nCycles by kind of op: {t.work[0].lower()}{t.work[1:]}"
+            for op, cycles in t.cycles.items():
+                yield f"{cycles:>16,}{cycles / sum(t.cycles.values()):8.1%}  {op}"
 
     def _size(self, state: StateEntry) -> int:
         return sum(entry.size for name, entry in self.manifest.all_tensors if name in state.tensors)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lmcast.bundle.manifest import HostLaunch, Manifest
+from lmcast.bundle.manifest import Manifest
 from lmcast.ir.ranks import HOST_OPS, AllReduce, GatherColumns, MergeAttention
 
 
@@ -30,20 +30,19 @@ class Link:
 def traffic_of(manifest: Manifest, rows: int) -> Traffic:
     """Return the traffic of a step of this many rows, of which one wants logits.
 
-    A collective is counted as a binary tree of messages.
+    A collective is counted as a binary tree of messages, whether MPI or a device runs it.
     """
-    ranks, program = manifest.settings.shards, manifest.programs[0]
-    passes, received = list[int](), 0
-    launches = manifest.launches[program.launches]
-    for launch in (launch for launch in launches if isinstance(launch, HostLaunch)):
-        (op,), count = launch.ops, 1 if launch.rows == "wanted" else rows
-        if (kind := HOST_OPS[op.op]) is AllReduce:
-            size = 4 * count * math.prod(program.tensors[op.output].shape[1:])
+    ranks, passes, received = manifest.settings.shards, list[int](), 0
+    for op in (op for x in manifest.launches[manifest.programs[0].launches] for op in x.ops):
+        axis, *inner = op.type.partition("[")[2].removesuffix("]").split(", ")
+        count = 1 if axis == "wanted" else rows
+        if (kind := HOST_OPS.get(op.op)) is AllReduce:
+            size = 4 * count * math.prod(map(int, inner))
             passes.append(1 + AllReduce.is_scattered(ranks, size))
             received += (ranks - 1) * (2 * size // ranks if passes[-1] == 2 else size)
         elif kind is MergeAttention:
             passes.append(1)
-            received += (ranks - 1) * 8 * count * program.tensors[op.output].shape[1]
+            received += (ranks - 1) * 8 * count * int(inner[0])
         elif kind is GatherColumns:
             passes.append(1)
             received += 4 * sum(op.attributes["widths"][1:])

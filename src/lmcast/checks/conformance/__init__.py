@@ -9,14 +9,16 @@ import numpy as np
 
 from lmcast.bundle.manifest import CPU
 from lmcast.checks.conformance.case import Case, LeafFactory
-from lmcast.checks.conformance.compare import Outcome, check_device
+from lmcast.checks.conformance.compare import Outcome, check_device, check_fused
+from lmcast.checks.conformance.fused_cases import fused_cases
 from lmcast.checks.conformance.gpu_cases import gpu_cases
 from lmcast.checks.conformance.matrix_cases import Declares, matrix_cases, sample_formats
 from lmcast.checks.conformance.row_cases import row_cases
 from lmcast.checks.conformance.state_cases import state_cases
 from lmcast.compiler.options import Options
+from lmcast.devices.offers import not_offered
 from lmcast.devices.protocol import Device
-from lmcast.devices.registry import device_errors, find_device
+from lmcast.devices.registry import arithmetic_of, device_errors, find_device
 from lmcast.errors import DeviceError, LmcastError
 from lmcast.formats import WeightFormat, every_weight_format
 from lmcast.ir.graph import Graph
@@ -41,20 +43,19 @@ _Check = Callable[[Case, Outcome], None]
 def conform(spec: str, formats: Sequence[WeightFormat] | None = None) -> Iterator[Outcome]:
     """Check the device that `--device` would name, and yield an outcome for each kind of op.
 
+    The outcomes for the patterns of its fused kernels follow those.
+
     By default, a device's matrices are checked in every format. The CPU's are checked in a sample,
     as its kernels for all formats take the C compiler about an hour, and `compile` checks each
     kernel of a bundle anyway.
     """
     check: _Check = _check_cpu
     declares: Declares = lambda op: True  # noqa: E731
-    has_every_op = False
-    if not (is_cpu := spec in (CPU, "none")):
-        device = _ready(spec)
-        has_every_op = device.takes_every_op
+    if device := None if spec in (CPU, "none") else _ready(spec):
         check, declares = partial(check_device, device), partial(_declares, device)
     if formats is None:
-        formats = sample_formats() if is_cpu else every_weight_format()
-    for name, cases in groupby(_cases(formats, declares, has_every_op), _kind):
+        formats = every_weight_format() if device else sample_formats()
+    for name, cases in groupby(_cases(formats, declares, device), _kind):
         outcome = Outcome(name)
         for case in cases:
             try:
@@ -65,14 +66,19 @@ def conform(spec: str, formats: Sequence[WeightFormat] | None = None) -> Iterato
                 v for v in case.variants if v not in outcome.failed | outcome.refused
             ]
         yield outcome
+    if device and device.patterns:
+        outcomes = {name: Outcome(name, is_fused=True) for name in device.patterns}
+        for case in fused_cases(LeafFactory(device.arithmetic)):
+            check_fused(device, case, outcomes)
+        yield from outcomes.values()
 
 
 def _cases(
-    formats: Sequence[WeightFormat], declares: Declares, has_every_op: bool
+    formats: Sequence[WeightFormat], declares: Declares, device: Device | None
 ) -> Iterator[Case]:
-    """Return all the cases, with those of one kind of op together."""
-    make = LeafFactory()
-    others = gpu_cases(make) if has_every_op else ()
+    """Return all the cases of single ops, with those of one kind together."""
+    make = LeafFactory(arithmetic_of(device)) if device else LeafFactory()
+    others = gpu_cases(make) if device and device.takes_every_op else ()
     return chain(row_cases(make), matrix_cases(make, formats, declares), state_cases(make), others)
 
 
@@ -94,7 +100,7 @@ def _ready(spec: str) -> Device:
 
 def _declares(device: Device, op: Tensor) -> bool:
     with device_errors(device.name, "say what it runs"):
-        return not device.refusal(op)
+        return not (not_offered(device, op, True) or device.refusal(op))
 
 
 def _one_by_one(check: _Check, case: Case, outcome: Outcome, together: LmcastError) -> None:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmcast.formats import F32, I32, Array, Paged, Stored, WeightFormat
+from lmcast.formats import F32, I32, Array, Paged, Stored, WeightFormat, weight_format
+from lmcast.formats.arithmetic import UNSTATED, Arithmetic
+from lmcast.formats.paged import ELEMENTS
 from lmcast.ir import ops
 from lmcast.ir.leaves import BlockTable, Constant, Input, State
 from lmcast.ir.paged import CacheWrite
@@ -53,10 +55,14 @@ class Case:
 
 
 class LeafFactory:
-    """Makes inputs, constants and state for the cases' graphs, each with a unique name."""
+    """Makes inputs, constants and state for the cases' graphs, each with a unique name.
 
-    def __init__(self) -> None:
-        self._random, self._numbers = np.random.default_rng(0), count()
+    The usual formats of weights and of the `cache` are those that a device's `arithmetic` has.
+    """
+
+    def __init__(self, arithmetic: Arithmetic = UNSTATED) -> None:
+        self.random, self._numbers, self._arithmetic = np.random.default_rng(0), count(), arithmetic
+        self.cache = ELEMENTS[arithmetic.cache or "f16"]
         self.positions, self.slots = self.column("positions"), self.column("slots")
 
     def column(self, name: str = "", *inner: int, rows: Rows = Rows.ALL) -> Tensor:
@@ -75,11 +81,21 @@ class LeafFactory:
 
     def constant(self, *shape: int, values: object = None) -> Tensor:
         """Return a float32 constant with the given values, or else with random ones."""
-        drawn = self._random.standard_normal(shape) if values is None else np.asarray(values)
+        drawn = self.random.standard_normal(shape) if values is None else np.asarray(values)
         return self.stored(Stored.of(drawn), F32)
 
+    def format(self, name: str) -> WeightFormat:
+        """Return the weight format of this name, or the nearest one that the device takes."""
+        format = weight_format(name)
+        assert format
+        return self._arithmetic.nearest(format)
+
     def stored(self, values: Stored, format: WeightFormat) -> Tensor:
-        return Constant(f"constant{next(self._numbers)}", Type(values.shape, format), values)()
+        """Return a constant. A static scale for a matrix's input just holds ordinary rows."""
+        name, largest = f"constant{next(self._numbers)}", self._arithmetic.largest_code
+        has_scale = self._arithmetic.is_static and len(values.shape) == 2
+        scale = float(np.float32(8 / largest)) if largest and has_scale else None
+        return Constant(name, Type(values.shape, format), values, scale)()
 
     def table(
         self, block_size: int, length: int, window: int | None = None, slots: int = 2

@@ -115,6 +115,8 @@ def _attention_cases(make: LeafFactory) -> Iterator[Case]:
 
     sinks = {"window": with_sinks(F16, 37), "firsts": with_sinks(F32, None, make.column())}
     yield Case(sinks, SEQUENCES)
+    whole = with_sinks(F16, None, make.column())
+    yield Case({"firsts": attention.PartialSinkAttention(0.2)(*whole.inputs)}, SEQUENCES)
     yield Case({"int8": latent(I8, 3, 58, 38), "real": latent(F16, 20, 576, 512)}, SEQUENCES)
 
 

@@ -23,7 +23,7 @@ _KINDS = (
 )
 
 # These add each width of code, and the formats of `--size` and of the commonest GGUF files.
-_SAMPLE = "int2g16km", "int3k", "nl4k", "int4km", "int5m", "int6g16k", "int7g64z", "int8k"
+_SAMPLE = "int2g16km", "int3k", "nl4k", "int4km", "int5m", "int6g16k", "int7g64z", "int8k", "int4cz"
 
 # What `--quant` gives by default, and a float format.
 _USUAL = ("bf16", "int8", "int6", "int4")
@@ -64,9 +64,9 @@ def matrix_cases(
 
     def variants(use: Use, names: Sequence[str], *shapes: tuple[int, int]) -> dict[str, Tensor]:
         return {
-            f"{name} {count}x{depth}": use(random_matrix(make, named_format(name), count, depth))
+            f"{format.name} {count}x{depth}": use(random_matrix(make, format, count, depth))
             for count, depth in shapes
-            for name in names
+            for format in map(make.format, names)
         }
 
     def every_format(use: Use, rounds: bool = False) -> Iterator[Case]:
@@ -83,7 +83,7 @@ def matrix_cases(
     yield Case(variants(adapt, ("f16",), (128, 14336), (8192, 64)), _STEPS)
 
     gate, up = (
-        multiply(random_matrix(make, named_format(name), 72, 64)) for name in ("int4", "int8")
+        multiply(random_matrix(make, make.format(name), 72, 64)) for name in ("int4", "int8")
     )
     gated = ops.Add()(ops.Mul()(ops.Silu()(gate), up), make.view(72))
     yield Case(variants(multiply, _KINDS, (75, 301)), _MANY_ROW_STEPS)
@@ -91,7 +91,7 @@ def matrix_cases(
     for shape in _REAL_SHAPES:
         yield Case(variants(multiply, _USUAL, shape), _STEPS)
     scaled = {
-        f"{name} times {gain:g}": multiply(random_matrix(make, named_format(name), 32, 256, gain))
+        f"{name} times {gain:g}": multiply(random_matrix(make, make.format(name), 32, 256, gain))
         for name in ("f16", "int8", "int4")
         for gain in (0.02, 3e4)  # int8's scales are subnormal, and then its weights are past 1,000
     }
@@ -115,7 +115,7 @@ def sample_formats() -> list[WeightFormat]:
 
 def projected(make: LeafFactory, *heads: Tensor) -> list[Tensor]:
     """Return each result of attention multiplied by the same int8 matrix."""
-    matrix = random_matrix(make, named_format("int8"), 64, heads[0].width)
+    matrix = random_matrix(make, make.format("int8"), 64, heads[0].width)
     return [ops.Matmul()(x.reshape(x.width), matrix) for x in heads]
 
 
@@ -137,7 +137,8 @@ def random_matrix(
     make: LeafFactory, format: WeightFormat, count: int, depth: int, gain: float = 1
 ) -> Tensor:
     """Return a random matrix, whose values are drawn and encoded when they are first read."""
-    if (format.scale if isinstance(format, Grouped) else format) != F16:
+    is_per_channel = isinstance(format, Grouped) and format.per_channel
+    if (format.scale if isinstance(format, Grouped) else format) != F16 and not is_per_channel:
         gain *= 2.0**-24  # a model has these formats where float16 would not do
     encoded = cache(partial(_encoded, format, count, depth, gain))
 

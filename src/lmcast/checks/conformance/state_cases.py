@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from lmcast.checks.conformance.case import Case, LeafFactory, Step
 from lmcast.checks.conformance.matrix_cases import projected
-from lmcast.formats import F16, F32, I8, Paged, Plain
+from lmcast.formats import BF16, F16, F32, I8, Paged, Plain
 from lmcast.ir import ops
 from lmcast.ir.leaves import BlockTable, State, Transient
-from lmcast.ir.paged import Attention, Convolve
+from lmcast.ir.paged import Attention, Convolve, PartialAttention
 from lmcast.ir.samples import outlying
 from lmcast.ir.tensor import Rows, Tensor
 from lmcast.nn.state import BLOCK_SIZE
@@ -47,11 +47,12 @@ _LONG, _LONGEST = 4224, 73_728
 # of seven, multi-head attention with heads of 96, and multi-query attention with large heads.
 _HEADS = (32, 8, 128), (14, 2, 64), (32, 32, 96), (4, 1, 256), (8, 1, 512)
 
-_ELEMENTS = F16, I8, F32
+_ELEMENTS = F16, BF16, I8, F32
 
 
 def state_cases(make: LeafFactory) -> Iterator[Case]:
-    """Yield the cases of attention, and then those of the convolution."""
+    """Yield the cases of attention, of attention on a part of a cache, and of the convolution."""
+    usual = make.cache
 
     def awkward(
         size: int, element: Plain, table: Tensor, *bounds: Tensor, kind: type[State] = State
@@ -72,31 +73,44 @@ def state_cases(make: LeafFactory) -> Iterator[Case]:
 
     small = {
         "pages": awkward(20, F32, make.table(BLOCK_SIZE, 6)),
-        "window": awkward(64, F16, make.table(BLOCK_SIZE, 5, 37)),
+        "window": awkward(64, usual, make.table(BLOCK_SIZE, 5, 37)),
         "int8": awkward(40, I8, make.table(BLOCK_SIZE, 6)),
         "firsts": awkward(7, F32, make.table(BLOCK_SIZE, 6), make.column(), make.positions),
-        "f16 firsts": awkward(64, F16, make.table(BLOCK_SIZE, 6), make.column(), make.positions),
+        f"{usual.name} firsts": awkward(
+            64, usual, make.table(BLOCK_SIZE, 6), make.column(), make.positions
+        ),
     }
     yield Case(small, SEQUENCES)
 
-    kinds = [(heads, F16) for heads in _HEADS] + [(_HEADS[0], I8), (_HEADS[0], F32)]
+    kinds = [(heads, usual) for heads in _HEADS] + [(_HEADS[0], other) for other in _ELEMENTS]
     table = make.table(BLOCK_SIZE, 2, slots=_SLOTS)
     real = {"{} {}/{} heads of {}".format(e.name, *h): plain(h, e, table) for h, e in kinds}
     yield Case(real, _BATCH)
 
     pages, ring = make.table(BLOCK_SIZE, _LONG // BLOCK_SIZE + 1), make.table(BLOCK_SIZE, 44, 1100)
     long = {f"{element.name} long": _wanted_only(make, element, pages) for element in _ELEMENTS}
-    yield Case(long | {"long window": _wanted_only(make, F16, ring)}, _long(264, _LONG, 70))
+    yield Case(long | {"long window": _wanted_only(make, usual, ring)}, _long(264, _LONG, 70))
     pages = make.table(BLOCK_SIZE, _LONGEST // BLOCK_SIZE + 1, slots=1)
-    yield Case({f"{_LONGEST} positions": _wanted_only(make, F16, pages)}, _long(2048, _LONGEST, 8))
+    yield Case(
+        {f"{_LONGEST} positions": _wanted_only(make, usual, pages)}, _long(2048, _LONGEST, 8)
+    )
 
     yield _extremes(make)
 
     lasts = make.column("lasts")
-    tower = awkward(12, F16, make.table(BLOCK_SIZE, 6), lasts, kind=Transient)
+    tower = awkward(12, usual, make.table(BLOCK_SIZE, 6), lasts, kind=Transient)
     yield Case({"tower": tower}, (Step.of(70), Step.of(9)))
-    patches = plain((2, 2, 72), F16, make.table(BLOCK_SIZE, 35), lasts, kind=Transient)
+    patches = plain((2, 2, 72), usual, make.table(BLOCK_SIZE, 35), lasts, kind=Transient)
     yield Case({"tower of 1100 patches": patches}, (Step.of(1100),))
+
+    def partial(heads: tuple[int, int, int], element: Plain) -> Tensor:
+        table = make.table(BLOCK_SIZE, 6)
+        whole = plain(heads, element, table, make.column(), make.positions)
+        return PartialAttention(heads[2] ** -0.5)(*whole.inputs)
+
+    parts = [((6, 2, 20), element) for element in _ELEMENTS] + [(_HEADS[-1], usual)]
+    names = ("{} {}/{} heads of {}".format(e.name, *h) for h, e in parts)
+    yield Case(dict(zip(names, (partial(*part) for part in parts), strict=True)), SEQUENCES)
 
     def convolved(x: Tensor, taps: int) -> Tensor:
         table = make.table(1, 69 + taps, taps)
@@ -151,7 +165,7 @@ def _extremes(make: LeafFactory) -> Case:
         rows = ops.Scale(keys)(k), ops.Scale(values)(v)
         return attention(make, q, *rows, element, table, gain=gain / keys)
 
-    variants, exact = {"large scores": scaled(F16, 1, 1, gain=16)}, {}
+    variants, exact = {"large scores": scaled(make.cache, 1, 1, gain=16)}, {}
     for element in _ELEMENTS:
         variants[f"{element.name} outliers"] = scaled(element, 2.0**12, 2.0**12)
     for element, past in ((F16, 2.0**14), (I8, 2.0**21)):

@@ -1,13 +1,16 @@
 """The half of the NPU device that compiles. Running a bundle does not import it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 
 from lmcast.devices.npu import rules
 from lmcast.devices.npu.check import make_check
-from lmcast.devices.npu.chip import read_chip
+from lmcast.devices.npu.chip import Chip
 from lmcast.devices.npu.compiler import Compilation, size_in_dram
+from lmcast.devices.npu.isa import Instruction, Machine
 from lmcast.devices.npu.precision import packing_of, rounds
 from lmcast.devices.npu.program import BINARY, CHECK, MANIFEST, STATISTICS, NpuProgram, Statistics
 from lmcast.devices.npu.spool import Spool
@@ -20,18 +23,31 @@ from lmcast.ir.segment import Segment
 from lmcast.ir.tensor import Tensor
 from lmcast.plan.work import Speeds
 
+# Each rank has a device of its own, and most of their kernels are alike.
+_tiler_for = lru_cache(maxsize=1)(Tiler)
+
+
+class Built(NamedTuple):
+    """A segment's scheduled program, with its statistics."""
+
+    program: NpuProgram  # in lmcast's own encoding, which the simulator reads
+    binary: bytes  # in the chip's
+    statistics: Statistics
+
 
 class Backend:
     """The compiler for one chip. It keeps each segment's results, which are asked for often."""
 
-    def __init__(self, chip: str) -> None:
-        self.chip = read_chip(chip)
+    def __init__(
+        self, chip: Chip, encode: Callable[[Machine, Sequence[Instruction]], bytes]
+    ) -> None:
+        self.chip, self._encode = chip, encode
         machine, hertz = self.chip.machine, self.chip.clock_mhz * 1e6
         macs = machine.tiles * machine.depth * machine.width
         self.speeds = Speeds(machine.dram_bandwidth * hertz, macs * hertz, link=10e9, call=20e-6)
-        self._tiler, self._spool = Tiler(self.chip), Spool()
+        self._tiler, self._spool = _tiler_for(chip), Spool()
         self._compilations: dict[str, Compilation] = {}
-        self._built: dict[str, tuple[NpuProgram, Statistics]] = {}
+        self._built: dict[str, Built] = {}
 
     def refusal(self, op: Tensor) -> str | None:
         return rules.refusal(self.chip, op)
@@ -51,11 +67,14 @@ class Backend:
             str(segment), Compilation(self.chip, self._tiler, segment)
         )
 
-    def built(self, segment: Segment) -> tuple[NpuProgram, Statistics]:
+    def built(self, segment: Segment) -> Built:
         """Return a segment's scheduled program, and its statistics."""
         if (key := str(segment)) not in self._built:
             program, instructions = (compilation := self.compilation(segment)).scheduled()
-            self._built[key] = program, statistics(compilation, program, instructions)
+            numbers = statistics(compilation, program, instructions)
+            self._built[key] = Built(
+                program, self._encode(self.chip.machine, instructions), numbers
+            )
         return self._built[key]
 
     def stage(self, segment: Segment, name: str) -> Files:
@@ -64,9 +83,9 @@ class Backend:
             return {"tilings.txt": self.compilation(segment).tilings_text().encode()}
         if name == "allocate":
             return {"homes.txt": self.compilation(segment).allocation_text().encode()}
-        program, numbers = self.built(segment)
+        program, binary, numbers = self.built(segment)
         return {
-            BINARY: program.binary,
+            BINARY: binary,
             MANIFEST: msgspec.json.encode(program.manifest),
             STATISTICS: msgspec.json.encode(numbers),
         }

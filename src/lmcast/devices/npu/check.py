@@ -1,4 +1,4 @@
-"""Check files, which hold random inputs and state for a program, and the interpreter's results."""
+"""Check files, which hold inputs and state for a program, and the interpreter's results."""
 
 import io
 from collections.abc import Callable, Mapping
@@ -9,16 +9,14 @@ import msgspec
 import numpy as np
 
 from lmcast.devices.addresses import Addressing, read_pool
-from lmcast.devices.npu.memory import PERSISTENT_TAG
 from lmcast.devices.npu.program import NpuProgram
-from lmcast.devices.npu.runtime import NpuRuntime
-from lmcast.devices.npu.simulator import DramRegion, SimulationResult
-from lmcast.formats import F32, Array, Paged, Stored
+from lmcast.devices.npu.runtime import NpuRuntime, as_bytes
+from lmcast.formats import BF16, F32, Array, Paged, Stored
 from lmcast.ir.graph import Graph
 from lmcast.ir.interpreter import evaluate, interpret
 from lmcast.ir.leaves import Constant
 from lmcast.ir.paged import StateOp, storage, writes_state
-from lmcast.ir.samples import sample_state, sample_step
+from lmcast.ir.samples import real_step, sample_state, sample_step
 from lmcast.ir.segment import Segment, name_of
 from lmcast.ir.tensor import Tensor
 
@@ -97,18 +95,20 @@ def runs_at(segment: Segment, depth: int, sequences: int) -> list[tuple[int, ran
 
 
 def make_check(segment: Segment, rounding: Graph | None, values_of: ValuesOf) -> bytes:
-    """Return a segment's check file. `rounding` is its graph with coarse activations, if any."""
-    random, check = np.random.default_rng(0), CheckFile()
-    graph = _with_values(segment.graph, values_of)
-    runs = runs_at(segment, segment.length or _DEPTH, 2)
-    inputs = sample_step(graph, runs, min(_WANTED, segment.capacity.wanted), random)
-    inputs = {name: x * _SCALE if x.dtype == F32.dtype else x for name, x in inputs.items()}
-    state, (read, written) = sample_state(graph, inputs, random), _used_indices(segment, inputs)
+    """Return a segment's check file. `rounding` is its graph with coarse activations, if any.
+
+    The inputs and the state are those of the segment's sample, or else random.
+    """
+    check, graph = CheckFile(), _with_values(segment.graph, values_of)
+    wanted = min(_WANTED, segment.capacity.wanted)
+    inputs, state = real_step(segment, wanted) if segment.sample else _random_step(segment, wanted)
+    read, written = _used_indices(segment, inputs)
 
     def encoded(name: str, indices: Array) -> Array:
         format = segment.state[name].format
         assert isinstance(format, Paged)
-        return format.element.encode(read_pool(state[name], indices))
+        stored = format.element.encode(read_pool(state[name], indices))
+        return stored.view(np.uint16) if format.element == BF16 else stored
 
     for name in read:
         check.before_indices[name] = np.setdiff1d(read[name], [-1, *written.get(name, ())])
@@ -126,35 +126,50 @@ def make_check(segment: Segment, rounding: Graph | None, values_of: ValuesOf) ->
     return check.to_bytes()
 
 
-def run_check(
-    runtime: NpuRuntime, program: NpuProgram, check: CheckFile
-) -> tuple[WorstError, SimulationResult]:
+def run_check(runtime: NpuRuntime, program: NpuProgram, check: CheckFile) -> WorstError:
     """Run a program on a check file's inputs and state, and compare its results with the file's."""
-
-    def pool(memory: Array | None, values: Array) -> Array:
-        assert memory is not None
-        return memory.reshape(-1, values.itemsize * values.shape[1] * values.shape[2])
-
-    state = {r.name: DramRegion.blank(r.size) for r in program.manifest.regions if r.is_state}
-    for name, values in check.before_values.items():
-        indices, data = check.before_indices[name], pool(state[name].data, values)
-        data[indices] = values.view(np.uint8).reshape(-1, data.shape[1])
-        pool(state[name].tags, values)[indices] = PERSISTENT_TAG
-    found = {name: np.empty_like(values) for name, values in check.output.items()}
-    result = program.run(
-        check.input, found, runtime.weights | state, runtime.scratch, runtime.memory(program)
-    )
-    for name, values in check.after_values.items():
-        stored = pool(state[name].data, values)[check.after_indices[name]]
-        found[name] = stored.view(values.dtype).reshape(values.shape)
-    expected = check.output | check.after_values
+    found = _run(runtime, program, check)
+    expected = check.output | {name: _as_floats(x) for name, x in check.after_values.items()}
     limits = {name: max(_LIMIT, 2 * float(check.rounding.get(name, 0))) for name in expected}
     errors = [(_error(found[n], expected[n]), limits[n]) for n in limits if limits[n] <= _MAX_LIMIT]
     left_out = len(limits) - len(errors)
     if (limits and not errors) or not all(np.isfinite(x).all() for x in found.values()):
-        return WorstError(np.inf, _LIMIT, left_out), result
+        return WorstError(np.inf, _LIMIT, left_out)
     error, limit = max(errors, key=lambda pair: pair[0] / pair[1], default=(0, _LIMIT))
-    return WorstError(error, limit, left_out), result
+    return WorstError(error, limit, left_out)
+
+
+def _random_step(segment: Segment, wanted: int) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return random inputs for two sequences, and the state before them."""
+    random, runs = np.random.default_rng(0), runs_at(segment, segment.length or _DEPTH, 2)
+    inputs = sample_step(segment.graph, runs, wanted, random)
+    inputs = {name: x * _SCALE if x.dtype == F32.dtype else x for name, x in inputs.items()}
+    return inputs, sample_state(segment.graph, inputs, random)
+
+
+def _run(runtime: NpuRuntime, program: NpuProgram, check: CheckFile) -> dict[str, Array]:
+    """Run a program on a check file, and return its outputs and the rows that it writes."""
+    driver, regions = runtime.driver, program.manifest.regions
+    state = {r.name: driver.allocate(r.size, True) for r in regions if r.is_state}
+    try:
+        for name, values in check.before_values.items():
+            for index, row in zip(check.before_indices[name].tolist(), values, strict=True):
+                driver.write(state[name], index * row.nbytes, as_bytes(row))
+        found = {name: np.empty_like(values) for name, values in check.output.items()}
+        runtime.run(runtime.loaded(program), check.input, found, state)
+        for name, values in check.after_values.items():
+            size, indices = values[0].nbytes, check.after_indices[name].tolist()
+            rows = [driver.read(state[name], index * size, size) for index in indices]
+            found[name] = _as_floats(np.concatenate(rows).view(values.dtype).reshape(values.shape))
+        return found
+    finally:
+        for region in state.values():
+            driver.free(region)
+
+
+def _as_floats(stored: Array) -> Array:
+    """Return a check file's values as numbers. NumPy's files hold bfloat16 as 16-bit integers."""
+    return BF16.widen(stored.view(BF16.dtype)) if stored.dtype == np.uint16 else stored
 
 
 def _error(found: Array, expected: Array) -> float:

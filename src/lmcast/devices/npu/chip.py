@@ -70,6 +70,7 @@ class Dram(_Table):
     bandwidth: Rate
     latency: Cycles
     burst: Count = 32
+    size: Annotated[int, BeforeValidator(read_size), Field(ge=1)] | None = None
 
 
 class Chip(_Table):
@@ -113,7 +114,7 @@ class Chip(_Table):
 def read_chip(name: str) -> Chip:
     """Read a chip description, given its path or the name of one that comes with lmcast."""
     shipped = {path.stem: path for path in _SHIPPED.iterdir()}
-    path = shipped.get(name or "small") or expanded(name)
+    path = shipped.get(name) or expanded(name)
     if not path.exists():
         known = " or ".join(sorted(shipped))
         raise UsageError(f"there is no chip file {path}; give a TOML file, or {known}")

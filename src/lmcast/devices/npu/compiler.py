@@ -61,8 +61,11 @@ class Compilation:
     def scheduled(self) -> tuple[NpuProgram, list[Instruction]]:
         """Lower, schedule and encode the kernels. Return the program and its instructions."""
         stream, allocation = Stream(self.chip, self.allocation), self.allocation
-        for kernel, tiling in self.kernels.items():
+        for number, (kernel, tiling) in enumerate(self.kernels.items()):
+            first = len(stream.instructions)
             lower(stream, kernel, tiling)
+            for instruction in stream.instructions[first:]:
+                instruction.kernel = number
         instructions = schedule(stream.instructions)
         inputs = {name: t for name, t in self.segment.inputs.items() if t in allocation.areas}
         outputs = {name: self.graph.outputs[name] for name in self.segment.outputs}

@@ -260,3 +260,4 @@ class Instruction:
     reads: tuple[AddressRange, ...] = ()  # for the scheduler; neither is encoded
     writes: tuple[AddressRange, ...] = ()
     waits: dict[Engine, int] = field(default_factory=dict)
+    kernel: int | None = None  # the number of the kernel that it is a part of, for the statistics

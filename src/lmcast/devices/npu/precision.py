@@ -11,7 +11,8 @@ from lmcast.devices.npu.chip import Chip
 from lmcast.devices.npu.constants import Packing
 from lmcast.devices.npu.costs import slowness
 from lmcast.devices.npu.isa import BLOCK, Narrow
-from lmcast.formats import BF16, F32, Q8, Array, Format
+from lmcast.formats import BF16, F32, Q8, Array, Format, every_weight_format
+from lmcast.formats.arithmetic import Arithmetic
 from lmcast.ir.graph import Graph
 from lmcast.ir.ops import Matmul, MatmulOperands, RowOp
 from lmcast.ir.segment import Segment
@@ -42,6 +43,18 @@ class Narrowing(RowOp):
     def evaluate(self, inputs: list[Array]) -> Array:
         (x,) = inputs
         return _COARSE.get(self.type, F32).round(x)
+
+
+def takes(chip: Chip, format: Format) -> bool:
+    """Return whether a chip can multiply by weights of a format. Float ones need bf16 rows."""
+    packing = Packing.of(format, chip.matrix.weights)
+    return bool(packing and (packing.scale or "bf16" in chip.matrix.activations))
+
+
+def arithmetic_of(chip: Chip) -> Arithmetic:
+    """Return the formats that a chip wants. Its activations are chosen for each matmul."""
+    weights = [format.name for format in every_weight_format() if takes(chip, format)]
+    return Arithmetic(weights, cache="bf16" if "bf16" in weights and "f16" not in weights else None)
 
 
 def rounds(graph: Graph) -> bool:

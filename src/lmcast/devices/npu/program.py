@@ -1,10 +1,9 @@
-"""A compiled program's files, and what the host does around each run of it."""
+"""A compiled program's files."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-import numpy as np
 from msgspec import Struct
 
 from lmcast.devices.npu.memory import Area
@@ -42,6 +41,14 @@ class ProgramManifest(Struct, frozen=True, kw_only=True):
     lists: list[IndexList]  # of the state table
 
 
+class DepthTime(TypedDict):
+    """What one simulated run takes with some positions in the cache before it."""
+
+    depth: int
+    seconds: float
+    cycles_by_op: dict[str, int]
+
+
 class Statistics(TypedDict):
     """The content of a program's `statistics.json`: what one simulated run takes."""
 
@@ -63,6 +70,9 @@ class Statistics(TypedDict):
     peak_l2: int
     compression: int | float  # of the matrices in DRAM
     timeline: dict[str, list[int]]  # by engine, the percentage of each interval that it is busy
+    # The programs of format 1 lack these.
+    depths: NotRequired[list[DepthTime]]  # from the least; more than one if the depth matters
+    bandwidth: NotRequired[float]  # of the DRAM, in bytes a second
 
 
 @dataclass(frozen=True)
@@ -78,44 +88,12 @@ class NpuProgram:
         require_version("npu", files, MANIFEST, VERSION)
         return cls(files[BINARY], parse_file("npu", files, MANIFEST, ProgramManifest))
 
-    def time(self, inputs: Mapping[str, Array]) -> SimulationResult:
-        """Count a run's cycles without computing values. Only the integer inputs are needed."""
+    def time(self, inputs: Mapping[str, Array], ends: Array | None = None) -> SimulationResult:
+        """Count a run's cycles without computing values. Only the integer inputs are needed.
+
+        The binary must be in lmcast's own encoding. `ends` is as for `simulate`.
+        """
         table, bounds = fill_table(self.manifest.lists, inputs)
         regions = [DramRegion(self.manifest.scratch, True), DramRegion(bounds.nbytes, False)]
         regions += (DramRegion(entry.size, entry.is_state) for entry in self.manifest.regions)
-        return simulate(self.binary, table, regions, None)
-
-    def run(
-        self,
-        inputs: Mapping[str, Array],
-        outputs: Mapping[str, Array],
-        persistent: Mapping[str, DramRegion],
-        scratch: DramRegion,
-        memory: Array,
-    ) -> SimulationResult:
-        """Run the program, and fill `outputs`. Inputs are padded to its capacity with zeros.
-
-        `persistent` holds its constants and its state, and `memory` is the chip's L1 and L2.
-        """
-        assert scratch.data is not None and scratch.tags is not None
-        data, tags = scratch.data[: self.manifest.scratch], scratch.tags[: self.manifest.scratch]
-        tags[:] = 0
-        for name, area in self.manifest.inputs.items():
-            _rows(tags, area)[:], given = area.tag, inputs[name]
-            target = _rows(data, area).view(np.float32)
-            target[: len(given)], target[len(given) :] = given.reshape(-1, target.shape[1]), 0
-        table, bounds = fill_table(self.manifest.lists, inputs)
-        regions = [
-            DramRegion(len(data), True, data, tags),
-            DramRegion(bounds.nbytes, False, bounds),
-        ]
-        regions += (persistent[entry.name] for entry in self.manifest.regions)
-        result = simulate(self.binary, table, regions, memory)
-        for name, area in self.manifest.outputs.items():
-            if (output := outputs.get(name)) is not None:
-                output[:] = _rows(data, area).view(np.float32)[: len(output)].reshape(output.shape)
-        return result
-
-
-def _rows(scratch: Array, area: Area) -> Array:
-    return scratch[area.offset :][: area.rows * area.size].reshape(area.rows, area.size)
+        return simulate(self.binary, table, regions, None, ends)

@@ -4,15 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lmcast.devices.npu.chip import Chip
-from lmcast.devices.npu.constants import Packing
 from lmcast.devices.npu.isa import Function
 from lmcast.devices.npu.lower import row_ops
 from lmcast.devices.npu.lower.attention import attend
 from lmcast.devices.npu.lower.kernel_pass import Emit
-from lmcast.devices.npu.precision import Narrowing
-from lmcast.formats import F16, F32, Paged
+from lmcast.devices.npu.precision import Narrowing, packing_of, takes
+from lmcast.formats import F32, FLOATS, Paged
 from lmcast.ir import ops
-from lmcast.ir.paged import Attention, CacheWrite, Convolve
+from lmcast.ir.paged import Attention, CacheWrite, Convolve, PartialAttention
 from lmcast.ir.tensor import Op, Tensor
 
 
@@ -44,10 +43,9 @@ def _select_refusal(chip: Chip, op: Tensor) -> str | None:
 
 def _matmul_refusal(chip: Chip, op: Tensor) -> str | None:
     matrix = ops.Matmul.operands(op).weights
-    packing = Packing.of(matrix.format, chip.matrix.weights)
-    if not packing or not (packing.scale or "bf16" in chip.matrix.activations):
+    if not takes(chip, matrix.format):
         return f"the matrix unit takes no {matrix.format.name}"
-    if matrix.dim(0) * packing.stored(matrix.width) >= 1 << 31:
+    if matrix.dim(0) * packing_of(chip, matrix).stored(matrix.width) >= 1 << 31:
         return "its matrix is past the DMA's 2 GiB"
     return None
 
@@ -55,16 +53,15 @@ def _matmul_refusal(chip: Chip, op: Tensor) -> str | None:
 def _attention_refusal(chip: Chip, op: Tensor) -> str | None:
     format = Attention.operands(op).keys.format
     assert isinstance(format, Paged)
-    if format.element != F16:
-        return f"the matrix unit takes no {format.element.name} cache"
-    if not ("bf16" in chip.matrix.activations and "f16" in chip.matrix.weights):
-        return "it needs f16 among the matrix unit's weights, and bf16 activations"
-    return None
+    if "bf16" not in chip.matrix.activations:
+        return "it needs bf16 among the matrix unit's activations"
+    is_taken = format.element in FLOATS.values() and takes(chip, format.element)
+    return None if is_taken else f"the matrix unit takes no {format.element.name} cache"
 
 
 def _write_refusal(chip: Chip, op: Tensor) -> str | None:
     assert isinstance(op.format, Paged)
-    return None if op.format.element in (F16, F32) else "its cache is int8"
+    return None if op.format.element in FLOATS.values() else "its cache is int8"
 
 
 def _norm_refusal(chip: Chip, op: Tensor) -> str | None:
@@ -90,6 +87,7 @@ RULES: dict[type[Op], Rule] = {
     ops.Matmul: Rule(lambda kernel_pass, op: kernel_pass.boxes[op], refusal=_matmul_refusal),
     CacheWrite: Rule(row_ops.cache_write, refusal=_write_refusal),
     Attention: Rule(attend, "exp", _attention_refusal),
+    PartialAttention: Rule(attend, "exp", _attention_refusal),
     Convolve: Rule(row_ops.convolve, is_columnwise=True),
     Narrowing: Rule(row_ops.narrow),  # the NPU's compiler adds these itself
 }

@@ -14,10 +14,13 @@ from lmcast.devices.npu.isa import Engine, Machine
 from lmcast.errors import DeviceError
 from lmcast.formats import Array
 from lmcast.native import host
+from lmcast.native.library import native_files
 from lmcast.native.toolchain import Unit, find_toolchain
 from lmcast.progress import Workers
 
 _BINS = 120  # the intervals of a timeline, as in `simulator.h`
+
+_FLAGS = "-O3", "-std=gnu11", "-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast"
 
 
 class SimulationError(DeviceError):
@@ -35,11 +38,6 @@ class DramRegion:
     is_writable: bool
     data: Array | None = None
     tags: Array | None = None
-
-    @classmethod
-    def blank(cls, size: int) -> "DramRegion":
-        """Return a writable region in which no byte is initialised."""
-        return cls(size, True, np.zeros(size, np.uint8), np.zeros(size, np.uint8))
 
 
 class _Memory(ctypes.Structure):
@@ -61,6 +59,7 @@ class SimulationResult(ctypes.Structure):
         ("busy", c_int64 * len(Engine)),
         ("timeline", c_float * _BINS * len(Engine)),
         ("error", c_char * 320),
+        ("ends", c_void_p),
     )
 
 
@@ -77,11 +76,16 @@ def on_chip_memory(machine: Machine) -> Array:
 
 
 def simulate(
-    binary: bytes, table: Array, regions: Sequence[DramRegion], memory: Array | None
+    binary: bytes,
+    table: Array,
+    regions: Sequence[DramRegion],
+    memory: Array | None,
+    ends: Array | None = None,
 ) -> SimulationResult:
     """Run a binary, and raise SimulationError if it does what no chip allows.
 
-    Without the chip's `memory` it computes no values, and counts the same cycles.
+    Without the chip's `memory` it computes no values, and counts the same cycles. `ends` gets the
+    cycle at which each instruction finishes.
     """
     machine = machine_of(binary)
     if min(value for name, value in machine._asdict().items() if "latency" not in name) < 1:
@@ -92,6 +96,7 @@ def simulate(
         return c_void_p(None if array is None else array.ctypes.data)
 
     words, result = np.frombuffer(binary, np.int32, len(binary) // 4)[2:], SimulationResult()
+    result.ends = address(ends)
     dram = (_Memory * len(regions))(
         *(_Memory(address(r.data), address(r.tags), r.size, r.is_writable) for r in regions)
     )
@@ -102,21 +107,20 @@ def simulate(
     return result
 
 
+def device_units(flags: Sequence[str]) -> list[Unit]:
+    """Return the C files of the simulator as a device's library, for some instructions' flags."""
+    folder = Path(__file__).parent / "native"
+    headers = {
+        "isa.h": c_header(),
+        "simulator.h": (folder / "simulator.h").read_text(),
+        "lmcast_device.h": native_files()["lmcast_device.h"],
+    }
+    sources = sorted(folder.glob("*.c"))
+    return [Unit(path.stem, path.read_text(), (*_FLAGS, *flags), headers) for path in sources]
+
+
 @cache
 def _library() -> ctypes.CDLL:
-    folder, features = Path(__file__).parent / "native", ("avx2", "fma", "f16c")
-    flags: tuple[str, ...] = (
-        "-O3",
-        "-std=gnu11",
-        "-fno-math-errno",
-        "-fno-strict-aliasing",
-        "-ffp-contract=fast",
-    )
-    flags += (
-        () if host.missing_features("x86_64", features) else tuple(f"-m{name}" for name in features)
-    )
-    headers = {"isa.h": c_header(), "simulator.h": (folder / "simulator.h").read_text()}
-    units = [
-        Unit(path.stem, path.read_text(), flags, headers) for path in sorted(folder.glob("*.c"))
-    ]
-    return find_toolchain(None).load(units, Workers(len(units)))
+    features = "avx2", "fma", "f16c"
+    flags = [] if host.missing_features("x86_64", features) else [f"-m{name}" for name in features]
+    return find_toolchain(None).load(units := device_units(flags), Workers(len(units)))

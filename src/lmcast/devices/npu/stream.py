@@ -150,14 +150,14 @@ class Stream:
         self,
         shape: tuple[int, int, int],
         x: tuple[Box, Narrow],
-        w: tuple[Box, Packing | None],
+        w: tuple[Box, Packing],
         y: Box,
         adds: bool,
         transposed: bool = False,
     ) -> None:
-        """Emit a `Multiply` of `shape` (m, n, k). Weights with no packing are float16."""
+        """Emit a `Multiply` of `shape` (m, n, k)."""
         (m, n, k), (rows, type), (weights, p) = shape, x, w
-        layout = (p.type, p.group, p.scale, int(p.has_base)) if p else (isa.Weight.F16, 1, 0, 0)
+        layout = p.type, p.group, p.scale, int(p.has_base)
         tags, flags = (rows.tag, weights.tag, y.tag), (int(transposed), y.address, int(adds))
         fields = isa.Multiply(
             self.tiles, m, n, k, rows.address, type, weights.address, *layout, *flags, *tags

@@ -21,6 +21,7 @@ class Onnx(Device):
     """A device that compiles each segment into an ONNX graph, for ONNX Runtime to run."""
 
     stages = ("source",)
+    rules = rules.RULES  # the nodes for each op
 
     def __init__(self, argument: str = "") -> None:
         super().__init__(argument)
@@ -37,19 +38,23 @@ class Onnx(Device):
     def refusal(self, op: Tensor) -> str | None:
         return rules.refusal(op)
 
+    def arrays_of(self, constant: Tensor) -> list[weights.WeightArray]:
+        """Return the arrays that `pack` stores a constant as."""
+        return weights.arrays_of(constant)
+
     def pack(self, constant: Tensor) -> Iterable[Array]:
         return weights.pack(constant)
 
     def size(self, leaf: Tensor) -> int:
         if isinstance(leaf.format, Paged):
             return leaf.format.element.row_bytes(math.prod(shape_of(leaf)))
-        return sum(array.padded_size for array in weights.arrays_of(leaf))
+        return sum(array.padded_size for array in self.arrays_of(leaf))
 
     def compile(self, segment: Segment) -> Files:
         with needing_extra("onnx", "onnx onnxruntime", "the device onnx"):
             from lmcast.devices.onnx.pools import program_files
 
-        return program_files(segment)
+        return program_files(segment, self)
 
     def stage(self, segment: Segment, name: str) -> Files:
         return {

@@ -1,13 +1,13 @@
 """Collects an ONNX graph's nodes, inputs, outputs and constants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from lmcast.devices.onnx.weights import arrays_of
+from lmcast.devices.onnx.weights import WeightArray
 from lmcast.formats import Array
 from lmcast.ir.segment import name_of
 from lmcast.ir.tensor import Tensor
@@ -25,7 +25,8 @@ class Builder:
     to a file.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, arrays_of: Callable[[Tensor], list[WeightArray]]) -> None:
+        self._arrays_of = arrays_of
         self.scope = "main"  # the prefix of the names of the nodes that are added next
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
@@ -62,9 +63,10 @@ class Builder:
     def weights(self, constant: Tensor) -> list[str]:
         """Declare a constant's arrays as external data, and return their names."""
         names, offset = [], 0
-        for array in arrays_of(constant):
+        for array in self._arrays_of(constant):
             names.append(name := f"{name_of(constant)}.{array.name}")
-            tensor = TensorProto(name=name, data_type=_type(array.dtype), dims=array.shape)
+            type = TensorProto.INT4 if array.has_nibbles else _type(array.dtype)
+            tensor = TensorProto(name=name, data_type=type, dims=array.shape)
             tensor.data_location = TensorProto.EXTERNAL
             place = {"location": name_of(constant), "offset": offset, "length": array.size}
             for key, value in place.items():

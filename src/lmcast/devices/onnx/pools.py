@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from lmcast.devices.addresses import Addressing, IndexInput
+from lmcast.devices.onnx import Onnx
 from lmcast.devices.onnx.builder import Shape
 from lmcast.devices.onnx.feeds import (
     INPUTS_FILE,
@@ -36,8 +37,8 @@ class PoolTranslator(Translator):
     Transient state needs no pool: its value is just the rows that the step writes to it.
     """
 
-    def __init__(self, segment: Segment) -> None:
-        super().__init__(segment)
+    def __init__(self, segment: Segment, device: Onnx) -> None:
+        super().__init__(segment, device)
         self.feeds: dict[object, Feed] = {}  # ops that are addressed alike share one
 
     def write(self, tensor: Tensor) -> str:
@@ -157,9 +158,9 @@ def _pool_type(state: Tensor) -> tuple[object, Shape]:
     return state.format.element.dtype, [(blocks * block_size + SPARE_INDICES) * heads, size]
 
 
-def program_files(segment: Segment) -> Files:
+def program_files(segment: Segment, device: Onnx) -> Files:
     """Compile a segment into an ONNX graph, and the description of its inputs."""
-    model = (translator := PoolTranslator(segment)).model()
+    model = (translator := PoolTranslator(segment, device)).model()
     inputs = ProgramInputs(
         version=VERSION,
         capacity=segment.capacity if segment.is_static else None,

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 import onnx
 
+from lmcast.devices.onnx import Onnx
 from lmcast.devices.onnx.builder import Builder, Shape
-from lmcast.devices.onnx.rules import RULES
 from lmcast.formats import Plain
 from lmcast.ir.leaves import Constant, Input, State
 from lmcast.ir.memory import shape_of
@@ -19,8 +19,8 @@ class Translator(ABC):
     Each op's nodes are named after its index in the segment, by which the profiler finds them.
     """
 
-    def __init__(self, segment: Segment) -> None:
-        self.segment, self.builder = segment, Builder()
+    def __init__(self, segment: Segment, device: Onnx) -> None:
+        self.segment, self.builder, self._rules = segment, Builder(device.arrays_of), device.rules
         self.values: dict[Tensor, str] = {}  # empty for a leaf that is added where it is read
 
     def model(self, name: str = "segment") -> onnx.ModelProto:
@@ -82,4 +82,4 @@ class Translator(ABC):
                 return self.builder("Reshape", x, [-1, *inner])
             case Columns(start, count), [x]:
                 return self.builder.slice(x, start, start + count)
-        return RULES[type(tensor.op)](self, tensor)
+        return self._rules[type(tensor.op)](self, tensor)

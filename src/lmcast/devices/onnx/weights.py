@@ -27,10 +27,12 @@ class WeightArray:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    has_nibbles: bool = False  # whether it holds signed 4-bit integers, two in a byte
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        count = math.prod(self.shape)
+        return -(-count // 2) if self.has_nibbles else count * self.dtype.itemsize
 
     @property
     def padded_size(self) -> int:

@@ -89,7 +89,7 @@ def export_gguf(
         if options.calibrate:
             require_rounding(graphs[Entry.STEP], text.formats)
             tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
-            calibrated = stack.enter_context(tuner.calibrated(text.formats))
+            calibrated = stack.enter_context(tuner.calibrated(text.formats)).constants
         metadata["general.file_type"] = FILE_TYPES[type]
         entries = text.entries(calibrated) + float_entries(model.tensors)
         files = [Contents(model.architecture, metadata, entries)]

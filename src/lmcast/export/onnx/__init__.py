@@ -11,14 +11,17 @@ from lmcast.compiler.options import Options, options_as_given
 from lmcast.compiler.parts import chosen_parts, output_folder
 from lmcast.compiler.pipeline import tuned
 from lmcast.compiler.planning import plan_model
+from lmcast.compiler.samples import check_sample_prompt, with_samples
 from lmcast.errors import UsageError, needing_extra
 from lmcast.families import read_vision
 from lmcast.files import writing
+from lmcast.formats import FLOATS
 from lmcast.ir.tensor import MODEL_OPS
 from lmcast.runtime.calibration_text import sample
 
 with needing_extra("onnx", "onnx", "exporting to ONNX"):
     from lmcast.export.onnx.genai import GenAiTranslator, write_genai
+    from lmcast.export.onnx.qdq import QdqTarget
     from lmcast.export.onnx.split import write_split_programs
 
 # These options choose where ops run or size a bundle's memory, and so mean nothing to an export.
@@ -38,10 +41,19 @@ _IGNORED = {
 
 
 def export_onnx(
-    source: str, output: Path, given: Mapping[str, object], show: bool, force: bool = False
+    source: str,
+    output: Path,
+    given: Mapping[str, object],
+    show: bool,
+    force: bool = False,
+    qdq_bits: int | None = None,
 ) -> None:
-    """Export a source to the folder `output`, with the compile options in `given`."""
+    """Export a source to the folder `output`, with the compile options in `given`.
+
+    With `qdq_bits`, it is in the QDQ form, and each matmul's input has that many bits.
+    """
     options = _export_options(options_as_given(given))
+    options = options if qdq_bits is None else _qdq_options(options, qdq_bits)
     checkpoint, workers = checkpoint_of(source, options.mmproj), options.workers(show)
     if not options.split:
         if options.images and read_vision(checkpoint):
@@ -54,6 +66,9 @@ def export_onnx(
         raise UsageError(
             f"this model has the op {min(unknown)}, which lmcast cannot export to ONNX"
         )
+    for op, reason in planned.lowered.reasons.items():
+        raise UsageError(f"this model's {op.op.label} cannot be exported in this form: {reason}")
+    check_sample_prompt(checkpoint, planned, options.sample_prompt)
     if not options.split:
         GenAiTranslator(planned.lowered)  # so that it refuses a model before any file is written
     chosen_parts(planned, options.only)
@@ -64,6 +79,7 @@ def export_onnx(
             folder.writing() as draft,
         ):
             if options.split:
+                planned = with_samples(checkpoint, planned, options.sample_prompt)
                 write_split_programs(planned, chosen_parts(planned, options.only), draft, workers)
             else:
                 write_genai(checkpoint, planned, draft, workers)
@@ -80,7 +96,21 @@ def _export_options(options: Options) -> Options:
         raise UsageError("an ONNX export takes no --kv bf16, --kv int8 or --stop-after")
     if options.device.partition(":")[0] not in (CPU, "onnx"):
         raise UsageError(f"an ONNX export is for no device, and so not for {options.device}")
-    if not options.split and (options.only or options.lora):
-        raise UsageError("in an ONNX export, --only and --lora go with --split layers")
+    if not options.split and (options.only or options.lora or options.sample_prompt):
+        raise UsageError(
+            "in an ONNX export, --only, --lora and --sample-prompt need --split layers"
+        )
     defaults = {name: Options.model_fields[name].default for name in _IGNORED}
     return options.model_copy(update=defaults | {"device": "onnx", "batch": 1})
+
+
+def _qdq_options(options: Options, bits: int) -> Options:
+    """Return the options for the QDQ form, which always calibrates."""
+    if not options.split:
+        raise UsageError("--qdq goes with --split layers")
+    if bits not in (8, 16):
+        raise UsageError(f"--qdq-bits takes 8 or 16, not {bits}")
+    if options.quant in FLOATS or options.activations == "float":
+        raise UsageError("--qdq quantises weights and activations; leave out the float formats")
+    calibrated = options.model_copy(update={"calibrate": options.calibrate or True})
+    return calibrated.for_device(QdqTarget(bits, options.group))

@@ -6,6 +6,7 @@ from typing import Any
 from lmcast.compiler.device_files import write_weights
 from lmcast.compiler.lowering import Lowered
 from lmcast.compiler.planning import Planned
+from lmcast.devices.onnx import Onnx
 from lmcast.devices.onnx.builder import locate
 from lmcast.devices.onnx.rules import MICROSOFT
 from lmcast.devices.onnx.translator import Translator
@@ -50,7 +51,7 @@ class GenAiTranslator(Translator):
             lowered.graphs[Entry.STEP].rewrite(_without_selection),
             lowered.settings.activations == "int8",
         )
-        super().__init__(Segment(graph, Capacity(1, 1), int8_activations=rounds))
+        super().__init__(Segment(graph, Capacity(1, 1), int8_activations=rounds), Onnx())
         self.layers = [op for op in self.segment.ops if isinstance(op.op, Attention)]
         for op in (tensor.op for tensor in graph.tensors if isinstance(tensor.op, LongRopeMode)):
             raise UsageError(

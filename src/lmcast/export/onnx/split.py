@@ -19,13 +19,15 @@ from lmcast.compiler.device_files import write_weights
 from lmcast.compiler.planning import Planned
 from lmcast.devices.addresses import read_pool
 from lmcast.devices.layout import lay_out
+from lmcast.devices.onnx import Onnx
 from lmcast.devices.onnx.builder import locate
 from lmcast.devices.onnx.feeds import Feed
 from lmcast.devices.onnx.pools import PoolTranslator
 from lmcast.formats import Array
 from lmcast.ir.interpreter import evaluate
 from lmcast.ir.paged import CacheWrite, StateOp, storage, window_of
-from lmcast.ir.samples import sample_state, sample_step
+from lmcast.ir.rounding import Rounding
+from lmcast.ir.samples import real_step, sample_state, sample_step
 from lmcast.ir.segment import Segment, is_persistent, name_of
 from lmcast.ir.tensor import Tensor
 from lmcast.outputs.folder import Draft
@@ -41,8 +43,8 @@ class _StatelessTranslator(PoolTranslator):
     The graph takes the positions that it reads as an input, and gives its new rows as an output.
     """
 
-    def __init__(self, segment: Segment) -> None:
-        super().__init__(segment)
+    def __init__(self, segment: Segment, device: Onnx) -> None:
+        super().__init__(segment, device)
         self.reads: dict[str, Feed] = {}  # the feed that locates each input of state
         self.writes: dict[str, Tensor] = {}  # the new rows behind each output of state
 
@@ -74,10 +76,10 @@ def write_split_programs(
 ) -> None:
     """Write the ONNX file, the reference values and the JSON file of each program."""
     device, names = planned.lowered.device, TensorNames(planned.plan)
-    assert device
+    assert isinstance(device, Onnx)
     for part in workers.track("Writing programs", parts):
         (segment,) = planned.arrangement.segments_of(part)
-        translator = _StatelessTranslator(replace(segment, int8_activations=False))
+        translator = _StatelessTranslator(replace(segment, int8_activations=False), device)
         model, layout = translator.model(part.name), lay_out(device, part.regions, ())
         with tempfile.TemporaryDirectory(prefix=".lmcast-", dir=folder.path) as drafts:
             weights = Path(drafts, f"{part.name}.onnx.data")
@@ -89,7 +91,7 @@ def write_split_programs(
                 weights.replace(folder.file(weights.name))
         folder.file(f"{part.name}.onnx").write_bytes(model.SerializeToString())
 
-        inputs, outputs = _reference(translator, planned.lowered.settings.context)
+        inputs, outputs = _reference(translator, planned.lowered.settings.context, device)
         used_inputs = {value.name: inputs[value.name] for value in model.graph.input}
         for kind, arrays in {"inputs": used_inputs, "outputs": outputs}.items():
             np.savez(folder.file(f"{part.name}.{kind}.npz"), allow_pickle=False, **arrays)
@@ -101,16 +103,13 @@ def write_split_programs(
 
 
 def _reference(
-    translator: _StatelessTranslator, context: int
+    translator: _StatelessTranslator, context: int, device: Onnx
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Return random inputs for the end of a sequence, and the interpreter's outputs for them."""
-    segment, random = translator.segment, np.random.default_rng(0)
-    rows, wanted = segment.capacity.rows, segment.capacity.wanted
-    end = min(segment.length or rows + 40 * bool(segment.state), context)
-    run = range(max(0, end - rows), max(rows, end)) if segment.state else range(rows)
-    inputs = sample_step(segment.graph, [(0, run)], wanted, random)
-    state = sample_state(segment.graph, inputs, random)
-
+    """Return a program's sample inputs, and the interpreter's outputs for them."""
+    segment, rows = translator.segment, translator.segment.capacity.rows
+    inputs, state = (
+        real_step(segment, segment.capacity.wanted) if segment.sample else _random(segment, context)
+    )
     given = dict(inputs)
     for feed in translator.feeds.values():
         given |= feed.arrays(inputs, rows)
@@ -118,8 +117,18 @@ def _reference(
         indices = given[feed.indices_name]
         # A convolution's input is the history of its first row. The later rows' is in the step.
         given[name] = _read(state[name], indices if indices.ndim == 1 else indices[0, :-1])
-    values = evaluate(segment.graph.tensors, segment.graph.leaves(inputs | state))
+    rounding = Rounding(device.arithmetic, set(segment.ops))
+    values = evaluate(segment.graph.tensors, segment.graph.leaves(inputs | state), rounding)
     return given, {name: values[t] for name, t in (segment.outputs | translator.writes).items()}
+
+
+def _random(segment: Segment, context: int) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return random inputs for the end of a sequence, and the state before them."""
+    random, rows = np.random.default_rng(0), segment.capacity.rows
+    end = min(segment.length or rows + 40 * bool(segment.state), context)
+    run = range(max(0, end - rows), max(rows, end)) if segment.state else range(rows)
+    inputs = sample_step(segment.graph, [(0, run)], segment.capacity.wanted, random)
+    return inputs, sample_state(segment.graph, inputs, random)
 
 
 def _read(state: Array, indices: Array) -> Array:

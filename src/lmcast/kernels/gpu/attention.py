@@ -287,11 +287,13 @@ class _Softmax:
 @by_column
 def merge_splits(s: Strip, tensor: Tensor, column: Expr) -> Expr:
     """Return one column of an attention's result. A row that saw nothing gives zeros."""
-    g, (splits, sinks), size = s.g, MergeSplits.operands(tensor), tensor.dim(2)
-    head = g.pointer("head", s.row(splits) + column // size * splits.dim(2))
+    assert isinstance(tensor.op, MergeSplits)
+    g, (splits, sinks), width = s.g, MergeSplits.operands(tensor), tensor.dim(2)
+    size, index = splits.dim(2) - USED - 1, column % width
+    head = g.pointer("head", s.row(splits) + column // width * splits.dim(2))
     pitch = FEW_ROWS * splits.width
     stop = g.let("stop", head[size + USED].to(I64) * pitch)
-    sink = g.let("sink", s.row(sinks)[column // size] * LOG2_E if sinks else F32(_MASKED))
+    sink = g.let("sink", s.row(sinks)[column // width] * LOG2_E if sinks else F32(_MASKED))
     peak = g.let("peak", sink)
     g.unroll(4)
     with g.loop("at", 0, stop, pitch) as at:
@@ -301,5 +303,8 @@ def merge_splits(s: Strip, tensor: Tensor, column: Expr) -> Expr:
     with g.loop("at", 0, stop, pitch) as at:
         weight = g.let("weight", g.builtin("exp2", F32, head[at + size + PEAK] - peak))
         g.set(total, total + weight * head[at + size + TOTAL])
-        g.set(value, value + weight * head[at + column % size])
+        g.set(value, value + weight * head[at + index])
+    if tensor.op.is_partial:
+        statistic = where(index.equals(size + TOTAL), total, where(total > 0.0, peak, 0.0))
+        return where(index < size, value, statistic)
     return value / where(total > 0.0, total, 1.0)

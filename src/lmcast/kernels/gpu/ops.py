@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lmcast.ir.attention import SinkAttention
 from lmcast.ir.ops import RowOp
-from lmcast.ir.paged import Attention
+from lmcast.ir.paged import Attention, PartialAttention
 from lmcast.ir.tensor import Tensor, Type
 
 # In a step of up to FEW_ROWS rows, this many work-groups share each row's positions.
@@ -43,7 +43,12 @@ class MergeOperands(NamedTuple):
 
 @dataclass(frozen=True)
 class MergeSplits(RowOp):
-    """Adds up a `SplitAttention`'s splits in order, with any sinks, and normalises the result."""
+    """Adds up a `SplitAttention`'s splits in order, with any sinks, and normalises the result.
+
+    If it `is_partial`, the result is that of a `PartialAttention`, with the peak and the total.
+    """
+
+    is_partial: bool = False
 
     @staticmethod
     def operands(tensor: Tensor) -> MergeOperands:
@@ -54,15 +59,17 @@ class MergeSplits(RowOp):
 
     def infer(self, inputs: tuple[Tensor, ...]) -> Type:
         splits = MergeOperands(*inputs).splits
-        return Type((*splits.shape[:2], splits.dim(2) - USED - 1))
+        return Type((*splits.shape[:2], splits.dim(2) - 1 - USED * (not self.is_partial)))
 
 
 def split_attention(tensor: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
     """Return the two ops that replace an attention, whose operands have become `inputs`."""
     op = tensor.op
     assert isinstance(op, Attention)
-    splits = SplitAttention(op.scale, op.window, tensor.dim(2)).apply(op.named(inputs))
+    is_partial = isinstance(op, PartialAttention)
+    size = tensor.dim(2) - USED * is_partial
+    splits = SplitAttention(op.scale, op.window, size).apply(op.named(inputs))
     sinks, *_ = inputs
-    return MergeSplits().apply(
+    return MergeSplits(is_partial).apply(
         MergeOperands(splits, sinks if isinstance(op, SinkAttention) else None)
     )

@@ -49,8 +49,6 @@ RULES: Mapping[type[Op], Rule] = {
     experts.StackedMatmul: Rule(kernels={16: _one_row, ALL_ROWS: tile_kernel}, fuses=True),
     ops.Embed: Rule(kernels={ALL_ROWS: row_ops.embed_kernel}),
     paged.Attention: Rule(rewrite=split_attention, refusal=attention_refusal),
-    paged.PartialAttention: Rule(),
-    attention.PartialSinkAttention: Rule(),
     SplitAttention: Rule(kernels={FEW_ROWS: _decode, ALL_ROWS: _prefill}),
     recurrent.RecurrentConvolve: Rule(kernels={ALL_ROWS: convolve_kernel}, fuses=True),
     recurrent.Scan: Rule(kernels={ALL_ROWS: scan_kernel}),

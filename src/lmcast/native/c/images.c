@@ -18,12 +18,13 @@ int32_t lmcast_feed_pixels(lmcast_model *model, const uint8_t *rgb, int32_t widt
     if (!rows) return LMCAST_NO_MEMORY;
 
     fill_tower(model, rgb);
-    run_entry(model, ENTRY_TOWER, s->patches, s->results);
+    int32_t status = run_entry(model, ENTRY_TOWER, s->patches, s->results);
     memcpy(rows, (uint8_t *)model->buffers[LMCAST_OUTPUTS] + s->tower_results, size);
-    for (int64_t row = 0; row < s->results; row++) {
-        if (isfinite(rows[row * s->width])) continue;
+    for (int64_t row = 0; !status && row < s->results; row++)
+        if (!isfinite(rows[row * s->width])) status = LMCAST_NOT_FINITE;
+    if (status) {
         free(rows);
-        return LMCAST_NOT_FINITE;
+        return status;
     }
 
     model->images[model->image_count++] = (Image){info->length, rows};
@@ -40,21 +41,25 @@ const Image *image_at(const lmcast_model *model, int32_t position) {
 }
 
 /* Store the keys and values of some of the tower's results, from `position` of cross-attention's cache. */
-static void cache_rows(lmcast_model *model, const float *rows, int64_t count, int64_t position) {
+static int32_t cache_rows(lmcast_model *model, const float *rows, int64_t count, int64_t position) {
     int64_t most = s->most_rows[ENTRY_CROSS];
-    for (int64_t first = 0; first < count; first += most) {
+    int32_t status = 0;
+    for (int64_t first = 0; !status && first < count; first += most) {
         int64_t chunk = count - first < most ? count - first : most;
         fill_cross(model, rows + first * s->width, chunk, position + first);
-        run_entry(model, ENTRY_CROSS, chunk, 0);
+        status = run_entry(model, ENTRY_CROSS, chunk, 0);
     }
+    return status;
 }
 
 /* The rows that come from empty tiles go last, after the other rows of all the images. */
-void cache_images(lmcast_model *model) {
+int32_t cache_images(lmcast_model *model) {
     int64_t filled = s->results - s->empty_results, count = has_entry(ENTRY_CROSS) ? model->image_count : 0;
-    for (int64_t i = 0; i < count; i++) {
-        cache_rows(model, model->images[i].rows, filled, i * filled);
-        cache_rows(model, model->images[i].rows + filled * s->width, s->empty_results,
-                   count * filled + i * s->empty_results);
+    int32_t status = 0;
+    for (int64_t i = 0; !status && i < count; i++) {
+        const float *rows = model->images[i].rows;
+        status = cache_rows(model, rows, filled, i * filled);
+        if (!status) status = cache_rows(model, rows + filled * s->width, s->empty_results, count * filled + i * s->empty_results);
     }
+    return status;
 }

@@ -1,4 +1,5 @@
-/* The C interface of a bundle's library. It generates without Python, one sequence at a time, on the CPU.
+/* The C interface of a bundle's library. It generates without Python, one sequence at a time, on
+ * the CPU and on any device that lmcast_device.h reaches.
  *
  * Within one version of the ABI, nothing here changes or goes away. A function that returns an
  * int32_t gives a negative status if it fails, and has then changed nothing. One thread at a time
@@ -27,7 +28,10 @@ enum {
     LMCAST_NEEDS_PYTHON = -6,
     LMCAST_FULL = -7,
     LMCAST_NO_LOGITS = -8,
-    LMCAST_NOT_FINITE = -9
+    LMCAST_NOT_FINITE = -9,
+    LMCAST_NO_DEVICE = -10,
+    LMCAST_WRONG_DEVICE = -11,
+    LMCAST_DEVICE_FAILED = -12
 };
 
 typedef struct lmcast_model lmcast_model;
@@ -50,12 +54,21 @@ typedef struct {
                       * or else as much of the model's own as fits in memory */
     int64_t memory;  /* the most bytes for the weights, the KV cache and the other buffers; by default
                       * the compiled --memory, or else what is free */
+    const char *device; /* the path of the device's library, in place of the bundle's copy */
+    int32_t profile;    /* whether to keep the times that lmcast_profile gives */
 } lmcast_options;
+
+/* A line of the profile: the time that one device has spent on one kind of kernel, or on copies. */
+typedef struct {
+    const char *device, *op;
+    int64_t calls;
+    double seconds;
+} lmcast_time;
 
 /* Return the library's LMCAST_ABI. Compare it with this header's before any other call. */
 int32_t lmcast_abi(void);
 
-/* Return a message that explains a status. */
+/* Return a message that explains a status. For this thread's latest one from a device, it has the cause. */
 const char *lmcast_error(int32_t status);
 
 /* Read and check the bundle that this library came with, and start an empty sequence.
@@ -71,6 +84,10 @@ void lmcast_close(lmcast_model *model);
 
 /* Return the facts about a model. They stay valid, and up to date, until it is closed. */
 const lmcast_info *lmcast_describe(const lmcast_model *model);
+
+/* Point to the lines of the profile, which stay up to date until the model is closed, and return their
+ * count. The model must have been opened with `profile`. Libraries from lmcast 0.1.0 lack this too. */
+int32_t lmcast_profile(const lmcast_model *model, const lmcast_time **times);
 
 /* Start an empty sequence. `adapter` counts the --lora options from 1, and 0 is none. */
 int32_t lmcast_restart(lmcast_model *model, int32_t adapter);

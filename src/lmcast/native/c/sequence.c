@@ -22,12 +22,6 @@ int32_t lmcast_feed_tokens(lmcast_model *model, const int32_t *tokens, int32_t c
     return 0;
 }
 
-void run_entry(const lmcast_model *model, Entry entry, int64_t rows, int64_t wanted) {
-    int32_t program = (int32_t)standalone.first_programs[entry];
-    while (compiled.programs[program].rows < rows) program++;
-    lmcast_session_run(model->session, program, (int32_t)rows, (int32_t)wanted, 0, INT32_MAX);
-}
-
 /* Return where the next step ends. The rows of an image that see each other must share a step. */
 static int32_t end_of_step(const lmcast_model *model) {
     int32_t length = model->info.length, most = (int32_t)standalone.most_rows[ENTRY_STEP];
@@ -43,16 +37,16 @@ int32_t lmcast_step(lmcast_model *model) {
     if (model->computed == length) return 0;
     bool is_long = standalone.long_rope_length && length > standalone.long_rope_length;
     if (is_long && model->computed <= standalone.long_rope_length) model->computed = 0; /* LongRoPE switches */
-    if (!model->computed) cache_images(model);
-    while (model->computed < length) {
+    int32_t status = model->computed ? 0 : cache_images(model);
+    while (!status && model->computed < length) {
         int32_t end = end_of_step(model);
         fill_step(model, model->computed, end, is_long);
-        run_entry(model, ENTRY_STEP, end - model->computed, end == length);
+        status = run_entry(model, ENTRY_STEP, end - model->computed, end == length);
         model->computed = end;
     }
-    if (isfinite(*lmcast_logits(model))) return 0; /* a NaN in any layer reaches every logit */
-    model->computed = 0;
-    return LMCAST_NOT_FINITE;
+    if (!status && isfinite(*lmcast_logits(model))) return 0; /* a NaN in any layer reaches every logit */
+    model->computed = 0; /* the state may be half written */
+    return status ? status : LMCAST_NOT_FINITE;
 }
 
 float *lmcast_logits(lmcast_model *model) {

@@ -25,6 +25,11 @@ int64_t free_memory(void) {
 void guard_mapping(void *start, size_t size) { (void)start, (void)size; }
 bool mapping_has_faulted(void) { return false; }
 
+void *open_library(const char *path) { return LoadLibraryA(path); }
+const char *library_error(void) { return "it or a library that it needs is missing, or is for another machine"; }
+void *library_symbol(void *library, const char *name) { return (void *)GetProcAddress(library, name); }
+void close_library(void *library) { FreeLibrary(library); }
+
 double seconds_now(void) {
     LARGE_INTEGER now, rate;
     QueryPerformanceCounter(&now);
@@ -67,6 +72,7 @@ void thread_join(Thread *thread) {
 }
 
 #else
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -142,6 +148,11 @@ void guard_mapping(void *start, size_t size) {
 }
 
 bool mapping_has_faulted(void) { return guard.has_faulted; }
+
+void *open_library(const char *path) { return dlopen(path, RTLD_NOW | RTLD_LOCAL); }
+const char *library_error(void) { return dlerror(); }
+void *library_symbol(void *library, const char *name) { return dlsym(library, name); }
+void close_library(void *library) { dlclose(library); }
 
 double seconds_now(void) {
     struct timespec now;

@@ -17,6 +17,12 @@ int64_t free_memory(void);
 void guard_mapping(void *start, size_t size);
 bool mapping_has_faulted(void);
 
+/* Load a shared library, or return NULL and leave the reason to `library_error`. */
+void *open_library(const char *path);
+const char *library_error(void);
+void *library_symbol(void *library, const char *name);
+void close_library(void *library);
+
 double seconds_now(void);
 int64_t process_id(void);
 void yield_core(void); /* let another thread have this core, if one is waiting */

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from lmcast.cache import compiler_digest, key_of
 from lmcast.files import private_cache_folder
-from lmcast.formats import Array, Grouped, Stored, WeightFormat
+from lmcast.formats import Array, Grouped, WeightFormat
+from lmcast.formats.arithmetic import UNSTATED, Arithmetic
 from lmcast.progress import Workers
 from lmcast.quantise.calibration.journal import Journal, open_journal
-from lmcast.quantise.calibration.layers import calibrate
+from lmcast.quantise.calibration.layers import Calibrated, calibrate
 from lmcast.quantise.calibration.sensitivity import measure_costs
 from lmcast.quantise.calibration.stages import TextRun, stages_of
 from lmcast.quantise.calibration.text import Text
@@ -44,15 +45,19 @@ class Tuner:
 
     @contextlib.contextmanager
     def calibrated(
-        self, formats: Mapping[str, WeightFormat], scales: bool = True
-    ) -> Iterator[dict[str, Stored]]:
-        """Yield calibrated values for the constants that change, by name.
+        self,
+        formats: Mapping[str, WeightFormat],
+        scales: bool = True,
+        arithmetic: Arithmetic = UNSTATED,
+    ) -> Iterator[Calibrated]:
+        """Yield the constants that calibration changes, and any scales that a device needs.
 
         They stay on disk until the `with` block has succeeded. Without `scales`, the matrices are
         only rounded, and their columns are not rescaled first.
         """
-        key = key_of("rounding", scales, {name: format.name for name, format in formats.items()})
-        yield calibrate(self._run(key, self._windows()), formats, scales)
+        names = {name: format.name for name, format in formats.items()}
+        key = key_of("rounding", scales, names, arithmetic.activations)
+        yield calibrate(self._run(key, self._windows()), formats, scales, arithmetic)
         self.journal.drop(key)
 
     def _windows(self) -> list[Array]:

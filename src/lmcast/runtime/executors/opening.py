@@ -14,6 +14,7 @@ from lmcast.runtime.executors.local import BindHost, LocalExecutor
 from lmcast.trace import NO_TRACE, Trace
 
 if TYPE_CHECKING:
+    from lmcast.devices.protocol import Ranks
     from lmcast.runtime.ranks.group import RankGroup
 
 
@@ -56,15 +57,15 @@ def open_local(
     bundle: Bundle,
     opening: Opening,
     trace: Trace = NO_TRACE,
-    ordinal: int = 0,
+    ranks: Ranks | None = None,
     bind_host: BindHost | None = None,
 ) -> LocalExecutor:
-    """Load a bundle, or one rank's part of it. `ordinal` is that rank's place on its host."""
+    """Load a bundle, or one rank's part of it."""
     threads = opening.threads or host.default_threads()
     map_weights = opening.map_weights and bundle.manifest.runs_alone
     session, device = Session(bundle, threads, map_weights, opening.target), None
     if bundle.manifest.device:
         from lmcast.devices.loaded import LoadedDevice  # it imports the IR, which is slow
 
-        device = LoadedDevice(bundle, opening.device, threads, ordinal, trace)
+        device = LoadedDevice(bundle, opening.device, threads, ranks, trace)
     return LocalExecutor(session, device, bind_host)

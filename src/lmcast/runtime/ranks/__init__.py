@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lmcast.bundle.read import Bundle, open_bundle
+from lmcast.devices.protocol import Ranks
 from lmcast.errors import LmcastError, UsageError
 from lmcast.runtime.executors.local import LocalExecutor
 from lmcast.runtime.executors.opening import Opened, Opening, open_local
@@ -41,7 +42,8 @@ def _open_together(group: RankGroup, folder: Path, opening: Opening, trace: Trac
     opening = replace(opening, threads=opening.threads or group.default_threads())
     try:
         part = bundle.of_rank(group.rank) if group.rank else bundle
-        local = open_local(part, opening, trace, group.ordinal, HostOps(group).bind)
+        ranks = Ranks(group.rank, group.size, group.ordinal, group.exchange)
+        local = open_local(part, opening, trace, ranks, HostOps(group).bind)
     except LmcastError as cause:
         error = str(cause)
     group.agree(error)

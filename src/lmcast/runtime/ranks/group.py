@@ -56,6 +56,7 @@ class RankGroup:
     def __init__(self, comm: MPI.Intracomm, parent: MPI.Intercomm | None = None) -> None:
         self.comm, self.rank, self.size, self._parent = comm, comm.rank, comm.size, parent
         self.failure: str | None = None
+        self._refusal: BaseException | None = None  # why the ranks have agreed to stop
         self.on_close: Callable[[], object] = lambda: None
         self._everyone = comm.allgather((socket.gethostname(), os.getpid(), host.allowed_cpus()))
         self._neighbours = [peer for peer in self._everyone if peer[0] == socket.gethostname()]
@@ -113,6 +114,8 @@ class RankGroup:
 
         The first rank then raises DeviceError with the reason, and the others exit.
         """
+        if self._refusal:
+            raise self._refusal
         self.wait(self.comm.Ibarrier(), awake=0)
         said = self.comm.allgather((error, identity))
         reasons = [f"on rank {rank}, " * bool(rank) + e for rank, (e, _) in enumerate(said) if e]
@@ -123,7 +126,13 @@ class RankGroup:
         ]
         if reasons:
             self.close()
-            raise SystemExit(1) if self.rank else DeviceError(reasons[0])
+            self._refusal = SystemExit(1) if self.rank else DeviceError(reasons[0])
+            raise self._refusal
+
+    def exchange(self, own: bytes) -> list[bytes]:
+        """Return every rank's bytes. If one has failed before it got here, stop as `agree` does."""
+        self.agree(None)
+        return self.comm.allgather(bytes(own))
 
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:

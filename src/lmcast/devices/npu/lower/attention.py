@@ -5,13 +5,17 @@ sequence, and each row's bounds say which part of that list is its own. So the l
 addresses come from the state table, and from nothing else.
 """
 
+import math
+
 from lmcast.devices.addresses import Addressing
+from lmcast.devices.npu.constants import Packing
 from lmcast.devices.npu.isa import Function as F
 from lmcast.devices.npu.lower.kernel_pass import KernelPass
 from lmcast.devices.npu.precision import finest
 from lmcast.devices.npu.stream import BoxView, ListSlice, Pattern
 from lmcast.devices.npu.table import IndexList
-from lmcast.ir.paged import Attention
+from lmcast.formats import Paged
+from lmcast.ir.paged import Attention, PartialAttention
 from lmcast.ir.tensor import Tensor
 
 # Masked scores lie far below the first peak, so that a row which sees nothing sums to zero.
@@ -27,13 +31,22 @@ def attend(part: KernelPass, op: Tensor) -> None:
     s, t, row, column = part.stream, part.tiling, part.row, part.column
     operands = Attention.operands(op)
     q, caches, kv_heads = operands.queries, (operands.keys, operands.values), operands.keys.dim(1)
-    size, pitch, step = op.dim(2), op.width // kv_heads, t.depth
-    count = t.rows * t.columns // size  # queries in a tile
-    macs = 2 * s.allocation.capacity.of(op) * op.width * _TYPICAL_LENGTH
+    # The tiling counts the result's columns. A partial result has two more in each head.
+    size, stored_size, pitch, step = q.dim(2), op.dim(2), op.width // kv_heads, t.depth
+    count = t.rows * t.columns // stored_size  # queries in a tile
+    format = operands.keys.format
+    assert isinstance(format, Paged)
+    packing = Packing.of(format.element, s.chip.matrix.weights)
+    assert packing
+    macs = 2 * s.allocation.capacity.of(op) * q.width * _TYPICAL_LENGTH
     type = finest(s.chip, macs, 4 * kv_heads * size * _TYPICAL_LENGTH, is_float=True)
     index_list = IndexList("attention", Addressing.of(op), t.down * t.rows, row, step)
-    by_query = Pattern(t.down, t.across, t.rows, 4 * t.columns, t.rows, 0, 4 * pitch)
     by_kv_head = Pattern(t.down, t.across, step, 2 * size, across_size=2 * size)
+
+    def by_query(head_size: int) -> tuple[int, Pattern]:
+        """Return the first byte and the pattern of the tiles' queries, or of their results."""
+        first, width, apart = (4 * n // stored_size * head_size for n in (column, t.columns, pitch))
+        return first, Pattern(t.down, t.across, t.rows, width, t.rows, 0, apart)
 
     def shape(length: int) -> tuple[int, int, int]:
         return 1, count, length
@@ -45,7 +58,7 @@ def attend(part: KernelPass, op: Tensor) -> None:
         return BoxView(s.new_box(4 * count), (0, 1, 0))
 
     result = matrix(size)
-    s.load(s.allocation.area(q), row, 4 * column, by_query, result.box)
+    s.load(s.allocation.area(q), row, *by_query(size), result.box)
     s.map(F.SCALE, shape(size), result, result, p=op.op.scale)
     queries, bounds = s.convert(result.box, count, size, type), s.new_box(8 * t.rows)
     s.load(s.bounds(index_list), 0, 0, Pattern(t.down, t.across, t.rows, 8, t.rows), bounds)
@@ -60,7 +73,7 @@ def attend(part: KernelPass, op: Tensor) -> None:
         for cache, box in zip(caches, (keys, values), strict=True):
             listed = ListSlice(s.table_entry(index_list), 0, step)
             s.load(s.allocation.area(cache), 0, column // pitch * 2 * size, by_kv_head, box, listed)
-        s.multiply((count, step, size), (queries, type), (keys, None), scores.box, adds=False)
+        s.multiply((count, step, size), (queries, type), (keys, packing), scores.box, adds=False)
         by_row = BoxView(scores.box, (count // t.rows * step, step, 1))
         s.map(
             F.MASK,
@@ -83,10 +96,19 @@ def attend(part: KernelPass, op: Tensor) -> None:
         s.multiply(
             (count, size, step),
             (weights, type),
-            (values, None),
+            (values, packing),
             result.box,
             adds=True,
             transposed=True,
         )
-    s.map(F.DIVIDE, shape(size), result, result, total)
-    s.save(s.allocation.area(op), row, 4 * column, by_query, result.box)
+    if isinstance(op.op, PartialAttention):
+        s.arena.free(keys, values, scores.box, weights, queries)
+        sums, result = result, matrix(stored_size)
+        s.map(F.DIVIDE, shape(1), partial, total, total)  # 0 for a row that sees nothing, else 1
+        s.map(F.MUL, shape(1), peak, peak, partial)
+        s.map(F.SCALE, shape(size), result, sums, p=1)
+        s.map(F.SCALE, shape(1), result._replace(start=size), peak, p=math.log2(math.e))
+        s.map(F.SCALE, shape(1), result._replace(start=size + 1), total, p=1)
+    else:
+        s.map(F.DIVIDE, shape(size), result, result, total)
+    s.save(s.allocation.area(op), row, *by_query(stored_size), result.box)

@@ -8,7 +8,7 @@ from lmcast.devices.npu.memory import Box
 from lmcast.devices.npu.precision import Narrowing
 from lmcast.devices.npu.stream import BoxView, ListSlice
 from lmcast.devices.npu.table import IndexList
-from lmcast.formats import F16, Paged
+from lmcast.formats import F32, Paged
 from lmcast.ir import ops
 from lmcast.ir.paged import CacheWrite, Convolve
 from lmcast.ir.segment import name_of
@@ -133,7 +133,9 @@ def cache_write(part: KernelPass, op: Tensor) -> None:
     assert isinstance(op.format, Paged)
     s, t, x, element = part.stream, part.tiling, CacheWrite.operands(op).x, op.format.element
     box = part.operand(x).box
-    stored = s.convert(box, t.rows, t.columns, Narrow.F16) if element == F16 else box
+    stored = (
+        box if element == F32 else s.convert(box, t.rows, t.columns, Narrow[element.name.upper()])
+    )
     entry = s.table_entry(IndexList("write", Addressing.of(op), part.capacity))
     part.save(op, stored, element.row_bytes, ListSlice(entry, 0, part.capacity))
     s.arena.free(*{stored} - {box})

@@ -117,6 +117,7 @@ static void run_first(Simulator *s, int engine, int64_t start) {
     queue->free = start + task->busy, queue->started++;
     task->end = MAX(queue->free + (opcode == FENCE ? 0 : latency), before ? before->end : 0);
     s->result->cycles = MAX(s->result->cycles, task->end);
+    if (s->result->ends) s->result->ends[task->index] = task->end;
     s->result->busy[engine] += task->busy, s->result->instructions++;
 }
 
@@ -153,9 +154,6 @@ static void draw(const Simulator *s) {
         }
 }
 
-/* Run a binary, whose `words` are those after its version. `chip` has room for L2 and each tile's
- * L1, and for their tags, which must be zero. Without it only cycles are counted.
- * `result->error` is empty if the run succeeded. */
 void simulate(const int32_t *words, int64_t count, const int32_t *table, int64_t entries, const Memory *regions,
               int64_t region_count, uint8_t *chip, Result *result) {
     Simulator *s = calloc(1, sizeof *s);

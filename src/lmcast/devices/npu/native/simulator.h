@@ -17,6 +17,7 @@ typedef struct {
     int64_t cycles, instructions, dram_read, dram_written, macs, peak_l1, peak_l2, busy[ENGINES];
     float timeline[ENGINES][BINS]; /* the share of each bin in which an engine is busy */
     char error[320];
+    int64_t *ends; /* if the caller sets it, the cycle at which each instruction has last finished */
 } Result;
 
 typedef struct {
@@ -53,6 +54,12 @@ typedef struct {
     Result *result;
     jmp_buf stop;
 } Simulator;
+
+/* Run a binary, whose `words` are those after its version. `chip` has room for L2 and each tile's
+ * L1, and for their tags, which must be zero. Without it only cycles are counted.
+ * `result->error` is empty if the run succeeded. */
+void simulate(const int32_t *words, int64_t count, const int32_t *table, int64_t entries, const Memory *regions,
+              int64_t region_count, uint8_t *chip, Result *result);
 
 /* Write an error into the result, and stop the run. */
 _Noreturn void fail(Simulator *s, const char *format, ...);
