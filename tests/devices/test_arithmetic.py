@@ -15,6 +15,7 @@ from lmcast.runtime.runner import Runner
 from tests.checkpoints import divergence, random_ids
 from tests.graphs import constant, planned
 from tests.native import unoptimised
+from tests.vendors import Fused
 
 OPTIONS = {"batch": 1, "chunk": 24, "context": 256}
 
@@ -65,6 +66,19 @@ def test_quant_and_size_choose_among_the_formats_of_a_device(tiny):
         report = planned(tiny, device="rounder:int8-row", quant="f32")
     reasons = {place.op: place.reason for place in report.placement("step")}
     assert reasons["matmul"] == "the device takes no f32 weights"
+
+
+def test_a_default_that_the_device_cannot_reach_is_lowered_with_a_warning(tiny, monkeypatch):
+    monkeypatch.setattr(Fused, "arithmetic", Arithmetic(["int4c"]))
+    with pytest.warns(UserWarning, match="bits of the default int8, so it gets int4c"):
+        manifest = planned(tiny, device="fused").manifest
+    assert (manifest.settings.quant, set(manifest.matrix_formats)) == ("int4", {"int4c"})
+
+
+def test_a_plan_knows_which_matmuls_calibration_will_not_reach(family):
+    report = planned(family("mllama"), device="rounder:int8-static", calibrate=True)
+    reasons = {place.reason for place in report.placement("step") if place.op == "matmul"}
+    assert "calibration has measured no scale for its input" in reasons and len(reasons) == 2
 
 
 def test_a_device_keeps_only_what_the_options_allow(tiny):

@@ -174,6 +174,10 @@ def test_a_library_that_cannot_serve_gives_a_status(chip, on_chip, variant, stat
         lmcast.load(bundle, device=f"plugin:{library}")
 
 
+def test_a_bundle_for_the_cpu_takes_no_library(chip, compiled):
+    assert Native(compiled(), device=bytes(chip())).status == -11
+
+
 def test_a_step_that_fails_can_be_tried_again(chip, on_chip):
     good, stuck = Native(on_chip("qwen2")), Native(on_chip("qwen2"), device=bytes(chip("stuck")))
     for native in (good, stuck):

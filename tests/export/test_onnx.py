@@ -77,7 +77,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_lost(family, tmp_path
 
 @pytest.mark.filterwarnings("ignore:.*calibration can use")
 @pytest.mark.parametrize(
-    ("case", "quant", "bits"), [("qwen3", "int8", 16), ("qwen3", "int4", 8), ("lfm2-vl", "int8", 8)]
+    ("case", "quant", "bits"), [("qwen3", "int8", 16), ("qwen3", "int4", 8), ("mllama", "int8", 8)]
 )
 def test_qdq_pieces_have_only_standard_ops_and_chain(family, tmp_path, case, quant, bits):
     (text := tmp_path / "text.txt").write_text("The quick brown fox, 123 times over. " * 40)
@@ -95,7 +95,8 @@ def test_qdq_pieces_have_only_standard_ops_and_chain(family, tmp_path, case, qua
         inputs, outputs = (np.load(path.with_suffix(f".{k}.npz")) for k in ("inputs", "outputs"))
         found = ort.InferenceSession(path).run(list(outputs), dict(inputs))
         for key, values in zip(outputs, found, strict=True):
-            assert relative_error(values, outputs[key]) < {16: 1e-3, 8: 0.03}[bits], (path, key)
+            allowed = {16: 1e-3, 8: 0.03}[bits] * np.ptp(outputs[key])  # it may be all zeros
+            assert np.abs(values - outputs[key]).max() <= allowed, (path, key)
     kinds = [node.op_type for node in onnx.load(out / "final_1.onnx").graph.node]
     assert (
         kinds.count("Gemm") == kinds.count("QuantizeLinear") == kinds.count("DequantizeLinear") / 2

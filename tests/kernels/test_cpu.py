@@ -40,7 +40,7 @@ FORMATS = st.sampled_from(
     [F32, F16, BF16, *(Grouped(bits, group) for bits in (4, 6, 8) for group in (32, 64, 128))]
 )
 ROW_COUNTS = st.lists(st.integers(1, 40), min_size=1, max_size=3).map(lambda n: (1, 7, 23, *n))
-CACHES = st.sampled_from([F16, F32, I8])
+CACHES = st.sampled_from([F16, BF16, F32, I8])
 WINDOWS = st.none() | st.integers(1, 400)
 THREADS = st.sampled_from([1, 2, 3, 64])
 
@@ -141,6 +141,7 @@ def test_gate_and_up(table, format, outputs, depth, row_counts):
 @given(st.integers(1, 3), st.integers(1, 50), CACHES, ROW_COUNTS)
 @example(5, 32, F16, (1, 30))
 @example(2, 37, I8, (1, 30))
+@example(3, 21, BF16, (1, 30))
 def test_qkv_with_rope_and_cache_writes(table, heads, half, kv, row_counts):
     x, size, where = activations(40, INT4), 2 * half, paging()
     angles, partial = rows("angles", size), rows("partial", 2 * -(-half // 2))
@@ -164,7 +165,7 @@ def test_qkv_with_rope_and_cache_writes(table, heads, half, kv, row_counts):
 @given(st.integers(1, 3), st.integers(1, 9), st.integers(1, 130), CACHES, THREADS, WINDOWS)
 @example(2, 3, 64, F16, 2, None)
 @example(1, 8, 64, I8, 2, 300)
-@example(3, 1, 96, F16, 2, 5)
+@example(3, 1, 96, BF16, 2, 5)
 @example(1, 14, 10, F32, 3, None)
 @example(2, 4, 16, F16, 64, None)
 def test_attention(table, heads, group, size, kv, threads, window):

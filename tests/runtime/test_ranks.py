@@ -103,6 +103,7 @@ def test_a_device_with_links_takes_the_collectives(built, cli):
     with lmcast.load(bundle) as model, lmcast.load(built("gemma4-small", "f32")) as whole:
         assert relative_error(model.logits(IDS), whole.logits(IDS)) < 1e-4
         assert model.generate(IDS, **GREEDY).tokens == whole.generate(IDS, **GREEDY).tokens
+    assert cli("verify", bundle, "--against", "cpu").returncode == 0
     loose = cli("run", bundle, "--device", "linked:2", "-p", "abc")
     assert loose.returncode == 1 and "on rank 2, the device linked" in loose.stderr
 

@@ -112,15 +112,16 @@ def test_a_small_pool_changes_no_answer(built, case, monkeypatch):
     assert len(removed) > len(PROMPTS)  # so some were preempted
 
 
-def test_an_int8_cache_follows_the_interpreter_and_stays_near_float(family, built):
+@pytest.mark.parametrize("kv", ["int8", "bf16"])
+def test_a_narrow_cache_follows_the_interpreter_and_stays_near_float(family, built, kv):
     case, ids = "gemma4-31b", IDS[:300]
     with (
-        lmcast.load(built(case, "f32", kv="int8", chunk=50), threads=1) as model,
-        lmcast.load(built(case, "f32", kv="int8", chunk=3), threads=3) as chunked,
+        lmcast.load(built(case, "f32", kv=kv, chunk=50), threads=1) as model,
+        lmcast.load(built(case, "f32", kv=kv, chunk=3), threads=3) as chunked,
     ):
         found = model.logits(ids)
         assert np.array_equal(found, chunked.logits(ids))
-    interpreted = interpreted_logits(lowered(family(case), kv="int8"), ids, chunk=100)
+    interpreted = interpreted_logits(lowered(family(case), kv=kv), ids, chunk=100)
     exact = reference_logits(family(case), ids)
     assert (
         20 * np.abs(found - interpreted).mean() < np.abs(found - exact).mean() < 0.05 * exact.std()

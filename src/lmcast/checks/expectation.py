@@ -10,6 +10,7 @@ from lmcast.formats.arithmetic import Arithmetic
 from lmcast.ir.interpreter import empty_state, evaluate
 from lmcast.ir.leaves import StackedWeights
 from lmcast.ir.ops import Embed
+from lmcast.ir.paged import PartialAttention
 from lmcast.ir.rounding import Rounding
 from lmcast.ir.segment import Cut, Segment
 from lmcast.ir.tensor import Tensor
@@ -90,7 +91,9 @@ class Imitators:
             known = graph.leaves({**blank, **kept, **inputs}) | constants
             runs.append(evaluate(graph.tensors, known, rounding))
         return {
-            name: self._expectation([as_rows(x) for x in (stated[name], *(r[t] for r in runs))])
+            name: self._expectation(
+                [as_rows(x) for x in (stated[name], *(comparable(t, r[t]) for r in runs))]
+            )
             for name, t in segment.outputs.items()
         }
 
@@ -102,6 +105,20 @@ class Imitators:
         with np.errstate(invalid="ignore"):
             spread = sum(row_peaks(_finite(other - stated)) for other in others)
         return Expectation(stated, exact, 2 * spread + 2 * spacing * row_peaks(_finite(exact)))
+
+
+def comparable(op: Tensor, values: Array) -> Array:
+    """Return an op's result in a form that is the same on every correct device.
+
+    A partial attention's peak is only a point of reference for its sums and its total. What counts
+    is the sums over the total, and the logarithm of the total with the peak put back.
+    """
+    if not isinstance(op.op, PartialAttention):
+        return values
+    sums, peaks, totals = np.split(values, [-2, -1], axis=2)
+    with np.errstate(all="ignore"):
+        normalised = np.concatenate([sums / totals, peaks + np.log2(totals)], axis=2)
+    return np.where(totals == 0, values[..., :-1], normalised)
 
 
 def as_rows(values: Array) -> Array:

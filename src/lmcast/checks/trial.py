@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmcast.checks.expectation import Expectation, Imitators
+from lmcast.checks.expectation import Expectation, Imitators, comparable
 from lmcast.devices.layout import lay_out
 from lmcast.devices.protocol import Call, Context, Device, Program
 from lmcast.devices.registry import device_errors
@@ -82,13 +82,13 @@ class Trial:
             if counts.wanted or any(array.size for array in found.values()) or cut.state:
                 with device_errors(self._name, f"run {cut.ops[-1].op.label}"):
                     program(Call(counts.rows, counts.wanted, given, found, cut.state, NO_TRACE))
-            stated = {name: values[tensor] for name, tensor in cut.outputs.items()}
+            stated = {name: comparable(t, values[t]) for name, t in cut.outputs.items()}
             expected = {name: Expectation.exactly(array) for name, array in stated.items()}
             if self._imitators:
                 with np.errstate(all="ignore"):
                     expected = self._imitators.expected(cut, segment, given, stated)
             for name, tensor in cut.outputs.items():
-                yield OpResult(tensor, found[name], expected[name])
+                yield OpResult(tensor, comparable(tensor, found[name]), expected[name])
 
 
 @contextlib.contextmanager

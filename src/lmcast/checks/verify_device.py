@@ -169,6 +169,11 @@ def _lowered(manifest: Manifest, checkpoint: Checkpoint, device: str) -> Lowered
     options = Options.model_validate(known | {"device": device, "formats": formats})
     tuning = Tuning(raises_faint_columns=manifest.source.quantised_by is not None)
     with warnings.catch_warnings(action="ignore"):
+        if manifest.shard:  # a rank's part of a matrix has its range after the matrix's name
+            graphs = float_model(checkpoint, options).graphs.values()
+            whole = {name for graph in graphs for name in graph.constants}
+            formats = {n if n in whole else n.rpartition("[")[0]: f for n, f in formats.items()}
+            options = options.model_copy(update={"formats": formats})
         if static := manifest.device and manifest.device.static_inputs:
             step = float_model(checkpoint, options).graphs[Entry.STEP]
             raisings = smoothed_columns(step, {m: found.smoothing for m, found in static.items()})

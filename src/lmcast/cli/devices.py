@@ -56,7 +56,7 @@ def check(
         outcomes.append(outcome)
         if as_json:
             continue
-        untried = "not checked" if outcome.is_fused else "not declared"
+        untried = "not checked" if outcome.unchecked else "not declared"
         verdict = "FAILED" if outcome.failed else "ok" if outcome.passed else untried
         error = f"  largest error {outcome.error:.1e}" if outcome.error is not None else ""
         print(
@@ -65,10 +65,8 @@ def check(
         )
         for variant, fault in outcome.failed.items():
             print(f"    {variant}: {fault}")
-        if outcome.is_fused and verdict == untried:
-            print(
-                "    the device claims it in no test layer; `verify --against cpu` checks a model's"
-            )
+        if outcome.unchecked:
+            print(f"    {outcome.unchecked}")
         if outcome.passed and (reasons := list(outcome.refused.values())):
             more = ", among other reasons" * (len(set(reasons)) > 1)
             print(f"    not declared: {_abridged(list(outcome.refused))} ({reasons[0]}{more})")

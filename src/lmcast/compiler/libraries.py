@@ -1,6 +1,7 @@
 """Builds a bundle's libraries: one for each machine and system, with all its targets' kernels."""
 
 import ctypes
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -94,6 +95,11 @@ def _write_device_library(
 ) -> dict[str, Numbers]:
     """Write a device's library for a platform, if it has one, and return `Standalone`'s fields."""
     if (content := device.library(toolchain, least.table.flags)) is None:
+        warnings.warn(
+            f"the bundle has no library of its device for {toolchain.machine} {toolchain.system}; "
+            "name one when you run it there",
+            stacklevel=1,
+        )
         return {}
     (path := folder / device_library(toolchain.machine, toolchain.system)).write_bytes(content)
     return {"device_library": list(path.name.encode()), "device_library_file": checked_file(path)}

@@ -17,13 +17,12 @@ from lmcast.bundle.index import Contents
 from lmcast.bundle.manifest import MIXED, Images, Parameters, Settings, StaticInput
 from lmcast.compiler.adapters import read_adapters
 from lmcast.compiler.contents import contents_of, recorded_adapters, recorded_gains, restored
+from lmcast.compiler.device_formats import formats_to_choose_from, static_inputs
 from lmcast.compiler.offload import divide
 from lmcast.compiler.options import DEFAULT_CHUNK, Options
 from lmcast.devices.protocol import Device
-from lmcast.errors import UsageError
 from lmcast.families import Vision, build_graphs, read_config, read_vision
-from lmcast.formats import F16, F32, Stored, weight_format
-from lmcast.formats.arithmetic import UNSTATED, Arithmetic
+from lmcast.formats import F16, F32, Stored
 from lmcast.ir.check import check_graph
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.graph import Graph, computed
@@ -166,10 +165,14 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
         return graphs | {n: narrow(g) for n, g in plain.items() if n is Entry.DRAFT}
 
     graphs, formats, values = narrowed(None), Formats(), tuning.constants
+    calibrated = [] if finished else _calibrated_matrices(checkpoint, options)
     if not finished:
-        wanted = settings.changed(device=options.weights_device)
+        arithmetic, settings = formats_to_choose_from(options, settings)
+        wanted, quant = settings.changed(device=options.weights_device), settings.quant
+        names = {name for graph in graphs.values() for name in matrices(graph)}
+        unscaled = names.difference(calibrated) if arithmetic.is_static else ()
         formats = weight_formats(
-            graphs, wanted, options.formats, tuning.costs, has_weights, _to_choose_from(options)
+            graphs, wanted, options.formats, tuning.costs, has_weights, arithmetic, unscaled
         )
         if has_weights and tuning.raises_faint_columns and not (options.calibrate or values):
             raisings = faint_columns(step := narrow(plain[Entry.STEP]), formats)
@@ -184,7 +187,8 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
         stored = {m: finished.constants[m] for graph in graphs.values() for m in matrices(graph)}
         formats = {name: matrix.format or F32 for name, matrix in stored.items()}
     graphs = {n: quantise(substitute(g, values), formats) for n, g in graphs.items()}
-    static = _static_inputs(graphs[Entry.STEP], options, tuning, finished)
+    measured = finished.index.contents.static_inputs if finished else tuning.static_inputs
+    static = static_inputs(options, measured, calibrated)
     scales = {name: found.scale for name, found in static.items()}
     graphs = {n: with_input_scales(g, scales) if scales else g for n, g in graphs.items()}
     if Entry.DRAFT in graphs:
@@ -204,36 +208,16 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     )
 
 
-def _to_choose_from(options: Options) -> Arithmetic:
-    """Return the device's formats, unless `--quant` asks for more bits than any of them has."""
-    asked = options.quant and weight_format(options.quant)
-    if not asked or options.arithmetic.reaches(asked):
-        return options.arithmetic
-    device = options.weights_device.partition(":")[0]
-    warnings.warn(
-        f"the device {device} has no format with the bits of --quant {options.quant}, so the "
-        "matrices stay on the CPU",
-        stacklevel=1,
-    )
-    return UNSTATED
+def _calibrated_matrices(checkpoint: Checkpoint, options: Options) -> list[str]:
+    """Return the matrices whose inputs calibration would measure, if the device needs that.
 
-
-def _static_inputs(
-    step: Graph, options: Options, tuning: Tuning, finished: Quantised | None
-) -> Mapping[str, StaticInput]:
-    """Return the scale of each matmul's input, if the device needs them.
-
-    A plan that comes before calibration has a scale of 1 for each.
+    It reads only text, and so reaches neither a tower nor the layers of cross-attention.
     """
-    if not options.arithmetic.is_static or options.activations == "float":
-        return {}
-    found = finished.index.contents.static_inputs if finished else tuning.static_inputs
-    if not found and (finished or not options.calibrate):
-        raise UsageError(
-            f"the device {options.weights_device.partition(':')[0]} needs a measured scale for "
-            "the input of each matmul; compile the model's source with --calibrate"
-        )
-    return found or dict.fromkeys(matrices(step), StaticInput(scale=1))
+    if not options.arithmetic.is_static:
+        return []
+    with warnings.catch_warnings(action="ignore"):  # the whole model has given the same ones
+        text = float_model(checkpoint, options.model_copy(update={"images": 0}))
+    return matrices(text.graphs[Entry.STEP])
 
 
 def _finished_weights(checkpoint: Checkpoint, options: Options) -> Quantised | None:

@@ -25,10 +25,10 @@ def check_sample_prompt(checkpoint: Checkpoint, planned: Planned, prompt: str | 
     """Raise UsageError if a sample prompt is given and cannot be used."""
     if prompt is None:
         return
-    if not planned.lowered.device or planned.others:
-        raise UsageError(
-            "--sample-prompt is for a device's programs, and does not go with --shards"
-        )
+    if not planned.lowered.device:
+        raise UsageError("--sample-prompt is for a device's programs; give --device too")
+    if planned.others:
+        raise UsageError("--sample-prompt does not go with --shards; leave one out")
     if (count := len(_encoded(checkpoint, prompt))) > (chunk := planned.lowered.settings.chunk):
         raise UsageError(
             f"--sample-prompt has {count} tokens and must fit one --chunk, which is {chunk}"

@@ -84,4 +84,4 @@ class Paged:
 def _checked(format: Plain, values: Array) -> Array:
     """Encode values, with NaN in place of those that overflow."""
     stored = format.encode(values)
-    return np.where(np.isinf(stored), np.nan, stored)
+    return np.where(np.isinf(stored), stored.dtype.type(np.nan), stored)

@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeAlias, cast
@@ -62,12 +62,14 @@ def weight_formats(
     costs: Costs,
     has_weights: bool,
     arithmetic: Arithmetic,
+    unscaled: Container[str],
 ) -> Formats:
     """Return the format of each matrix in the graphs.
 
     `recipe` has formats by name pattern, and `costs` guides `--size`. If `has_weights`, the values
     are read, and a matrix gets float32 numbers where float16 ones would not hold it. Unless
     the recipe names its format, a matrix gets the nearest one that the device's `arithmetic` has.
+    The `unscaled` ones lack a static scale that the device needs, and get floats if it takes those.
     """
 
     def fit(matrix: Constant, format: WeightFormat) -> WeightFormat:
@@ -84,11 +86,11 @@ def weight_formats(
     routers = [name for name, op in constants.items() if isinstance(op, RouterWeights)]
     if settings.quant != KEPT:
         formats |= dict.fromkeys(routers, FLOATS.get(settings.quant, F16))
-    # Calibration reads only text, so the other graphs get no static scales, and need floats.
-    unscaled = formats.keys() - graphs[Entry.STEP].constants.keys() if arithmetic.is_static else ()
+    wanted = dict(formats)
     for name in (name for name in formats if not isinstance(constants[name], StackedWeights)):
         needs_float = name in unscaled and isinstance(formats[name], Grouped)
-        formats[name] = arithmetic.nearest(F16 if needs_float else formats[name])
+        is_float = needs_float and arithmetic.reaches(F16)
+        formats[name] = arithmetic.nearest(F16 if is_float else formats[name])
     pinned = _from_recipe(recipe, list(formats), routers, settings.group)
     formats = {m: fit(constants[m], format) for m, format in (formats | pinned).items()}
     if settings.size is not None:
@@ -107,6 +109,8 @@ def weight_formats(
             )
         formats |= _spend(settings.size - least, choices)
     remedy = "with no --quant, --size, --calibrate or recipe they keep their form"
+    if any(isinstance(f, Grouped) and not arithmetic.takes(f) for f in wanted.values()):
+        remedy = "the device or the export takes other formats, so start from a float checkpoint"
     warn_of_second_rounding(constants, formats, remedy)
     return formats
 

@@ -352,8 +352,8 @@ class Report:
         yield "\nSpeed for one sequence. The device's time is simulated, and the host's estimated."
         yield f"{'':<36}{'Device ms':>12}{'Host ms':>10}{'Tokens/s':>11}"
         for t in self.timings.values():
-            times = f"{t.device * 1e3:12,.2f}{t.host * 1e3:10,.2f}"
-            yield f"{t.work:<36}{times}{t.tokens_per_second:11,.1f}"
+            times = f"{t.device * 1e3:12,.2f} {t.host * 1e3:9,.2f}"
+            yield f"{t.work:<36}{times} {t.tokens_per_second:10,.1f}"
         prefill = self.timings["prefill"]
         yield f"The first token comes {prefill.seconds * 1e3:,.1f} ms after that prefill starts."
         for t in (t for t in self.timings.values() if t.cycles):

@@ -67,10 +67,16 @@ def conform(spec: str, formats: Sequence[WeightFormat] | None = None) -> Iterato
             ]
         yield outcome
     if device and device.patterns:
-        outcomes = {name: Outcome(name, is_fused=True) for name in device.patterns}
+        why = "it matches in no test layer; `verify --against cpu` checks it in a model"
+        outcomes = {name: Outcome(name, unchecked=why) for name in device.patterns}
         for case in fused_cases(LeafFactory(device.arithmetic)):
             check_fused(device, case, outcomes)
-        yield from outcomes.values()
+        yield from (
+            replace(o, unchecked=None) if o.passed or o.failed else o for o in outcomes.values()
+        )
+    if device and device.has_links:
+        why = "they need several ranks; `verify --against cpu` checks a sharded bundle's logits"
+        yield Outcome("collectives", unchecked=why)
 
 
 def _cases(

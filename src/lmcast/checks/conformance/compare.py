@@ -36,14 +36,17 @@ _OVERFLOW_SLACK = 0.1
 
 @dataclass
 class Outcome:
-    """The results for one kind of op. Variants that the device does not declare are `refused`."""
+    """The results for one kind of op, or for one pattern.
+
+    Variants that the device does not declare are `refused`.
+    """
 
     name: str
     passed: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
     error: float | None = None  # the largest, beyond what rounding activations may add
-    is_fused: bool = False  # whether the name is a pattern's, and the variants are kinds of layer
+    unchecked: str | None = None  # why it could not be tried, though the device declares it
 
 
 def check_device(device: Device, case: Case, outcome: Outcome) -> None:
@@ -146,7 +149,7 @@ def _rounding_slack(op: Tensor, values: Mapping[Tensor, Array]) -> Array | float
     steps = _peaks(values[Product.factors(op).x], max(BLOCK, format.group)) / 127
     weights = np.abs(matrix_of(op).evaluate([]).astype(np.float64))
     if format.offset:  # a device may round activations for the codes, but not for the offset
-        weights += _peaks(weights, format.group)
+        weights += _peaks(weights, weights.shape[1] if format.per_channel else format.group)
     experts = [values[x] for x in op.inputs if x.format == I32]
     variances = op.op.evaluate([np.square(steps), np.square(weights), *experts]) / 12
     return np.asarray(_DEVIATIONS * np.sqrt(variances))

@@ -46,8 +46,13 @@ class LibraryDevice(RunsFromC):
             as_text(info.activations) or "f32",
             as_text(info.cache) or None,
         )
+        has_minimums = (getattr(format, "offset", "") == "m" for format in self.arithmetic.formats)
+        if self.arithmetic.cache == "int8" or any(has_minimums):
+            raise ValueError("lmcast_device.h has no int8 cache, and no weights with minimums")
         given = (info.patterns[index] for index in count()) if info.patterns else ()
         texts = list(map(as_text, takewhile(lambda text: text is not None, given)))
+        if len(texts) % 2:
+            raise ValueError("its patterns must be pairs of a name and a pattern, and then NULL")
         self.patterns = dict(zip(texts[::2], texts[1::2], strict=True))
         for name in (name for name in self.patterns if len(name.encode()) > abi.LONGEST_NAME):
             raise ValueError(

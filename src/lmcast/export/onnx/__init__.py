@@ -67,7 +67,11 @@ def export_onnx(
             f"this model has the op {min(unknown)}, which lmcast cannot export to ONNX"
         )
     for op, reason in planned.lowered.reasons.items():
-        raise UsageError(f"this model's {op.op.label} cannot be exported in this form: {reason}")
+        formats = ", ".join(options.arithmetic.weights)
+        raise UsageError(
+            f"this model's {op.op.label} cannot be exported: "
+            + (f"--qdq takes only the formats {formats}" if formats else reason)
+        )
     check_sample_prompt(checkpoint, planned, options.sample_prompt)
     if not options.split:
         GenAiTranslator(planned.lowered)  # so that it refuses a model before any file is written

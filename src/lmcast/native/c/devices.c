@@ -68,6 +68,15 @@ static int32_t find_own_table(Device *device, const char *folder, const char *na
     return status;
 }
 
+/* A bare name is a file in the current folder, as it is for Python, and is not searched for. */
+static int32_t find_given_table(Device *device, const char *library, const char *name) {
+    if (strpbrk(library, "/\\")) return find_table(device, library, name);
+    char *path = path_in(".", library);
+    int32_t status = path ? find_table(device, path, name) : LMCAST_NO_MEMORY;
+    free(path);
+    return status;
+}
+
 static int32_t write_weights(void *context, int64_t offset, const void *bytes, int64_t size) {
     Device *device = context;
     return checked("copy", device->table->write(device->handle, device->buffers[DEVICE_WEIGHTS] + (uint64_t)offset, bytes, size));
@@ -92,11 +101,11 @@ static int32_t load_segments(const lmcast_model *model, Device *device) {
 int32_t open_device(lmcast_model *model, const char *folder, const char *library, int32_t threads) {
     const Standalone *s = &standalone;
     size_t count = (size_t)COUNT(Segment, s->device_segments);
-    if (!count) return 0;
+    if (!count) return library ? fail(LMCAST_WRONG_DEVICE, "the bundle runs nothing on a device, so it takes no %s", library) : 0;
     Device *device = model->device = calloc(1, sizeof *device + count * sizeof *device->loaded);
     if (!device) return LMCAST_NO_MEMORY;
     const char *name = (const char *)model->data + s->device_name;
-    int32_t status = library ? find_table(device, library, name) : find_own_table(device, folder, name);
+    int32_t status = library ? find_given_table(device, library, name) : find_own_table(device, folder, name);
     if (!status) status = checked("open", device->table->open(&(lmcast_device_options){.threads = threads, .ranks = 1}, &device->handle));
     device->is_open = !status;
     for (int i = DEVICE_WEIGHTS; !status && i <= DEVICE_SCRATCH; i++)
