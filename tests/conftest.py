@@ -16,10 +16,12 @@ from hypothesis import HealthCheck, settings
 
 import lmcast
 from lmcast.devices.registry import find_device
+from tests.chat.templates import FAMILIES as TEMPLATES
 from tests.checkpoints import write_llama
 from tests.cuda_on_cpu import imitated_gpu
 from tests.families import write_family
 from tests.native import unoptimised
+from tests.reciting import RECITED, write_reciter
 from tests.vision import ALL_VISION, write_vision
 
 # Use one thread, because each pytest worker has one core. Also, on Intel CPUs, if two threads share
@@ -102,6 +104,15 @@ def compiled(tiny, tmp_path_factory):
         return lmcast.compile(tiny, tmp_path_factory.mktemp("bundle"), quant=quant, **options)
 
     return bundle
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    """A bundle that thinks, says a few words and calls two tools, and then reports the result."""
+    family, folder = TEMPLATES["json"], tmp_path_factory.mktemp("reciter")
+    special = "<|im_start|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
+    write_reciter(folder / "source", family.template, RECITED, special, family.tokens)
+    return lmcast.compile(folder / "source", folder / "bundle", quant="f32")
 
 
 @pytest.fixture

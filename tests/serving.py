@@ -7,10 +7,13 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import openai
+
+_REQUEST = re.compile(r"\S+ [\d.]+ [A-Z]+ \S+ \d{3} [\d.]+s( \w+=\S+)*\n")
 
 
 @dataclass
@@ -20,6 +23,7 @@ class Server:
     process: subprocess.Popen
     port: int
     key: str | None
+    log: list[str] = field(default_factory=list)  # the lines that it has written since it started
 
     def __post_init__(self):
         self.url = f"http://127.0.0.1:{self.port}"
@@ -70,7 +74,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model, *options, key="secret", python=sys.executable):
-    """Yield a `Server` for a model. Anything that it logs after starting fails the test."""
+    """Yield a `Server` for a model. If it logs anything but requests, the test fails."""
     keys = ["--api-key", key] if key else []
     command = [python, "-m", "lmcast", "serve", model, "--port", 0, *keys, *options]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
@@ -79,8 +83,13 @@ def serving(model, *options, key="secret", python=sys.executable):
             while not (found := re.search(r"at http://127.0.0.1:(\d+)", "".join(lines[-1:]))):
                 lines.append(process.stderr.readline())
                 assert lines[-1], "".join(lines)
-            yield Server(process, int(found[1]), key or os.getenv("LMCAST_API_KEY"))
+            server = Server(process, int(found[1]), key or os.getenv("LMCAST_API_KEY"))
+            reader = threading.Thread(target=server.log.extend, args=[process.stderr], daemon=True)
+            reader.start()
+            yield server
             process.terminate()
-            assert (process.wait(60), process.stderr.read()) == (0, "")
+            assert process.wait(60) == 0
+            reader.join()
+            assert [line for line in server.log if not _REQUEST.fullmatch(line)] == []
         finally:
             process.kill()

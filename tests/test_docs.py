@@ -52,7 +52,7 @@ def provide(name, example, tiny, family):
         write_adapter(tiny, name, target_modules=["q_proj"])
     elif name == "photo.jpg":
         random_image(40, 30).save(name)
-    elif name == "start.txt":
+    elif name in ("start.txt", "requests.jsonl"):
         Path(name).write_text("Once")
     elif name in ("config.json", "mine.toml"):
         shipped = Path(chip.__file__).with_name("chips") / "small.toml"

@@ -14,6 +14,7 @@ from lmcast.version import __version__
 
 if TYPE_CHECKING:
     from lmcast.api import compile, load
+    from lmcast.chat.reader import ToolCall
     from lmcast.runtime.embeddings import EncodedImage
     from lmcast.runtime.model import Model
     from lmcast.runtime.requests import Piece, Result
@@ -29,6 +30,7 @@ __all__ = [
     "Piece",
     "Result",
     "SourceError",
+    "ToolCall",
     "UsageError",
     "__version__",
     "compile",

@@ -128,9 +128,9 @@ def open_runner(
     """
 
     def start(failures: Set["Failure"]) -> Runner:
-        folder = _bundle_of(model, options, progress, failures)
+        folder = bundle_folder(model, options, progress, failures)
         damage = failures & {"damaged"}
-        draft_folder = None if draft is None else _bundle_of(draft, {}, progress, damage)
+        draft_folder = None if draft is None else bundle_folder(draft, {}, progress, damage)
         device = None if options.get("device") in (None, "", AUTO) else str(options["device"])
         # With a bundle, a single `target` picks one of those that it holds.
         targets = listed(options.get("target"))
@@ -156,11 +156,11 @@ def open_runner(
             failures.add(failure)
 
 
-def _bundle_of(
+def bundle_folder(
     model: str | os.PathLike[str],
     options: Mapping[str, object],
     progress: bool,
-    failures: Set["Failure"],
+    failures: Set["Failure"] = frozenset(),
 ) -> Path:
     """Return the folder of a bundle, or of the cached one that a source or other options give."""
     bundle = _as_bundle(model)

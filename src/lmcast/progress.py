@@ -1,7 +1,7 @@
 """Runs work in parallel, with a progress bar on standard error."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -31,10 +31,10 @@ class Workers:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def track(self, title: str, items: Sequence[Item]) -> Iterator[Item]:
-        """Yield the items one by one under a progress bar, for work that is not parallel."""
+    def track(self, title: str, items: Iterable[Item], count: int | None = None) -> Iterator[Item]:
+        """Yield the items one by one under a progress bar. An iterator needs their `count`."""
         with self._bar(title) as bar:
-            yield from bar.track(items)
+            yield from bar.track(items, count)
 
     def note(self, text: str) -> None:
         """Print a line to standard error, if progress is being shown."""

@@ -108,7 +108,7 @@ def interface():
     """Yield a line for each Python name, flag, route and C declaration that could be public."""
     yield from python_names()
     yield from flags("lmcast", typer.main.get_command(application(COMMANDS)))
-    routes = make_app(MagicMock()).routes
+    routes = make_app(MagicMock(), MagicMock()).routes
     yield from (f"{method} {route.path}" for route in routes for method in route.methods)
     code = re.sub(r"/\*.*?\*/|^#.*?$", "", (HEADERS / "lmcast.h").read_text(), flags=re.S | re.M)
     yield from (" ".join(each.split()) for each in re.findall(r"^\w[^;{]*\);", code, re.M))

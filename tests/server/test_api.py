@@ -184,8 +184,12 @@ def image(url):
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
         ({"prompt": "a", "image_data": [{"id": 1}]}, 400, "image_data is not supported"),
-        ({"messages": HI, "grammar": 'root ::= "a"'}, 400, "grammar is not supported"),
-        ({"messages": HI, "continue_final_message": True}, 400, "message is not supported"),
+        ({"messages": HI, "grammar": 'root ::= "a'}, 400, "not valid GBNF"),
+        ({"messages": HI, "grammar": 'root ::= "a"', "json_schema": {}}, 400, "not both"),
+        ({"messages": HI, "guided_json": {"type": "string"}}, 400, "guided_json is not supported"),
+        ({"messages": HI, "continue_final_message": True}, 400, "only an assistant's message"),
+        ({"messages": HI, "stop": list("abcdefghijklmnopq")}, 400, "at most 16 stop strings"),
+        ({"messages": HI, "tools": [{"type": "custom"}]}, 400, '"param":"tools.0"'),
         ({"messages": [HI[0] | {"images": ["AAAA"]}]}, 400, "images is not supported"),
         ({"prompt": "a", "logit_bias": {"301": 1}}, 400, "out of range"),
         ({"prompt": "a", "logit_bias": {"3": 101}}, 400, "logit_bias"),
@@ -271,3 +275,21 @@ def test_each_adapter_is_a_model_and_template_arguments_reach_the_template(check
 def test_a_port_in_use_is_one_message(server, cli, compiled):
     result = cli("serve", compiled(), "--port", server.port)
     assert result.returncode == 1 and result.stderr.startswith("error: cannot listen on 127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "event"),
+    [
+        ("/v1/responses", {"input": "hi"}, b"event: response.in_progress\n"),
+        ("/v1/messages", {"messages": HI, "max_tokens": 1}, b"event: ping\n"),
+    ],
+)
+def test_events_keep_flowing_until_the_first_token(compiled, path, body, event):
+    with serving(compiled(batch=1)) as server:
+        others = [server.send("/v1/completions", LONG) for _ in range(20)]
+        while server.metric("waiting_sequences") < 2000:
+            pass
+        stream = (waiting := server.send(path, body | {"stream": True})).getresponse()
+        assert event in iter(stream.readline, b"") and event in iter(stream.readline, b"")
+        for connection in (*others, waiting):
+            connection.close()

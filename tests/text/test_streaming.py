@@ -75,7 +75,13 @@ def test_an_id_beyond_the_tokenizer_gives_no_text():
 def test_a_prompt_has_exactly_one_bos_and_is_never_truncated(prompt):
     ids = (
         Prompts(
-            SimpleNamespace(vocabulary=1000, images=None, placeholders=[], has_resume_points=False),
+            SimpleNamespace(
+                vocabulary=1000,
+                end_tokens=[],
+                images=None,
+                placeholders=[],
+                has_resume_points=False,
+            ),
             PIECES,
             None,
         )
@@ -91,15 +97,9 @@ def test_no_part_of_a_stop_string_leaks(pieces, stop):
     stops, shown = StopFilter([stop, "never"]), ""
     for piece in pieces:
         shown += stops.push(piece)
-        if stops.stopped:
+        if stops.found:
             break
     else:
-        shown += stops.flush()
+        shown += stops.push("", is_last=True)
     assert shown == "".join(pieces).partition(stop)[0]
-    assert stops.stopped == (stop in "".join(pieces))
-
-
-def test_stop_strings_do_not_apply_once_a_tool_call_has_opened():
-    stops = StopFilter(["\n"], until="<call>")
-    assert "".join(map(stops.push, ["a<ca", "ll>\n", "b\n"])) == "a<call>\nb\n"
-    assert not stops.stopped and StopFilter(["\n"], until="<call>").push("a\n<call>") == "a"
+    assert stops.found == (stop if stop in "".join(pieces) else None)

@@ -86,6 +86,11 @@ class Fitted:
     notes: tuple[str, ...] = ()
 
 
+def usable(free: int) -> float:
+    """Return how many of the free bytes the models may take."""
+    return free * (1 - _RESERVED_SHARE) - _RESERVED_BYTES
+
+
 def fit(
     manifest: Manifest,
     asked: SizeOptions,
@@ -98,7 +103,7 @@ def fit(
     A device's buffers count against `device_room`, and against that memory too if it shares it.
     Raises UsageError, with the bundle's `name`, if it cannot have the sizes that are asked for.
     """
-    room = math.inf if free is None else free * (1 - _RESERVED_SHARE) - _RESERVED_BYTES
+    room = math.inf if free is None else usable(free)
     if limits := manifest.settings.load_limits:
         return _Fitting(manifest, limits, asked, name, device_room).within(room, free or 0)
     _require_compiled_sizes(manifest, asked, name)

@@ -1,1 +1,1 @@
-"""Conversations: the parts of a message, and the notation in which a model writes tool calls."""
+"""Conversations: how they reach a chat template, and how a model's answer is read."""

@@ -1,127 +1,158 @@
-"""Finds the notation in which a model writes tool calls, by rendering probes with its template."""
+"""The notations in which models write tool calls, and how one is learnt from a template's text."""
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
-
-from lmcast.errors import UsageError
-from lmcast.text.template import ChatTemplate, Message
 
 
 @dataclass(frozen=True)
 class Keyed:
     """The punctuation of arguments that are written as keys and values instead of JSON.
 
-    In `city='Oslo', days=2`, `assign` is "=", `quote` is "'" and `comma` is ", ".
+    An argument is `before`, its key, `assign`, its value and `after`. In `city='Oslo', days=2`,
+    `assign` is "=", `quote` is "'" and `comma` is ", ". With no `quote`, as in XML, a string is
+    written bare and ends at `after`.
     """
 
     assign: str
-    quote: str
-    comma: str
+    quote: str = ""
+    comma: str = ""
+    before: str = ""
+    after: str = ""
+
+    @property
+    def is_python(self) -> bool:
+        """Whether a string has either of Python's quotes, and its escapes."""
+        return self.quote in ("'", '"')
 
 
 @dataclass(frozen=True)
 class Notation:
-    """The fixed texts that surround a model's tool calls.
+    """The marks that surround a model's tool calls.
 
-    Calls are written as `opening`, a name, `middle` and the arguments. Then comes either `between`
-    and the next call's name, or `closing`.
+    Calls are written as one of the `openings`, a name, one of the `middles` and the arguments. Then
+    comes either `between` and the next call's name, or `closing`.
     """
 
-    opening: str
-    middle: str
+    openings: tuple[str, ...]
+    middles: tuple[str, ...]
     between: str | None  # None if there can be only one call
     closing: str
     keyed: Keyed | None = None  # None if the arguments are JSON
+    # The tag that begins every opening, after which the answer must be a call. Without one, a call
+    # counts only at the answer's start, and only if it names a tool.
+    trigger: str | None = None
+    trailer: str = ""  # may follow the closing, to hand the turn over
 
     @property
     def texts(self) -> list[str]:
-        """The fixed texts in which the notation may use special tokens."""
-        quote = self.keyed.quote if self.keyed else ""
-        return [self.opening, self.middle, self.between or "", self.closing, quote]
-
-    @property
-    def is_tagged(self) -> bool:
-        """Whether calls open with a tag. Bare JSON counts as a call only at an answer's start."""
-        return not re.match(r"[\[\s]*\{|\[?$", self.opening)
-
-    @property
-    def trigger(self) -> str:
-        """The text after which an answer must be a call."""
-        tag = re.match(r"<[^>]*>|\[\w+\]|\S+", self.opening)
-        return tag[0] if tag and self.is_tagged else self.opening
+        """The marks in which the notation may use special tokens."""
+        keyed = vars(self.keyed).values() if self.keyed else ()
+        ends = self.between or "", self.closing, self.trailer
+        return [*self.openings, *self.middles, *ends, *keyed]
 
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
         """Return the text of some calls, given as names and arguments, with JSON arguments."""
-        texts = (name + self.middle + json.dumps(args, ensure_ascii=False) for name, args in calls)
-        return self.opening + (self.between or "").join(texts) + self.closing
+        middle = self.middles[0]
+        texts = (name + middle + json.dumps(args, ensure_ascii=False) for name, args in calls)
+        return self.openings[0] + (self.between or "").join(texts) + self.closing
 
 
-# The notation for a template that has none. SmolLM2 was trained on it.
-PLAIN = Notation('<tool_call>[{"name": "', '", "arguments": ', '}, {"name": "', "}]</tool_call>")
+_ARGUMENTS = ('", "arguments": ',)
 
-_NAME, _ID = "probe_function", "probe1234"
-_ARGUMENTS = {"probe_a": "probe_text", "probe_b": 97}
+# The notations for a template that writes no calls. SmolLM2 was trained on the first, and most
+# other models on the second.
+CALL_LIST = Notation(
+    ('<tool_call>[{"name": "',), _ARGUMENTS, '}, {"name": "', "}]</tool_call>", None, "<tool_call>"
+)
+HERMES = Notation(
+    ('<tool_call>\n{"name": "',),
+    _ARGUMENTS,
+    '}\n</tool_call>\n<tool_call>\n{"name": "',
+    "}\n</tool_call>",
+    trigger="<tool_call>",
+)
+
+# Harmony names the recipient before the channel or after it, and may name the content's type.
+HARMONY_CALLS = Notation(
+    tuple(f"{x} to=functions." for x in ("", "<|channel|>commentary", "<|channel|>analysis")),
+    tuple(
+        f"{channel}{content_type}<|message|>"
+        for channel in ("<|channel|>commentary", "<|channel|>analysis", "")
+        for content_type in (" json", " <|constrain|>json", "")
+    ),
+    None,
+    "",
+)
+
+PROBE_NAME, PROBE_ID = "probe_function", "probe1234"
+PROBE_ARGUMENTS = {"probe_a": "probe_text", "probe_b": 97}
+
 _JSON = r'\{\s*"probe_a":\s*"probe_text",\s*"probe_b":\s*97\s*\}'
 _KEYED = r"probe_a(?P<first>.+?)probe_text(?P<second>.+?)probe_b(?P<assign>.+?)97"
-_TOOL = {
-    "name": _NAME,
-    "description": "probe_purpose",
-    "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}},
-}
 
 
-def template_notation(template: ChatTemplate, ends: Sequence[str]) -> Notation | None:
-    """Return the notation in which a template writes tool calls. `ends` are texts that end a turn.
-
-    Return None unless the template lists the tools, and renders both calls and their results.
-    """
-
-    def render(*answers: Message) -> str:
-        tools = [{"type": "function", "function": _TOOL}]
-        variables = {"tools": tools, "add_generation_prompt": False}
-        try:
-            return template.render([{"role": "user", "content": "?"}, *answers], False, variables)
-        except UsageError:
-            return ""
-
-    def calling(count: int) -> Message:
-        call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
-        return {"role": "assistant", "content": "", "tool_calls": [call] * count}
-
-    head, _, tail = render({"role": "assistant", "content": "probe_text"}).partition("probe_text")
-    result = {"role": "tool", "name": _NAME, "tool_call_id": _ID, "content": "probe_result"}
-    if "probe_purpose" not in head or "probe_result" not in render(calling(1), result):
-        return None
-
-    def written(count: int) -> str:
-        text = render(calling(count)).removesuffix(tail)
-        text = text[sum(1 for _ in takewhile(bool, map(str.__eq__, head, text))) :]
-        for end in ends:
-            text = text.partition(end)[0]
-        return re.sub(rf',\s*"id":\s*"{_ID}"|\[CALL_ID\]{_ID}', "", text).strip()
-
-    return _parse_notation(written(1), written(2))
-
-
-def _parse_notation(one: str, two: str) -> Notation | None:
-    """Return the notation in the renderings of one probe call and of two, or None if unclear."""
+def parse_notation(one: str, two: str) -> Notation | None:
+    """Return the notation in the texts of one probe call and of two, or None if it is unclear."""
+    one, two = (
+        re.sub(rf',\s*"id":\s*"{PROBE_ID}"|\[CALL_ID\]{PROBE_ID}', "", text) for text in (one, two)
+    )
     for arguments in (_JSON, _KEYED):
-        call = rf"{_NAME}(?P<middle>.*?){arguments}"
-        if not (found := re.search(call, one, re.S)) or _ID in one:
+        call = rf"{PROBE_NAME}(?P<middle>.*?){arguments}"
+        if not (found := re.search(call, one, re.S)) or PROBE_ID in one or not found.start():
             continue
-        keyed = None
-        if arguments is _KEYED:
-            quote = found["first"].removeprefix(found["assign"])
-            if not (quote and found["second"].startswith(quote)):
-                return None
-            keyed = Keyed(found["assign"], quote, found["second"].removeprefix(quote))
-        opening, closing = one[: found.start()], one[found.end() :]
-        calls = list(re.finditer(call, two, re.S))
-        between = two[calls[0].end() : calls[1].start()] if len(calls) == 2 else None
-        if opening and found["middle"]:
-            return Notation(opening, found["middle"], between or None, closing, keyed)
+        keyed = _parse_keyed(found) if arguments is _KEYED else None
+        if arguments is _KEYED and not keyed:
+            return None
+        before, after = (keyed.before, keyed.after) if keyed else ("", "")
+        opening, closing = one[: found.start()], one[found.end() :].removeprefix(after)
+        calls, between, trailer = list(re.finditer(call, two, re.S)), None, ""
+        if len(calls) == 2:
+            between = two[calls[0].end() : calls[1].start()].removeprefix(after)
+            own = between.removesuffix(opening).rstrip()
+            if own and between.endswith(opening) and closing.startswith(own):
+                closing, trailer = own, closing.removeprefix(own)
+        tag = re.match(r"<[^>]*>|\[\w+\]|[^\s\[{]\S*", opening)
+        middles, trigger = (found["middle"].removesuffix(before),), tag[0] if tag else None
+        return Notation((opening,), middles, between or None, closing, keyed, trigger, trailer)
     return None
+
+
+def _parse_keyed(found: re.Match[str]) -> Keyed | None:
+    """Return the punctuation around the probe's two arguments, a string and a number."""
+    assign, second = found["assign"], found["second"]
+    if quote := found["first"].removeprefix(assign):
+        return (
+            Keyed(assign, quote, second.removeprefix(quote)) if second.startswith(quote) else None
+        )
+    after, bracket, before = second.rpartition("<")
+    return Keyed(assign, before=bracket + before, after=after) if after.strip() else None
+
+
+def with_variants(notation: Notation) -> tuple[Notation, ...]:
+    """Return a template's notation, and the others into which its models are known to slip."""
+    (opening,), keyed = notation.openings, notation.keyed
+    if opening.startswith("{") and not keyed:
+        return _variants_of_bare_json(notation)
+    if keyed and notation.trigger and (inner := opening.removeprefix(notation.trigger).lstrip()):
+        # Qwen3-Coder may leave out the outer tag of its first call.
+        return notation, *[replace(notation, openings=(inner,), trigger=None)] * (inner[0] == "<")
+    return (notation,)
+
+
+def _variants_of_bare_json(notation: Notation) -> tuple[Notation, ...]:
+    """Return the notations of Llama 3, whose template knows only the first."""
+    tag, python = "<|python_tag|>", Keyed("=", '"', ", ")
+    openings = (*notation.openings, '{"type": "function", "name": "')
+    middles = tuple(dict.fromkeys((*notation.middles, '", "parameters": ', *_ARGUMENTS)))
+    between = notation.between or f"{notation.closing}; {openings[0]}"
+    bare = Notation(openings, middles, between, notation.closing, trailer="<|eom_id|>")
+    return (
+        bare,
+        replace(bare, openings=tuple(tag + opening for opening in openings), trigger=tag),
+        Notation((tag,), (".call(",), None, ")", python, tag),
+        Notation(("<function=",), (">",), "</function> <function=", "</function>"),
+        Notation(("[",), ("(",), "), ", ")]", python),
+    )

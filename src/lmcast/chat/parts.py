@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from lmcast.chat.branches import shared_prefixes
+from lmcast.chat.reader import AnswerForm
 from lmcast.errors import UsageError
 from lmcast.text.template import Message
 from lmcast.text.tokenizer import Tokenizer
@@ -105,45 +104,63 @@ class PromptText(NamedTuple):
 
     text: str
     images: list[tuple[object, bool]]  # each with whether the prompt asks for low detail
-    is_raw: bool  # whether no chat template was applied
+    form: AnswerForm | None = None  # None for a raw prompt, to which no template was applied
     shared_prefixes: Callable[[], set[str]] = set  # see `branches.shared_prefixes`
 
 
-def read_parts(
-    prompt: str | Sequence[Message] | Sequence[Part],
-    tokenizer: Tokenizer,
-    placeholders: Placeholders,
-    variables: Mapping[str, Any],
-) -> PromptText:
-    """Return a prompt's text and its images.
+class PartReader:
+    """Takes the images out of one prompt's parts, and keeps its text from spelling tokens."""
 
-    In raw text, the text of a special token is that token. In messages and in the template's
-    variables, it stays text.
-    """
-    images: list[tuple[object, bool]] = []
+    def __init__(self, tokenizer: Tokenizer, placeholders: Placeholders) -> None:
+        self._tokenizer, self._placeholders = tokenizer, placeholders
+        self.images: list[tuple[object, bool]] = []
 
-    def escape(content: Any) -> Any:
+    def raw(self, prompt: str | Sequence[Part]) -> PromptText:
+        """Return a prompt that has no template. The text of a special token is that token."""
+        parts = [{"text": prompt}] if isinstance(prompt, str) else map(self._part, prompt)
+        escape, image = self._placeholders.escape, self._placeholders.text
+        texts = (part.get("text", part.get("thinking")) for part in parts)
+        return PromptText("".join(image if t is None else escape(t) for t in texts), self.images)
+
+    def message(self, message: Message) -> dict[str, Any]:
+        """Return a message in which all text is escaped, and an image is `{"type": "image"}`."""
+        if beside := next(filter(message.get, MEDIA_FIELDS), None):
+            raise UsageError(f"a message's {beside} is not read; put images in its content")
+        others = {name: value for name, value in message.items() if name != "content"}
+        if not isinstance(given := message.get("content"), list | tuple):
+            return dict(self.escape(message))
+        parts = self.escape([self._part(part) for part in given])
+        # A template joins the parts, perhaps trimmed, which might form a special token.
+        if self.escape(joined := "".join(p.get("text", " ").strip() for p in parts)) != joined:
+            for part in (part for part in parts if "text" in part):
+                part["text"] = self._tokenizer.escape(part["text"], closed=True)
+        return {**self.escape(others), "content": parts}
+
+    def escape(self, content: Any) -> Any:
+        """Return a copy of any JSON value, in which the text of a special token stays text."""
         if isinstance(content, Mapping):
-            return {escape(key): escape(value) for key, value in content.items()}
+            return {self.escape(key): self.escape(value) for key, value in content.items()}
         if isinstance(content, list | tuple):
-            return [escape(item) for item in content]
-        return (
-            placeholders.escape(tokenizer.escape(content)) if isinstance(content, str) else content
-        )
+            return [self.escape(item) for item in content]
+        if isinstance(content, str):
+            return self._placeholders.escape(self._tokenizer.escape(content))
+        return content
 
-    def plain(part: object) -> Part:
+    def _part(self, part: object) -> Part:
         match part:
             case {"type": "text", "text": str(text)}:
                 return {"type": "text", "text": text}
+            case {"type": "thinking", "thinking": str(thought)}:
+                return {"type": "thinking", "thinking": thought}
             case {"type": "image_url", "image_url": {"url": source, **more}}:
-                images.append((source, more.get("detail") == "low"))
+                self.images.append((source, more.get("detail") == "low"))
             case (
                 {"type": "image_url", "image_url": source}
                 | {"type": "image", "image": source}
                 | {"type": "image", "path": source}
                 | {"type": "image", "url": source}
             ):
-                images.append((source, False))
+                self.images.append((source, False))
             case {"type": "video" | "video_url"}:
                 raise UsageError("videos are not supported; give some of the frames as images")
             case _:
@@ -152,48 +169,6 @@ def read_parts(
                     f"or an image_url, not {part!r:.80}"
                 )
         return {"type": "image"}
-
-    def plain_message(message: object) -> Any:
-        match message:
-            case Mapping() if beside := next(filter(message.get, MEDIA_FIELDS), None):
-                raise UsageError(f"a message's {beside} is not read; put images in its content")
-            case {"content": Mapping()}:
-                raise UsageError(
-                    "a message's content must be a str or a list of parts, not one part"
-                )
-            case {"content": [*given], **others}:
-                parts = escape([plain(part) for part in given])
-                # A template joins the parts, perhaps trimmed, which might form a special token.
-                if escape(joined := "".join(p.get("text", " ").strip() for p in parts)) != joined:
-                    for part in (part for part in parts if "text" in part):
-                        part["text"] = tokenizer.escape(part["text"], closed=True)
-                return escape(others) | {"content": parts}
-        return escape(message)
-
-    if isinstance(prompt, str):
-        return PromptText(placeholders.escape(prompt), images, True)
-    if "type" in prompt[0] and "role" not in prompt[0]:
-        texts = (plain(part).get("text") for part in prompt)
-        return PromptText(
-            "".join(placeholders.text if t is None else placeholders.escape(t) for t in texts),
-            images,
-            True,
-        )
-    messages = [plain_message(message) for message in prompt]
-    if images and placeholders.id is None:
-        return PromptText("", images, False)  # opening an image will say why it cannot be read
-    if (template := tokenizer.template) is None:
-        raise UsageError("this model has no chat template; give it raw text")
-    if not isinstance(variables, Mapping):
-        raise UsageError(f"the chat template's variables must be a dict, not {variables!r:.80}")
-    escaped = escape(variables)
-
-    def render(conversation: Sequence[Message], opens_answer: bool) -> str:
-        given = escaped if opens_answer else escaped | {"add_generation_prompt": False}
-        return template.render(conversation, placeholders.id is not None, given)
-
-    text = render(messages, opens_answer=True)
-    return PromptText(text, images, False, partial(shared_prefixes, text, messages, render))
 
 
 def with_images(text: str, images: Iterable[object]) -> str | list[Part]:

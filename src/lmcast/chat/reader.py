@@ -1,123 +1,202 @@
-"""Separates an answer into its text and its tool calls, while it is being generated."""
+"""Separates an answer into its thought, its text and its tool calls, while it is being written."""
 
-import json
+import contextlib
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
-from lmcast.chat.notation import Keyed, Notation
+from lmcast.chat.arguments import ArgumentsReader
+from lmcast.chat.conversation import NAME, Tool, ToolUse
+from lmcast.chat.notation import Notation
+from lmcast.chat.scanner import SPACE_RUN, CutOff, Scanner, Waits, pieces
+from lmcast.chat.thoughts import Phase, ThoughtMarks
 
-_PYTHON_BOOLEANS = {"True": True, "False": False}
+_NAME_RUN = re.compile(f"{NAME}*")
 
 
 @dataclass(frozen=True)
-class Call:
-    """A tool call that the model has written."""
+class AnswerForm:
+    """What the answer to one conversation may hold, and the marks by which that is known."""
 
-    name: str
-    arguments: str  # JSON, unless the answer was cut off
+    marks: ThoughtMarks | None = None
+    phase: Phase = Phase.START
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    notations: tuple[Notation, ...] = ()  # empty if there are no tools
+    tokens: frozenset[int] = frozenset()  # the added tokens that occur in the marks
+    begun: str = ""  # the text that the answer continues
+    may_think: bool = True  # if not, a thought is closed as soon as it opens
+    inlines_thought: bool = False  # whether the thought counts as text, with its marks
 
-
-class CallReader:
-    """An incremental parser that passes an answer's text on, and holds back its tool calls."""
-
-    def __init__(self, notation: Notation, names: Sequence[str]) -> None:
-        self._notation, self._names = notation, names
-        self._held, self._has_text, self._is_calling = "", False, False
-
-    def push(self, text: str) -> str:
-        """Take more of the answer, and return the text that is now known to be outside any call.
-
-        Trailing whitespace is held back too, because it is dropped if a call follows.
-        """
-        self._held += text
-        if self._is_calling:
-            return ""
-        held, trigger = self._held, self._notation.trigger
-        starts = range(len(held) if self._notation.is_tagged else int(not self._has_text))
-        cut = next((at for at in starts if trigger.startswith(held[at : at + len(trigger)])), None)
-        self._is_calling = cut is not None and held.startswith(trigger, cut)
-        passed = held[:cut].rstrip()
-        self._held = held[cut if self._is_calling else len(passed) :]
-        self._has_text = self._has_text or bool(held[:cut])
-        return passed
-
-    def finish(self) -> tuple[str, list[Call]]:
-        """Return the text that was still held back, and the calls. Call it when the answer ends."""
-        return ("", list(self._calls())) if self._is_calling else (self._held, [])
-
-    def _calls(self) -> Iterator[Call]:
-        notation = self._notation
-        cursor, before = _Cursor(self._held, notation.keyed), notation.opening
-        while cursor.skip(before):
-            name = next((n for n in self._names if cursor.skip(n + notation.middle)), None)
-            if name is None:
-                return
-            start = cursor.at
-            try:
-                if notation.keyed:
-                    yield Call(name, json.dumps(cursor.members(), ensure_ascii=False))
-                else:
-                    cursor.json()
-                    yield Call(name, self._held[start : cursor.at])
-            except (ValueError, RecursionError):
-                yield Call(name, self._held[start:])
-                return
-            before = notation.between or "\0"
+    @property
+    def triggers(self) -> list[str]:
+        """The tags that open a call in the middle of free text."""
+        return sorted({notation.trigger for notation in self.notations if notation.trigger})
 
 
-class _Cursor:
-    """A parser of values in JSON, or in a keyed notation with JSON anywhere inside it.
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the model has written or, in a `Piece`, the part of it that one step adds.
 
-    Its methods raise ValueError on text that is malformed or cut off.
+    - `index` counts the calls of one answer from 0.
+    - `name` is the function's name.
+    - `arguments` is a JSON object as text. It is unfinished if the answer was cut off.
     """
 
-    def __init__(self, text: str, keyed: Keyed | None) -> None:
-        self._text, self._keyed, self.at = text, keyed, 0
+    index: int
+    name: str
+    arguments: str
 
-    def skip(self, text: str) -> bool:
-        """Move past `text` if it comes next, and return whether it did."""
-        if is_there := self._text.startswith(text, self.at):
-            self.at += len(text)
-        return is_there
 
-    def json(self) -> Any:
-        value, self.at = json.JSONDecoder().raw_decode(self._text, self.at)
-        return value
+@dataclass(slots=True)
+class Reading:
+    """What some more of an answer has added to its parts, which come in this order."""
 
-    def members(self) -> dict[str, Any]:
-        """Read an object's members in the keyed notation, without the brackets around them."""
-        assert self._keyed
-        assign, comma, found = self._keyed.assign, self._keyed.comma, dict[str, Any]()
-        key = rf"([\w-]+){re.escape(assign)}"
-        while match := re.compile(re.escape(comma) * bool(found) + key).match(self._text, self.at):
-            self.at = match.end()
-            found[match[1]] = self._value(self._keyed)
-        if self.at == len(self._text):
-            raise ValueError("cut off")
-        return found
+    reasoning: str = ""
+    text: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
 
-    def _value(self, keyed: Keyed) -> Any:
-        start = self.at
-        if self.skip(keyed.quote):
-            end = self._text.index(keyed.quote, self.at)
-            value, self.at = self._text[self.at : end], end + len(keyed.quote)
-            return value
-        if word := next((word for word in _PYTHON_BOOLEANS if self.skip(word)), None):
-            return _PYTHON_BOOLEANS[word]
-        try:
-            return self.json()
-        except ValueError:
-            self.at = start
-        if self.skip("{"):
-            members = self.members()
-            if self.skip("}"):
-                return members
-        elif self.skip("["):
-            items = [self._value(keyed)]
-            while self.skip(keyed.comma):
-                items.append(self._value(keyed))
-            if self.skip("]"):
-                return items
-        raise ValueError("not a value")
+
+class AnswerReader:
+    """An incremental parser of one answer. It holds back only what may be the start of a mark.
+
+    Whitespace around a thought, and before a call, is dropped. Unless the text `is_free`, it is
+    structured output, and no mark within it opens a call.
+    """
+
+    def __init__(self, form: AnswerForm, is_free: bool = True) -> None:
+        self._form, self._marks, self._is_free = form, form.marks, is_free
+        self._channels = form.marks.channels if form.marks else None
+        self._scanner, self._reading, self._count = Scanner(), Reading(), 0
+        self._name = ""  # that of the latest call
+        self.is_thinking = form.phase is Phase.THOUGHT
+        self._is_calling = False
+        self._parser = self._answer()
+
+    @property
+    def held(self) -> int:
+        """The number of characters that are not yet known to belong to any part."""
+        return len(self._scanner.text)
+
+    @property
+    def is_in_free_text(self) -> bool:
+        """Whether the answer is at a place where no grammar says what must come."""
+        is_forced = self._is_calling or self._form.tool_use.is_required or not self._is_free
+        return self.is_thinking or not is_forced
+
+    def push(self, text: str, is_last: bool = False) -> Reading:
+        """Take more of the answer, and return what is now known of it."""
+        self._scanner.text += text
+        self._scanner.is_closed, self._reading = is_last, Reading()
+        next(self._parser, None)
+        return self._reading
+
+    def _answer(self) -> Waits[None]:
+        phase = self._form.phase
+        with contextlib.suppress(CutOff, RecursionError):
+            if phase is Phase.THOUGHT:
+                yield from self._thought()
+            elif phase is not Phase.TEXT and not self._channels:
+                yield from self._optional_thought()
+            has_more = phase is not Phase.TEXT or (yield from self._text())
+            while has_more:
+                has_more = yield from self._message()
+
+    def _message(self) -> Waits[bool]:
+        """Read calls or text or, with channels, one message. Return whether another follows."""
+        scanner, channels = self._scanner, self._channels
+        if channels:
+            yield from scanner.skip(channels.speaker)
+            if (yield from self._optional_thought()):
+                return True
+        if (yield from self._calls()):
+            return False
+        has_header = channels and (yield from scanner.skip(*channels.text_headers))
+        if scanner.is_closed and not has_header and self._is_in_a_header():
+            return False
+        return (yield from self._text())
+
+    def _is_in_a_header(self) -> bool:
+        """Return whether the answer was cut off before a thought, a text or a call could begin."""
+        is_headed = self._form.tool_use.is_required or (self._channels and self._form.notations)
+        return bool(is_headed or (self._marks and self._scanner.is_cut_in(self._marks.texts)))
+
+    def _optional_thought(self) -> Waits[bool]:
+        if not (self._marks and (yield from self._scanner.skip(self._marks.opening))):
+            return False
+        yield from self._thought()
+        return True
+
+    def _thought(self) -> Waits[None]:
+        """Read a thought from after its opening, and the whitespace after its end."""
+        assert self._marks
+        scanner, marks, self.is_thinking = self._scanner, self._marks, True
+        if is_inline := self._form.inlines_thought:
+            self._add_text(marks.opening)
+        scanner.take(len((yield from scanner.run(SPACE_RUN))))
+        emit = self._add_text if is_inline else self._add_reasoning
+        if not (yield from scanner.until([marks.end], emit, trims=True)):
+            raise CutOff
+        scanner.take(len(marks.end))
+        self.is_thinking = False
+        if is_inline:
+            self._add_text(marks.closing.rstrip())
+        else:  # the answer's first line keeps its indentation
+            spaces = yield from scanner.run(SPACE_RUN)
+            scanner.take(spaces.rfind("\n") + 1 or len(spaces))
+
+    def _text(self) -> Waits[bool]:
+        """Read text, and any calls that follow it. Return whether another message follows."""
+        scanner, triggers = self._scanner, self._form.triggers if self._is_free else []
+        ends = [self._marks.end] if self._marks and self._channels else triggers
+        found = yield from scanner.until(ends, self._add_text, trims=bool(triggers))
+        if not found:
+            self._add_text(scanner.take(len(scanner.text)))
+        elif self._channels:
+            scanner.take(len(found))
+        else:
+            self._is_calling = True
+            yield from self._calls()
+        return bool(found and self._channels)
+
+    def _calls(self) -> Waits[bool]:
+        """Read calls if they come next, in any of the notations, and return whether they did."""
+        for notation in self._form.notations:
+            if tool := (yield from self._head(notation, notation.openings)):
+                break
+        else:
+            return False
+        self._is_calling = True
+        ends = [pieces(mark)[0] for mark in (notation.between, notation.closing) if mark]
+        while tool:
+            self._reading.calls.append(ToolCall(self._count, tool.name, ""))
+            self._name, self._count = tool.name, self._count + 1
+            reader = ArgumentsReader(self._scanner, notation.keyed, self._add_arguments)
+            yield from reader.arguments(tool, ends)
+            tool = yield from self._head(notation, (notation.between,) if notation.between else ())
+        return True
+
+    def _head(self, notation: Notation, openings: tuple[str, ...]) -> Waits[Tool | None]:
+        """Take all that comes before a call's arguments if that is next, and return the tool."""
+        scanner = self._scanner
+        for opening in openings:
+            if (start := (yield from scanner.match([opening]))) is None:
+                continue
+            start += len((yield from scanner.run(SPACE_RUN, start)))
+            word = yield from scanner.run(_NAME_RUN, start)
+            tools = [tool for tool in self._form.tool_use.tools if word.startswith(tool.name)]
+            for tool in sorted(tools, key=lambda tool: -len(tool.name)):
+                if end := (yield from scanner.match(notation.middles, start + len(tool.name))):
+                    scanner.take(end)
+                    return tool
+        return None
+
+    def _add_reasoning(self, text: str) -> None:
+        self._reading.reasoning += text
+
+    def _add_text(self, text: str) -> None:
+        self._reading.text += text
+
+    def _add_arguments(self, text: str) -> None:
+        calls = self._reading.calls
+        if text:
+            before = calls.pop().arguments if calls else ""
+            calls.append(ToolCall(self._count - 1, self._name, before + text))

@@ -21,8 +21,19 @@ from lmcast.version import __version__
 
 # Each command is a module in this package. It defines a function with the command's name, or an
 # `app` if the command has subcommands.
-COMMANDS = ("compile", "run", "serve", "plan", "verify", "bench", "export", "devices", "npu")
-_MPI_COMMANDS = ("run", "serve", "bench")
+COMMANDS = (
+    "compile",
+    "run",
+    "serve",
+    "batch",
+    "plan",
+    "verify",
+    "bench",
+    "export",
+    "devices",
+    "npu",
+)
+_MPI_COMMANDS = ("run", "serve", "batch", "bench")
 
 
 def application(commands: Iterable[str]) -> typer.Typer:

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from lmcast import api
+from lmcast.chat.conversation import Conversation, read_tool_use
 from lmcast.cli import shared, terminal
 from lmcast.cli.ranks import watch_ranks
 from lmcast.cli.shared import none_if_minus_one, note
@@ -99,6 +100,19 @@ def run(
         Path | None,
         Option("-jf", "--json-schema-file", help="Read the schema for --json-schema from a file."),
     ] = None,
+    grammar: Annotated[
+        str | None, Option(metavar="GBNF", help="Answer in text that fits this grammar.")
+    ] = None,
+    tools: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="A JSON file with a list of functions, as in OpenAI's API. Each call of one is "
+            "printed as a line of JSON.",
+        ),
+    ] = None,
+    reasoning_effort: shared.ReasoningEffort = None,
+    reasoning_budget: shared.ReasoningBudget = -1,
     adapter: Annotated[
         str | None, Option(metavar="NAME", help="Use the adapter that --lora gave this name.")
     ] = None,
@@ -147,6 +161,8 @@ def run(
             "presence_penalty": presence_penalty,
             "frequency_penalty": frequency_penalty,
             "response_format": _response_format(json_schema, schema_file),
+            "grammar": grammar,
+            "reasoning_budget": none_if_minus_one(reasoning_budget),
         }
     )
     if file is not None:
@@ -160,6 +176,9 @@ def run(
         raise UsageError("--raw continues the text of -p or -f; give one, and leave out --system")
 
     variables = parse_json(chat_template_kwargs, "--chat-template-kwargs", UsageError)
+    if raw and tools:
+        raise UsageError("--tools needs the chat template; leave out --raw")
+    settings = Conversation([], read_tool_use(tools and _tools(tools)), variables, reasoning_effort)
     model = shared.chosen_model(model, model_option)
     trace = expanded(trace or _DEFAULT_TRACE) if profile or trace else None
     if trace:
@@ -182,7 +201,7 @@ def run(
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:
         terminal.describe(runner)
-    session = terminal.Terminal(Chat(runner, system, adapter, variables), sampling, verbose)
+    session = terminal.Terminal(Chat(runner, system, adapter, settings), sampling, verbose)
     for image in image_files or ():
         session.attach(image)
     if prompt is None:
@@ -207,6 +226,14 @@ def _report_profile(runner: Runner, trace: Path, force: bool) -> None:
     note("\n".join(profile_lines(Totals(runner.profile, runner.manifest, end))))
     write_text(trace, json.dumps(chrome_trace(runner.profile, runner.manifest)), force)
     note(f"The trace is in {trace}; open it with Perfetto")
+
+
+def _tools(file: Path) -> object:
+    """Return the list of tools in a JSON file."""
+    try:
+        return json.loads(read_text(file, UsageError))
+    except (json.JSONDecodeError, RecursionError) as cause:
+        raise UsageError(f"{file} is not valid JSON: {cause}") from cause
 
 
 def _response_format(text: str | None, file: Path | None) -> dict[str, object] | None:

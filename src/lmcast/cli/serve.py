@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from lmcast import api
 from lmcast.cli import shared
@@ -22,7 +22,14 @@ _KEY_VARIABLE = "LMCAST_API_KEY"
 @shared.with_compile_options
 def serve(
     options: dict[str, object],
-    model: shared.ModelArgument = None,
+    models: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="MODEL...",
+            help="Compiled bundles, or Hugging Face ids, model folders or GGUF files, which are "
+            "compiled into the cache. Of several, each is loaded when a request needs it.",
+        ),
+    ] = None,
     model_option: shared.ModelOption = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[
@@ -53,9 +60,12 @@ def serve(
         ),
     ] = None,
     alias: Annotated[
-        str | None,
+        list[str] | None,
         Option(
-            "-a", "--alias", help="The model's name in the API. Default: the name of its source."
+            "-a",
+            "--alias",
+            help="The model's name in the API. Give one for each model. Default: the name of its "
+            "source or, with several models, of a bundle's folder.",
         ),
     ] = None,
     max_body: Annotated[
@@ -78,10 +88,17 @@ def serve(
     image_max_tokens: shared.ImageMaxTokens = None,
     threads: shared.Threads = None,
 ) -> None:
-    """Serve a model over an OpenAI-compatible HTTP API, with a chat page."""
+    """Serve models through the APIs of OpenAI, Anthropic and Ollama, with a chat page."""
     from lmcast.server import listen
+    from lmcast.server.startup import only_model, several_models
 
-    name = shared.chosen_model(model, model_option)
+    names, aliases = [*(models or ()), *filter(None, [model_option])], alias or []
+    if not names:
+        raise UsageError("name a model: a bundle, a folder, a GGUF file or a Hugging Face id")
+    if len(aliases) not in (0, len(names)):
+        raise UsageError(f"give --alias once for each of the {len(names)} models, or not at all")
+    if draft and len(names) > 1:
+        raise UsageError("a draft model serves one model; leave out -md, or the other models")
     keys = _api_keys(api_key or [], api_key_file)
     try:
         max_body_bytes = read_size(max_body)
@@ -98,22 +115,20 @@ def serve(
     )
     with listen.bind(host, port) as listener:
         access = read_access(keys, cors or (), allow_host or (), host, listener.getsockname()[0])
-        runner = api.open_runner(name, loading, True, options, draft)
-        watch_ranks(runner)
-        source = Path(runner.manifest.source.name)
-        listed_name = alias or (source.name if source.is_absolute() else source.as_posix())
-        if listed_name in runner.manifest.settings.lora:
-            raise UsageError(
-                f"the model and an adapter are both named {listed_name}; "
-                "give the model another name with --alias"
+        if len(names) == 1:
+            watch_ranks(runner := api.open_runner(names[0], loading, True, options, draft))
+            served = only_model(runner, names[0], *aliases)
+        else:
+            served = several_models(names, aliases, loading, options)
+        for model in served.all:
+            manifest, heading = model.bundle.manifest, f"{model.name}: " * (len(names) > 1)
+            shared.note(
+                f"{heading}context: {manifest.settings.context} tokens; batch: "
+                f"{manifest.settings.batch}; KV cache: up to {in_units(manifest.sizes['state'])}"
             )
-        names = listed_name, source.name, name, Path(name).name
-        policy = listen.Policy(names, access, max_body_bytes, max_queue)
-        settings, cache = runner.manifest.settings, in_units(runner.manifest.sizes["state"])
-        shared.note(
-            f"context: {settings.context} tokens; batch: {settings.batch}; KV cache: up to {cache}"
+        listen.serve(
+            served, listener, listen.Policy(access, max_body_bytes, max_queue), shared.note
         )
-        listen.serve(runner, listener, policy, shared.note)
 
 
 def _api_keys(given: list[str], file: Path | None) -> list[bytes]:

@@ -75,6 +75,17 @@ Mmap = Annotated[
         "Decoding is a little slower.",
     ),
 ]
+ReasoningEffort = Annotated[
+    str | None,
+    Option(
+        metavar="LEVEL",
+        help="How hard the model thinks, such as low or high, if its chat template knows of that. "
+        "none allows no thought.",
+    ),
+]
+ReasoningBudget = Annotated[
+    int, Option(min=-1, metavar="N", help="End a thought after N tokens. -1 sets no limit.")
+]
 Only = Annotated[
     list[str] | None,
     Option(

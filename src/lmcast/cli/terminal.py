@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shlex
 import sys
@@ -148,17 +149,49 @@ def _input_lines() -> Iterator[str]:
     note("")
 
 
+class _Printer:
+    """Prints a thought to standard error, and the text and a line for each call to the output."""
+
+    def __init__(self) -> None:
+        self._is_thinking = self._has_text = False
+        self._calls = 0
+
+    def show(self, piece: Piece) -> None:
+        if piece.reasoning:
+            heading, self._is_thinking = "thought: " * (not self._is_thinking), True
+            print(heading + piece.reasoning, end="", file=sys.stderr, flush=True)
+        if piece.text or piece.tool_calls:
+            self._end_thought()
+        text, self._has_text = piece.text, self._has_text or bool(piece.text)
+        for call in piece.tool_calls:
+            if call.index == self._calls:
+                text += "}\n" if self._calls else "\n" * self._has_text
+                text += f'{{"name": {json.dumps(call.name)}, "arguments": '
+                self._calls += 1
+            text += call.arguments
+        print(text, end="", flush=True)
+
+    def end(self) -> None:
+        self._end_thought()
+        print("}" * bool(self._calls), flush=True)
+
+    def _end_thought(self) -> None:
+        if self._is_thinking:
+            note("\n")
+        self._is_thinking = False
+
+
 def _print_answer(
     pieces: Generator[Piece, None, None], generation: Generation, sampling: Sampling
 ) -> None:
     """Print an answer as it is generated, and then its speeds to standard error."""
-    times, reason = [time.perf_counter()], None
+    times, reason, printer = [time.perf_counter()], None, _Printer()
     with contextlib.closing(pieces):
         for piece in pieces:
             times.append(time.perf_counter())
-            print(piece.text, end="", flush=True)
+            printer.show(piece)
             reason = piece.finish_reason
-    print(flush=True)
+    printer.end()
     prompt_tokens, cached = len(generation.prompt.tokens), generation.cached_tokens
     prefilled, generated = prompt_tokens - cached, len(generation.sequence.tokens) - prompt_tokens
     if reason == "length" and generated != sampling.max_tokens:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from lmcast.chat.conversation import Conversation
 from lmcast.chat.parts import with_images
 from lmcast.errors import UsageError
 from lmcast.runtime.prompts import PromptTooLong, TooManyImages
-from lmcast.runtime.requests import Generation, Piece
+from lmcast.runtime.requests import Generation, Piece, Result
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
 from lmcast.text.template import Message
 
 if TYPE_CHECKING:
     from lmcast.runtime.images import PromptImage
+
+_DEFAULT_SETTINGS = Conversation([])
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,11 @@ class Chat:
         runner: Runner,
         system: str | None = None,
         adapter: str | None = None,
-        variables: Mapping[str, Any] | None = None,
+        settings: Conversation = _DEFAULT_SETTINGS,
     ) -> None:
+        """Start with no turns. Each prompt is `settings`, with the messages so far."""
         runner.prompts.adapter(adapter)  # refuses an unknown name now, and not at the first turn
-        self.runner, self.adapter, self._variables = runner, adapter, variables
+        self.runner, self.adapter, self._settings = runner, adapter, settings
         self.system: list[Message] = (
             [] if system is None else [{"role": "system", "content": system}]
         )
@@ -63,7 +67,9 @@ class Chat:
             history = [message for turn in self._turns[dropped:] for message in turn]
             messages = [*self.system, *history, question]
             try:
-                prompt = self.runner.encode(messages, self.adapter, self._variables)
+                prompt = self.runner.encode(
+                    replace(self._settings, messages=messages), self.adapter
+                )
             except (PromptTooLong, TooManyImages):
                 if not history:
                     raise
@@ -75,12 +81,12 @@ class Chat:
         return Turn(self._answer(question, generation), generation, dropped)
 
     def _answer(self, question: Message, generation: Generation) -> Generator[Piece, None, None]:
-        answer = ""
+        read: list[Piece] = []
         pieces = self.runner.pieces(generation)
         try:
             for piece in pieces:
-                answer += piece.text
+                read.append(piece)
                 yield piece
         finally:
             pieces.close()
-            self._turns.append((question, {"role": "assistant", "content": answer}))
+            self._turns.append((question, Result.of(read).message))

@@ -3,24 +3,39 @@
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
+from lmcast.chat.conversation import Conversation, read_tool_use
 from lmcast.errors import UsageError
 from lmcast.formats import Array
 from lmcast.runtime.embeddings import EncodedImage
-from lmcast.runtime.prompts import EncodedPrompt, Prompt
+from lmcast.runtime.prompts import EncodedPrompt, Prompt, is_messages
 from lmcast.runtime.requests import Piece, Result
 from lmcast.runtime.runner import Runner
-from lmcast.runtime.sampling import SamplingOptions, read_sampling
+from lmcast.runtime.sampling import Sampling, SamplingOptions, read_sampling
 
 
-class PromptOptions(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """The keywords that apply to a list of messages. `Model` explains them."""
+
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    continue_final_message: bool | None
+
+
+class PromptOptions(ChatOptions, total=False):
     """The keywords that every call with a prompt takes. `Model` explains them."""
 
     adapter: str | None
-    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class Options(SamplingOptions, PromptOptions, total=False):
     """The keywords of `Model.generate`."""
+
+
+class BatchOptions(SamplingOptions, ChatOptions, total=False):
+    """The keywords of `Model.generate_batch`, beside `adapter`."""
 
 
 class Model:
@@ -36,9 +51,16 @@ class Model:
     - a list of content parts, such as text and images, with no template around them;
     - a float array of embeddings, of shape [tokens, width].
 
-    Every method that takes a prompt also takes `adapter`, which is one of the names in `adapters`,
-    and `chat_template_kwargs`, which holds variables for the chat template. A bad prompt or option
-    raises UsageError, and the model stays usable.
+    Every method that takes a prompt also takes `adapter`, which is one of the names in `adapters`.
+    With messages, it takes these too:
+
+    - `chat_template_kwargs`: variables for the chat template.
+    - `tools`, `tool_choice`, `parallel_tool_calls`: the functions that the answer may call, as in
+      OpenAI's API.
+    - `reasoning_effort`: such as "low" or "high", for the chat template. "none" allows no thought.
+    - `continue_final_message`: go on with the last message, which is the assistant's.
+
+    A bad prompt or option raises UsageError, and the model stays usable.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -54,22 +76,17 @@ class Model:
         """The names of the LoRA adapters that were compiled in, which `adapter` chooses from."""
         return list(self._runner.manifest.settings.lora)
 
-    def tokenize(
-        self,
-        prompt: Prompt,
-        *,
-        adapter: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[int]:
+    def tokenize(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> list[int]:
         """Return the token ids that the model sees for a prompt, image placeholders included.
 
         The prompt may be longer than the context.
         """
-        return self._runner.prompts.encode(prompt, None, adapter, chat_template_kwargs).tokens
+        given = _with_options(prompt, options)
+        return self._runner.prompts.encode(given, None, options.get("adapter")).tokens
 
     def logits(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> Array:
         """Return the logits after each token of a prompt, as float32 [tokens, vocabulary]."""
-        return self._runner.logits(self._encode(prompt, **options))
+        return self._runner.logits(self._encode(prompt, options))
 
     def hidden_states(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> Array:
         """Return a prompt's hidden states, as float32 [1 + layers, tokens, width].
@@ -77,7 +94,7 @@ class Model:
         The first entry holds the input embeddings. The others hold each layer's result, and the
         last comes before the final norm.
         """
-        return self._runner.layers(self._encode(prompt, **options))
+        return self._runner.layers(self._encode(prompt, options))
 
     def encode_image(self, image: object, *, adapter: str | None = None) -> EncodedImage:
         """Run the image tower on an image, and return results that a prompt takes in its place.
@@ -110,6 +127,8 @@ class Model:
         - `logprobs`: give each token's log probability, and list this many of the likeliest tokens
           at its position, up to 20.
         - `response_format`: hold the answer to JSON, or to a JSON schema, as in OpenAI's API.
+        - `grammar`: hold the answer to a grammar in llama.cpp's GBNF.
+        - `reasoning_budget`: end a thought after this many tokens.
         """
         return self.generate_batch([prompt], **options)[0]
 
@@ -118,8 +137,7 @@ class Model:
         prompts: Sequence[Prompt],
         *,
         adapter: str | Sequence[str | None] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[BatchOptions],
     ) -> list[Result]:
         """Answer any number of prompts together, and return their results in the same order.
 
@@ -131,30 +149,22 @@ class Model:
         adapters = [adapter] * len(prompts) if isinstance(adapter, str | None) else adapter
         if len(adapters) != len(prompts):
             raise UsageError(f"there are {len(adapters)} adapters for {len(prompts)} prompts")
-        sampling = read_sampling(options)
+        sampling, chat = _separated(options)
         generations = [
-            self._runner.generation(self._encode(prompt, name, chat_template_kwargs), sampling)
+            self._runner.generation(self._encode(prompt, chat | {"adapter": name}), sampling)
             for prompt, name in zip(prompts, adapters, strict=True)
         ]
         self._runner.finish(generations)
         return [generation.result() for generation in generations]
 
-    def stream(
-        self,
-        prompt: Prompt,
-        *,
-        adapter: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[SamplingOptions],
-    ) -> Generator[Piece, None, None]:
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Piece, None, None]:
         """Continue a prompt, and yield one `Piece` of the answer for each decoding step.
 
         The options are those of `generate`. Closing the generator, or dropping it, ends the answer
         and frees its place in the batch.
         """
-        sampling, runner = read_sampling(options), self._runner
-        encoded = self._encode(prompt, adapter, chat_template_kwargs)
-        return runner.pieces(runner.generation(encoded, sampling))
+        (sampling, others), runner = _separated(options), self._runner
+        return runner.pieces(runner.generation(self._encode(prompt, others), sampling))
 
     def close(self) -> None:
         """Stop the model's threads and free its memory. Any later use raises UsageError."""
@@ -168,16 +178,34 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _encode(
-        self,
-        prompt: Prompt,
-        adapter: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> EncodedPrompt:
-        return self._runner.encode(prompt, adapter, chat_template_kwargs)
+    def _encode(self, prompt: Prompt, options: Mapping[str, Any]) -> EncodedPrompt:
+        return self._runner.encode(_with_options(prompt, options), options.get("adapter"))
 
     @property
     def _runner(self) -> Runner:
         if self._open is None:
             raise UsageError("the model is closed")
         return self._open
+
+
+def _separated(options: Mapping[str, Any]) -> tuple[Sampling, dict[str, Any]]:
+    """Return the sampling that some keywords ask for, and those of them that are for the prompt."""
+    others = {name: options[name] for name in options.keys() & PromptOptions.__optional_keys__}
+    return read_sampling({k: v for k, v in options.items() if k not in others}), others
+
+
+def _with_options(prompt: Any, options: Mapping[str, Any]) -> Prompt:
+    """Return a list of messages as a conversation with its options, and other prompts as given."""
+    for name in options.keys() - PromptOptions.__optional_keys__:
+        raise UsageError(f"{name} is not an option of a prompt")
+    get = options.get
+    if not is_messages(prompt):
+        for name in filter(get, ("tools", "continue_final_message")):
+            raise UsageError(f"{name} needs a prompt that is a list of messages")
+        other: Prompt = prompt
+        return other
+    if not isinstance(effort := get("reasoning_effort"), str | None):
+        raise UsageError(f'reasoning_effort must be a text such as "low", not {effort!r:.80}')
+    use = read_tool_use(get("tools"), get("tool_choice"), get("parallel_tool_calls"))
+    variables, continues = get("chat_template_kwargs") or {}, bool(get("continue_final_message"))
+    return Conversation(prompt, use, variables, effort, continues)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from lmcast.bundle.manifest import Manifest
-from lmcast.chat.parts import Part, Placeholders, read_parts
+from lmcast.chat.conversation import Conversation
+from lmcast.chat.dialect import Dialect
+from lmcast.chat.infill import Infill, infill_ends
+from lmcast.chat.parts import Part, PartReader, Placeholders
+from lmcast.chat.reader import AnswerForm
+from lmcast.chat.rendering import render_conversation
 from lmcast.errors import UsageError
 from lmcast.formats import Array
 from lmcast.ir.filler import Conditioning, CrossImage, GivenRows
@@ -22,7 +28,15 @@ from lmcast.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from lmcast.runtime.images import ImageEncoder, PromptImage
 
-Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Sequence[Part] | Array
+Prompt: TypeAlias = (
+    str | Sequence[int] | Sequence[Message] | Sequence[Part] | Array | Conversation | Infill
+)
+
+
+def is_messages(prompt: object) -> bool:
+    """Return whether a prompt is a list of messages, and not of content parts or of token ids."""
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Mapping) and ("role" in first or "type" not in first)
 
 
 class PromptTooLong(UsageError):
@@ -50,6 +64,8 @@ class EncodedPrompt:
     salt: bytes = b""  # no cache is shared between prompts whose salts differ
     # The lengths at which later prompts are likely to branch. By default, that is its end.
     branches: frozenset[int] = frozenset()
+    form: AnswerForm | None = None  # None for a raw prompt, whose answer is all text
+    ends: frozenset[int] = frozenset()  # the tokens that end its answer, beside the model's own
 
     def sequence(self, manifest: Manifest) -> sequences.Sequence:
         """Return a new sequence of this prompt's tokens, for the scheduler."""
@@ -96,21 +112,48 @@ class Prompts:
     tokenizer: Tokenizer | None
     images: ImageEncoder | None
 
+    @cached_property
+    def dialect(self) -> Dialect:
+        """How the model writes a conversation. Raise UsageError if it has no chat template."""
+        return Dialect(self.text_tokenizer, self.manifest.end_tokens, bool(self.manifest.images))
+
+    @property
+    def text_tokenizer(self) -> Tokenizer:
+        """The tokenizer. Raise UsageError if the model has none."""
+        if self.tokenizer is None:
+            raise UsageError(
+                "this model's checkpoint had no tokenizer.json, so it takes only token ids"
+            )
+        return self.tokenizer
+
     def encode(
         self,
         prompt: Prompt | EncodedPrompt,
         context: int | None,
         adapter: str | None = None,
-        variables: Mapping[str, Any] | None = None,
         salt: bytes = b"",
     ) -> EncodedPrompt:
         """Tokenize a prompt, and check it against the vocabulary and any given context.
 
-        Its images are decoded, but the tower does not run. `variables` are for the chat template.
+        Its images are decoded, but the tower does not run.
         """
         if isinstance(prompt, EncodedPrompt):
             return prompt
         chosen = self.adapter(adapter)
+        if isinstance(prompt, Infill):
+            encoded = self._text(prompt.text(self.text_tokenizer), context)
+            encoded = replace(encoded, ends=infill_ends(self.text_tokenizer))
+        elif isinstance(prompt, Conversation):
+            encoded = self._text(prompt, context)
+        else:
+            encoded = self._sequence(prompt, context)
+        if context is not None and len(encoded.tokens) > context:
+            remedy = "lower --image-max-tokens" if encoded.images else "shorten it"
+            raise PromptTooLong(f"{len(encoded.tokens)} tokens", context, remedy)
+        return replace(encoded, adapter=chosen, salt=salt)
+
+    def _sequence(self, prompt: object, context: int | None) -> EncodedPrompt:
+        """Encode raw text, or a list or an array of anything."""
         is_matrix = (
             isinstance(prompt, np.ndarray) and prompt.ndim == 2 and prompt.dtype.kind not in "iu"
         )
@@ -123,15 +166,10 @@ class Prompts:
         if not len(items):
             raise UsageError("the prompt is empty")
         if isinstance(items, str) or isinstance(items[0], Mapping):
-            encoded = self._text(items, context, variables or {})
-        elif context is not None and len(items) > context:
+            return self._text(Conversation(items) if is_messages(items) else items, context)
+        if context is not None and len(items) > context:
             raise PromptTooLong(f"{len(items)} tokens", context)
-        else:
-            encoded = self._embeddings(items) if is_matrix else EncodedPrompt(self._ids(items))
-        if context is not None and len(encoded.tokens) > context:
-            remedy = "lower --image-max-tokens" if encoded.images else "shorten it"
-            raise PromptTooLong(f"{len(encoded.tokens)} tokens", context, remedy)
-        return replace(encoded, adapter=chosen, salt=salt)
+        return self._embeddings(items) if is_matrix else EncodedPrompt(self._ids(items))
 
     def adapter(self, name: str | None) -> int:
         """Return an adapter's number, counted from 1, or 0 for None."""
@@ -183,19 +221,18 @@ class Prompts:
         return EncodedPrompt([0] * len(rows), (PlacedEmbeddings(0, len(rows), source),))
 
     def _text(
-        self, prompt: Any, context: int | None, variables: Mapping[str, Any]
+        self, prompt: str | Sequence[Part] | Conversation, context: int | None
     ) -> EncodedPrompt:
-        """Encode raw text, messages or content parts."""
-        tokenizer, images = self.tokenizer, self.manifest.images
-        if tokenizer is None:
-            raise UsageError(
-                "this model's checkpoint had no tokenizer.json, so it takes only token ids"
-            )
+        """Encode raw text, content parts or a conversation."""
+        tokenizer, images = self.text_tokenizer, self.manifest.images
         image_token = images.placeholder if images else None
         marker = self.images.tiler.marker if self.images else None
         placeholders = Placeholders(tokenizer, image_token, self.manifest.placeholders, marker)
-        text, sources, is_raw, render_prefixes = read_parts(
-            prompt, tokenizer, placeholders, variables
+        reader, is_raw = PartReader(tokenizer, placeholders), not isinstance(prompt, Conversation)
+        text, sources, form, render_prefixes = (
+            render_conversation(prompt, self.dialect, reader)
+            if isinstance(prompt, Conversation)
+            else reader.raw(prompt)
         )
         if images and images.attention == "cross" and len(sources) > self.manifest.settings.images:
             raise TooManyImages(
@@ -227,7 +264,9 @@ class Prompts:
         )
         prefixes = render_prefixes() if self.manifest.has_resume_points else ()
         branches = (placeholders.shared_length(prefix, parts, tokens) for prefix in prefixes)
-        return EncodedPrompt(tokens, tuple(placed), tuple(opened), branches=frozenset(branches))
+        return EncodedPrompt(
+            tokens, tuple(placed), tuple(opened), branches=frozenset(branches), form=form
+        )
 
 
 def _bos_after_images(text: str, placeholder: str, bos: str) -> str:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
+from lmcast.chat.reader import Reading, ToolCall
 from lmcast.errors import LmcastError
 from lmcast.ir.entry_points import Entry, OutputName
+from lmcast.runtime.answers import Answer
 from lmcast.runtime.engine import Engine, not_finite
 from lmcast.runtime.prompts import EncodedPrompt
 from lmcast.runtime.sampling import Logprob, Sampler, Sampling, log_softmax, logprob_of
 from lmcast.runtime.sequence import NEVER
-from lmcast.text.streaming import Detokenizer, StopFilter
 
 if TYPE_CHECKING:
-    from lmcast.runtime.structure import Constraint
+    from lmcast.runtime.grammars import Constraint
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 
@@ -34,29 +37,69 @@ class Piece:
     - `tokens` has the step's token id, or several with speculative decoding.
     - `finish_reason` is None until the last piece, where it is as in `Result`.
     - `logprobs` has a `Logprob` for each token if they were asked for, and is None otherwise.
+    - `reasoning` and `tool_calls` are what the step adds to the thought and to the calls.
+    - `text_logprobs` has the `Logprob` of each token that spells `text`, if they were asked for.
     """
 
     text: str
     tokens: list[int]
     finish_reason: FinishReason | None = None
     logprobs: list[Logprob] | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    text_logprobs: Sequence[Logprob] = ()
 
 
 @dataclass(frozen=True)
 class Result:
     """A whole answer, without its prompt, as `Model.generate` returns it.
 
-    - `text` is the new text.
+    - `text` is the new text, without any thought or tool calls.
     - `tokens` has the new token ids. An end token is among them, but adds no text.
     - `finish_reason` is "stop" after an end token, a stop string or the end of structured output,
       and "length" when `max_tokens` or the context has run out.
     - `logprobs` has a `Logprob` for each token if they were asked for, and is None otherwise.
+    - `reasoning` is the model's thought, or "" if it had none.
+    - `tool_calls` has a `ToolCall` for each call that the model has written.
+    - `text_logprobs` has the `Logprob` of each token that spells `text`, if they were asked for.
     """
 
     text: str
     tokens: list[int]
     finish_reason: FinishReason
     logprobs: list[Logprob] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    text_logprobs: list[Logprob] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], has_logprobs: bool = False) -> Result:
+        """Join the pieces of one answer."""
+        parts = (call for piece in pieces for call in piece.tool_calls)
+        calls = groupby(parts, lambda call: (call.index, call.name))
+        return cls(
+            "".join(piece.text for piece in pieces),
+            [token for piece in pieces for token in piece.tokens],
+            (pieces[-1].finish_reason if pieces else None) or "length",
+            [entry for piece in pieces for entry in piece.logprobs or ()] if has_logprobs else None,
+            "".join(piece.reasoning for piece in pieces),
+            [ToolCall(*key, "".join(part.arguments for part in group)) for key, group in calls],
+            [entry for piece in pieces for entry in piece.text_logprobs],
+        )
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as an assistant's message, to add to the conversation."""
+        calls = [
+            {
+                "id": f"call_{call.index}",
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for call in self.tool_calls
+        ]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
 
 class Generation:
@@ -67,8 +110,7 @@ class Generation:
         engine: Engine,
         prompt: EncodedPrompt,
         sampling: Sampling,
-        text: Detokenizer | None,
-        stops: StopFilter | None = None,
+        answer: Answer | None,
         constraint: Constraint | None = None,
     ) -> None:
         manifest, self.prompt = engine.manifest, prompt
@@ -90,8 +132,13 @@ class Generation:
         self._tokens = engine.executor.output(OutputName.TOKEN) if takes_token else None
         self.outputs = _TOKEN if takes_token else _LOGITS
         self._sample = Sampler(sampling, engine.executor)
-        self.ends = frozenset(() if sampling.ignore_eos else manifest.end_tokens)
-        self._text, self._stops, self._manifest = text, stops, manifest
+        self.ends = frozenset(() if sampling.ignore_eos else (*manifest.end_tokens, *prompt.ends))
+        self.answer, self._manifest = answer, manifest
+        self._forced: deque[int] = deque()  # the next tokens, whatever the model would write
+        # No grammar has these tokens. They are allowed in free text, and it never sees them.
+        silent = answer.silent.difference(manifest.end_tokens) if answer and constraint else ()
+        self._silent = frozenset(id for id in silent if id < manifest.vocabulary)
+        self._silent_ids = np.fromiter(self._silent, np.intp)
 
     def score_prompt(self) -> None:
         """Ask for `prompt_logprobs`. Call this before the request is added to the engine."""
@@ -124,15 +171,7 @@ class Generation:
         """Return the pieces joined into one answer, or raise the error that ended the request."""
         if self.error:
             raise self.error
-        pieces = self.pieces
-        return Result(
-            "".join(piece.text for piece in pieces),
-            [token for piece in pieces for token in piece.tokens],
-            (pieces and pieces[-1].finish_reason) or "length",
-            None
-            if self._top is None
-            else [logprob for p in pieces for logprob in p.logprobs or ()],
-        )
+        return Result.of(self.pieces, self._top is not None)
 
     def _add_pieces(self, first: int, drafts: list[int]) -> bool:
         """Draw a token from row `first`, and one more after each accepted draft token.
@@ -150,36 +189,39 @@ class Generation:
 
     def _next_piece(self, row: int) -> Piece:
         """Draw a token from a row of logits, add it to the sequence, and return its piece."""
-        text, logprobs = "", list[Logprob]()
-        token, is_last = self._draw(row, logprobs)
-        self.sequence.tokens.append(token)
+        answer, constraint = self.answer, self._constraint
+        scores = None if self._top is None else log_softmax(self._logits[row])
+        self.sequence.tokens.append(token := self._draw(row))
         self._left -= 1
         is_end = token in self.ends
+        is_complete = bool(constraint and token not in self._silent and constraint.accept(token))
         reason: FinishReason | None
-        reason = "stop" if is_end or is_last else None if self._left else "length"
-        if self._text:
-            text = "" if is_end else self._text.push(token)
-            text += self._text.flush() if reason else ""
-        if self._stops:
-            text = self._stops.push(text)
-            if self._stops.stopped:
-                reason = "stop"
-            elif reason:
-                text += self._stops.flush()
-        return Piece(text, [token], reason, logprobs or None)
+        reason = "stop" if is_end or is_complete else None if self._left else "length"
+        read = answer.push(token, is_end, reason is not None) if answer else Reading()
+        if answer and answer.stop_string:
+            reason = "stop"
+        if scores is None:
+            return Piece(read.text, [token], reason, None, read.reasoning, read.calls)
+        logprob = logprob_of(scores, token, self._top or 0)
+        listed = answer.listed(logprob, read, reason is not None) if answer else [logprob]
+        return Piece(read.text, [token], reason, [logprob], read.reasoning, read.calls, listed)
 
-    def _draw(self, row: int, logprobs: list[Logprob]) -> tuple[int, bool]:
-        """Draw a token from a row of logits. Also return whether the grammar ends with it."""
+    def _draw(self, row: int) -> int:
+        """Return the next token: one drawn from a row of logits, or one that ends a thought."""
+        constraint = self._constraint
+        closing = self.answer.closing_tokens() if self.answer and not self._forced else None
+        if closing and (not constraint or constraint.allows(closing)):
+            self._forced += closing
+        if self._forced:
+            return self._forced.popleft()
         if self._tokens is not None:
-            return int(self._tokens[row]), False
-        scores = None if self._top is None else log_softmax(self._logits[row])
-        if self._constraint:
-            self._constraint.mask(self._logits[row])
+            return int(self._tokens[row])
+        if constraint:
+            is_free = self.answer and self.answer.is_in_free_text
+            constraint.mask(self._logits[row], self._silent_ids if is_free else None)
         if (token := self._sample(row, self.sequence.tokens)) < 0:
             raise not_finite(self._manifest)
-        if scores is not None:
-            logprobs.append(logprob_of(scores, token, self._top or 0))
-        return token, bool(self._constraint and self._constraint.accept(token))
+        return token
 
 
 class Scoring:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lmcast.bundle.fitting import NO_SIZES, DeviceRoom, SizeOptions, fit
 from lmcast.bundle.manifest import DeviceEntry, Manifest
@@ -19,6 +19,7 @@ from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.native import host
 from lmcast.native.session import choose_code
+from lmcast.runtime.answers import Answer
 from lmcast.runtime.draft_head import HeadDrafter
 from lmcast.runtime.engine import Drafter, Engine
 from lmcast.runtime.executors.opening import Opening, open_executor
@@ -27,12 +28,11 @@ from lmcast.runtime.prompts import EncodedPrompt, Prompt, Prompts
 from lmcast.runtime.requests import Generation, Piece, Scoring
 from lmcast.runtime.sampling import Sampling
 from lmcast.runtime.speculation import Budgeted, DraftModel, PromptLookup
-from lmcast.text.streaming import Detokenizer, StopFilter
 from lmcast.trace import NO_TRACE
 from lmcast.units import in_units
 
 if TYPE_CHECKING:
-    from lmcast.runtime.structure import Constraint, Grammars
+    from lmcast.runtime.grammars import Constraint, Grammars
 
 MOST_THREADS = 1024
 
@@ -87,7 +87,7 @@ def _no_draft_head(manifest: Manifest) -> UsageError:
     )
 
 
-def _device_room(bundle: Bundle, spec: str | None) -> DeviceRoom | None:
+def device_room(bundle: Bundle, spec: str | None) -> DeviceRoom | None:
     """Return what a bundle's device offers, if the bundle's sizes can depend on that."""
     if not ((entry := bundle.manifest.device) and bundle.manifest.settings.load_limits):
         return None
@@ -133,7 +133,7 @@ class Runner:
                 sum(b.manifest.buffers.values()) for b in (bundle, open_bundle(loading.draft))
             )
             free = free * own // (own + other)
-        room = _device_room(bundle, loading.device)
+        room = device_room(bundle, loading.device)
         fitted = fit(bundle.manifest, loading.sizes, free, str(folder), room)
         _require_room(fitted.manifest.device, room)
         bundle = replace(bundle, manifest=fitted.manifest)
@@ -194,23 +194,19 @@ class Runner:
     @cached_property
     def grammars(self) -> Grammars:
         """The compiler of grammars for structured output, which is made on first use."""
-        from lmcast.runtime.structure import Grammars
+        from lmcast.runtime.grammars import Grammars
 
         if self.tokenizer is None:
             raise UsageError("structured output needs a tokenizer, and this model has none")
         return Grammars(self.tokenizer, self.manifest)
 
     def encode(
-        self,
-        prompt: Prompt | EncodedPrompt,
-        adapter: str | None = None,
-        variables: Mapping[str, Any] | None = None,
-        salt: bytes = b"",
+        self, prompt: Prompt | EncodedPrompt, adapter: str | None = None, salt: bytes = b""
     ) -> EncodedPrompt:
-        """Encode a prompt that must fit the context. `variables` are for the chat template."""
+        """Encode a prompt that must fit the context."""
         context = self.manifest.settings.context
         with self.part("reading the prompt"):
-            return self.prompts.encode(prompt, context, adapter, variables, salt)
+            return self.prompts.encode(prompt, context, adapter, salt)
 
     def prepare(self, prompt: Prompt | EncodedPrompt) -> EncodedPrompt:
         """Encode a prompt, and run its images through the tower."""
@@ -229,37 +225,31 @@ class Runner:
         """Return the embedding and each layer's result, as [1 + layers, tokens, width]."""
         return self._scored(prompt, OutputName.HIDDEN)
 
-    def constraint(self, sampling: Sampling) -> Constraint | None:
-        """Return the grammar that `sampling.response_format` asks for, or None for free text."""
-        if (schema := sampling.response_format.answer_schema) is None:
+    def constraint(self, prompt: EncodedPrompt, sampling: Sampling) -> Constraint | None:
+        """Return the grammar for an answer that has a format or tools, or else None."""
+        if not (sampling.has_format or (prompt.form and prompt.form.notations)):
             return None
-        from lmcast.runtime.structure import json_rule
-
         with self.part("compiling a grammar"):
-            return self.grammars.constraint(f"start: {json_rule(schema)}")
+            return self.grammars.constraint(prompt.form, sampling)
 
     def generation(
         self,
         prompt: Prompt | EncodedPrompt,
         sampling: Sampling,
         constraint: Constraint | None = None,
-        shown: frozenset[int] = frozenset(),
-        until: str | None = None,
     ) -> Generation:
         """Return a request to continue a prompt, which has not been added to the engine yet.
 
-        Of the special tokens, only those in `shown` give text. Stop strings do not apply to a JSON
-        answer, nor to whatever follows the text `until`.
+        Several requests for one prompt may be given its `constraint`, to compile it only once.
         """
         if sampling.stop and self.tokenizer is None:
             raise UsageError("stop strings need a tokenizer, and this model has none")
         self.prompts.require_ids(sampling.logit_bias)
-        constraint = constraint.copy() if constraint else self.constraint(sampling)
-        encoded = self.prepare(prompt)
-        text = Detokenizer(self.tokenizer, encoded.tokens, shown) if self.tokenizer else None
-        is_free = sampling.response_format.answer_schema is None
-        stops = StopFilter(sampling.stop, until) if sampling.stop and is_free else None
-        return Generation(self.engine, encoded, sampling, text, stops, constraint)
+        encoded = self.encode(prompt)
+        constraint = constraint.copy() if constraint else self.constraint(encoded, sampling)
+        tokenizer = self.tokenizer
+        answer = Answer(tokenizer, encoded.tokens, encoded.form, sampling) if tokenizer else None
+        return Generation(self.engine, self.prepare(encoded), sampling, answer, constraint)
 
     def finish(self, requests: Sequence[Generation | Scoring]) -> None:
         """Step the engine until all the requests are done."""

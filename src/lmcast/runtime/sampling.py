@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from lmcast.chat.schemas import LONGEST_SCHEMA
 from lmcast.errors import OptionError
 from lmcast.formats import Array
 from lmcast.ir.entry_points import OutputName
@@ -35,6 +36,8 @@ class SamplingOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
     response_format: Mapping[str, Any] | None
+    grammar: str | None
+    reasoning_budget: int | None
 
 
 class JsonSchema(msgspec.Struct, frozen=True):
@@ -83,6 +86,13 @@ class Sampling(msgspec.Struct, frozen=True):
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many of the likeliest to list
     response_format: ResponseFormat = ResponseFormat("text")
+    grammar: Annotated[str, Meta(max_length=LONGEST_SCHEMA)] = ""  # in GBNF
+    reasoning_budget: Annotated[int, Meta(ge=0)] | None = None  # the most tokens in a thought
+
+    @property
+    def has_format(self) -> bool:
+        """Whether the answer's text must fit a schema or a grammar."""
+        return bool(self.grammar) or self.response_format.answer_schema is not None
 
     @property
     def is_plain_greedy(self) -> bool:
@@ -101,12 +111,15 @@ def read_sampling(given: Mapping[str, object]) -> Sampling:
     if isinstance(stop := chosen.get("stop"), str):
         chosen["stop"] = [stop]
     try:
-        return msgspec.convert(chosen, Sampling, strict=False)
+        sampling = msgspec.convert(chosen, Sampling, strict=False)
     except msgspec.ValidationError as cause:
         reason, name = re.split(r" - at (?:`key` in )?`\$\.(\w+)", str(cause))[:2]
         raise OptionError(
             name, f"bad sampling option: {name} is {given[name]!r:.80} ({reason.lower():.200})"
         ) from cause
+    if sampling.grammar and sampling.response_format.answer_schema is not None:
+        raise OptionError("grammar", "give a grammar or a JSON schema, not both")
+    return sampling
 
 
 def _plain(value: object) -> object:

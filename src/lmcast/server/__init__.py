@@ -1,1 +1,1 @@
-"""The HTTP server, which offers OpenAI's chat and text completion routes for one model."""
+"""The HTTP server, which offers models through OpenAI's, Anthropic's and Ollama's APIs."""

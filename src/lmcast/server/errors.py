@@ -1,20 +1,15 @@
-"""Converts exceptions to HTTP errors in the form that OpenAI's API uses."""
+"""Converts exceptions to errors with an HTTP status. Each API gives them its own body."""
 
 import logging
 import re
-from typing import Any
 
 from pydantic import ValidationError
-from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 
 from lmcast.errors import LmcastError, OptionError, UsageError, explain_finding
 from lmcast.runtime.prompts import PromptTooLong
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-
 # The name that Pydantic gives to a member of a union in an error's location, such as `list[int]`.
-_UNION_MEMBER = re.compile(r".*\[.*|(constrained-)?str")
+_UNION_MEMBER = re.compile(r".*\[.*|(constrained-)?str|bool|int|float")
 
 
 class ApiError(LmcastError):
@@ -23,17 +18,8 @@ class ApiError(LmcastError):
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(message[:2000].encode(errors="replace").decode())
         self.status, self.code, self.param = status, code, param
-
-    @property
-    def body(self) -> dict[str, Any]:
-        type = "invalid_request_error" if self.status < 500 else "server_error"
-        message = str(self)[:2000].encode(errors="replace").decode()
-        return {"error": {"message": message, "type": type, "param": self.param, "code": self.code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
 
 
 def api_error(error: BaseException) -> ApiError:
@@ -49,8 +35,6 @@ def api_error(error: BaseException) -> ApiError:
             return ApiError(400, str(error), param=error.option)
         case UsageError():
             return ApiError(400, str(error))
-        case HTTPException():
-            return ApiError(error.status_code, error.detail)
         case LmcastError():
             return ApiError(500, str(error))
     logging.getLogger("lmcast").error("a request failed", exc_info=error)

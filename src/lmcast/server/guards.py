@@ -11,12 +11,15 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lmcast.server.access import Access
+from lmcast.server.apis import error_body
 from lmcast.server.errors import ApiError
 
 _OPEN_PATHS = ("/", "/health")
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 def guards(access: Access) -> list[Middleware]:
@@ -36,10 +39,17 @@ def guards(access: Access) -> list[Middleware]:
     ]
 
 
-def credentials(headers: Headers) -> tuple[str, str]:
-    """Return the `Authorization` header's scheme, in lower case, and the key that follows it."""
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return scheme.lower(), key.strip()
+def client_keys(headers: Headers) -> list[str]:
+    """Return the keys that a request has, as a bearer token or in Anthropic's header."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "").strip()
+    return sorted(set(filter(None, keys)))
+
+
+def error_response(error: ApiError, scope: Scope) -> JSONResponse:
+    """Return an error in the form of the API that a request belongs to."""
+    body = error_body(error, scope["path"], "anthropic-version" in Headers(scope=scope))
+    return JSONResponse(body, error.status, _ERROR_HEADERS.get(error.status))
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,7 @@ class _Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self.check(scope) if scope["type"] == "http" else None
-        await (error.response() if error else self.app)(scope, receive, send)
+        await (error_response(error, scope) if error else self.app)(scope, receive, send)
 
 
 def _check_host_and_origin(access: Access, scope: Scope) -> ApiError | None:
@@ -75,9 +85,11 @@ def _check_host_and_origin(access: Access, scope: Scope) -> ApiError | None:
 
 def _check_key(access: Access, scope: Scope) -> ApiError | None:
     """Return a 401 if the path needs an API key and the request has no valid one, or else None."""
-    scheme, key = credentials(Headers(scope=scope))
-    is_right = access.accepts_key(key.encode("latin-1")) and scheme == "bearer"
+    keys = client_keys(Headers(scope=scope))
+    is_right = any(access.accepts_key(key.encode("latin-1")) for key in keys)
     if is_right or scope["path"] in _OPEN_PATHS:
         return None
-    message = "the API key is wrong or missing; send it as 'Authorization: Bearer KEY'"
+    message = (
+        "the API key is wrong or missing; send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    )
     return ApiError(401, message, "invalid_api_key")

@@ -1,203 +1,152 @@
-"""Turns a request's body into generations for the engine.
+"""Turns what a request asks for, in whichever API, into generations for the engine.
 
-Rendering the prompt, encoding images and compiling grammars are slow, so they run in worker
-threads.
+Rendering the prompt, encoding images and compiling grammars are slow, so the server calls this in
+worker threads.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
 
-from lmcast.chat.notation import PLAIN, Notation, template_notation
-from lmcast.chat.reader import CallReader
-from lmcast.errors import UsageError
-from lmcast.runtime.prompts import EncodedPrompt
+from lmcast.chat.conversation import Conversation
+from lmcast.errors import OptionError, UsageError
+from lmcast.runtime.prompts import Prompt
 from lmcast.runtime.requests import Generation
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
-from lmcast.runtime.structure import Constraint, checked_schema
-from lmcast.server import schema
-from lmcast.server import tool_messages as calls
-from lmcast.server.schema import ChatBody, TextBody
-from lmcast.server.tool_grammar import CallGrammar, lists_its_arguments
-from lmcast.text.template import ChatTemplate
+from lmcast.text.template import Message
+from lmcast.text.tokenizer import Tokenizer
 
-# The limit for all the images in one request together. Decoding takes about 8 bytes a pixel.
-MAX_PIXELS = 64_000_000
+# The limits on one request.
+MAX_CHOICES = 128
+MAX_MESSAGES = 4096
+MAX_STOPS, LONGEST_STOP = 16, 256
+MAX_PIXELS = 64_000_000  # of all its images together; decoding takes about 8 bytes a pixel
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a request asks for: `choices` answers to each of its prompts.
+
+    An image in a conversation is a part of the type `image_url`, with a `url` and a `detail`.
+    """
+
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    choices: int = 1
+    scores_prompts: bool = False  # whether their own tokens get log probabilities
+
+    def __post_init__(self) -> None:
+        if len(self.prompts) * self.choices > MAX_CHOICES:
+            raise UsageError(
+                f"the number of prompts times n is more than {MAX_CHOICES}; split the request"
+            )
+        if len(stops := self.sampling.stop) > MAX_STOPS or any(
+            len(s) > LONGEST_STOP for s in stops
+        ):
+            limits = f"{MAX_STOPS} stop strings, of at most {LONGEST_STOP} characters each"
+            raise OptionError("stop", f"a request may have at most {limits}")
+        if len(self._messages) > MAX_MESSAGES:
+            raise OptionError("messages", f"there are more than {MAX_MESSAGES} messages")
+
+    @property
+    def has_images(self) -> bool:
+        contents = (m["content"] for m in self._messages if not isinstance(m["content"], str))
+        return any(part["type"] == "image_url" for parts in contents for part in parts)
+
+    @property
+    def _messages(self) -> list[Message]:
+        return [m for p in self.prompts if isinstance(p, Conversation) for m in p.messages]
 
 
 @dataclass(frozen=True)
 class Job:
-    """The generations that answer one request, and what is needed to write their replies."""
+    """The generations that answer one request, and what its reply says of them."""
 
-    generations: list[Generation]  # one for each choice
-    prompt_tokens: int
-    reader: Callable[[], CallReader] | None = None  # makes a parser, if tools may be called
-    prompts: list[str] = field(default_factory=list)  # each choice's prompt, in a text completion
-    echoes: bool = False  # whether each reply starts with its prompt
-
-
-class Jobs:
-    """Builds the `Job` for each request to one model."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-
-    def text(self, body: TextBody, adapter: str | None, salt: bytes) -> Job:
-        """Return the job for a request to /v1/completions."""
-        runner, sampling = self._runner, body.sampling(logprobs=body.logprobs)
-        prompts = [runner.encode(prompt, adapter, salt=salt) for prompt in body.prompts]
-        constraint = runner.constraint(sampling)
-        generations = [g for p in prompts for g in self._choices(p, sampling, body.n, constraint)]
-        for generation in generations if body.echo and body.logprobs is not None else ():
-            generation.score_prompt()
-        texts = [text for prompt in body.prompts for text in [self._text_of(prompt)] * body.n]
-        return Job(generations, sum(len(p.tokens) for p in prompts), None, texts, body.echo)
-
-    def chat(self, body: ChatBody, adapter: str | None, salt: bytes) -> Job:
-        """Return the job for a request to /v1/chat/completions."""
-        runner, functions = self._runner, [tool.function for tool in body.tools]
-        sampling = body.sampling(
-            max_tokens=body.max_completion_tokens or body.max_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
-        )
-        checked_schema([function.parameters for function in functions])
-        messages, variables = _template_messages(body.messages), dict(body.chat_template_kwargs)
-        if body.reasoning_effort:
-            variables.setdefault("reasoning_effort", body.reasoning_effort)
-            variables.setdefault("enable_thinking", body.reasoning_effort != "none")
-
-        notation = PLAIN
-        if functions or any(m.tool_calls or m.role == "tool" for m in body.messages):
-            notation = self._notation(functions)
-            if notation is PLAIN:
-                takes_system = self._takes_system
-                messages = calls.as_plain_text(
-                    messages, body.callable, body.must_call, takes_system
-                )
-            else:
-                messages = calls.for_template(messages)
-                variables["tools"] = [function.declaration for function in body.callable] or None
-        prompt = runner.encode(messages, adapter, variables, salt)
-        if not body.callable:
-            generations = self._choices(prompt, sampling, body.n, runner.constraint(sampling))
-            return Job(generations, len(prompt.tokens))
-
-        special_tokens = runner.grammars.special_tokens
-        shown = frozenset(
-            id for text, id in special_tokens.items() if any(text in t for t in notation.texts)
-        )
-        generations = self._choices(
-            prompt,
-            replace(sampling, stop=()) if body.must_call else sampling,
-            body.n,
-            self._call_constraint(body, notation, sampling),
-            shown,
-            notation.trigger,
-        )
-        names = [function.name for function in body.callable]
-        return Job(generations, len(prompt.tokens), partial(CallReader, notation, names))
-
-    def _call_constraint(
-        self, body: ChatBody, notation: Notation, sampling: Sampling
-    ) -> Constraint:
-        """Compile the grammar for tool calls. An error names the tool whose schema is at fault."""
-        grammars, ends = self._runner.grammars, self._runner.manifest.end_tokens
-        is_single = isinstance(body.tool_choice, schema.Tool) or not body.parallel_tool_calls
-
-        def constraint(
-            functions: list[schema.Function], answer: dict[str, Any] | None
-        ) -> Constraint:
-            grammar = CallGrammar(notation, grammars.special_tokens, ends)
-            return grammars.constraint(grammar.lark(functions, body.must_call, is_single, answer))
-
-        try:
-            return constraint(body.callable, sampling.response_format.answer_schema)
-        except UsageError:
-            for function in body.callable:
-                try:
-                    constraint([function], None)
-                except UsageError as cause:
-                    raise UsageError(f"for the tool {function.name}, {cause}") from cause
-            raise
-
-    def _choices(
-        self,
-        prompt: EncodedPrompt,
-        sampling: Sampling,
-        count: int,
-        constraint: Constraint | None,
-        shown: frozenset[int] = frozenset(),
-        until: str | None = None,
-    ) -> list[Generation]:
-        """Return `count` generations of a prompt. With a seed, the first is what n=1 gives."""
-        seed = sampling.seed
-        seeds = (None if seed is None else seed + (index << 64) for index in range(count))
-        samplings = (replace(sampling, seed=choice_seed) for choice_seed in seeds)
-        return [self._runner.generation(prompt, s, constraint, shown, until) for s in samplings]
-
-    def _text_of(self, prompt: str | list[int]) -> str:
-        tokenizer = self._runner.tokenizer
-        return prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
-
-    def _notation(self, functions: Sequence[schema.Function]) -> Notation:
-        """Return the template's notation for calls if it can express these tools, or else PLAIN."""
-        notation = self._template_notation
-        is_listed = all(lists_its_arguments(f.schema_of_arguments) for f in functions)
-        return notation if notation and (is_listed or not notation.keyed) else PLAIN
-
-    @cached_property
-    def _template_notation(self) -> Notation | None:
-        tokenizer, ends = self._runner.tokenizer, self._runner.manifest.end_tokens
-        texts = [text for id in ends if tokenizer and (text := tokenizer.token(id))]
-        return template_notation(self._template, texts)
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        """Whether the chat template renders a system message, and neither fails nor drops it."""
-        probe = [{"role": "system", "content": "Probe"}, {"role": "user", "content": "?"}]
-        try:
-            return "Probe" in self._template.render(probe, self._runner.images is not None)
-        except UsageError:
-            return False
+    model: str  # the name under which the model or its adapter is listed
+    generations: Sequence[Generation] = ()  # each prompt's choices, one prompt after another
+    choices: int = 1
+    tokenizer: Tokenizer | None = None
+    start: float = field(default_factory=time.perf_counter)
+    ids: random.Random = field(default_factory=random.SystemRandom)  # draws the reply's ids
 
     @property
-    def _template(self) -> ChatTemplate:
-        if not (self._runner.tokenizer and self._runner.tokenizer.template):
-            raise UsageError("this model has no chat template; use /v1/completions")
-        return self._runner.tokenizer.template
+    def prompt_tokens(self) -> int:
+        """The tokens of all the prompts. Each counts once, however many choices it has."""
+        return sum(len(g.prompt.tokens) for g in self.generations[:: self.choices])
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(g.cached_tokens for g in self.generations[:: self.choices])
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(len(g.sequence.tokens) - len(g.prompt.tokens) for g in self.generations)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(g.answer.reasoning_tokens for g in self.generations if g.answer)
+
+    def new_id(self, prefix: str) -> str:
+        return prefix + self.ids.randbytes(12).hex()
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.tokenizer.bytes_of(token) if self.tokenizer else str(token).encode()
 
 
-def _template_messages(messages: Sequence[schema.Message]) -> calls.Messages:
-    """Return the messages as dicts with decoded images, so that later code sees no path or URL."""
+def prepare(runner: Runner, task: Task, model: str, adapter: str | None, salt: bytes) -> Job:
+    """Return a task's job. With a seed, a prompt's first choice is what it gets as the only one."""
+    generations, sampling = [], task.sampling
+    for prompt in task.prompts:
+        encoded = runner.encode(for_runtime(prompt), adapter, salt)
+        constraint = runner.constraint(encoded, sampling)
+        for index in range(task.choices):
+            seed = None if sampling.seed is None else sampling.seed + (index << 64)
+            seeded = msgspec.structs.replace(sampling, seed=seed)
+            generations.append(runner.generation(encoded, seeded, constraint))
+            if task.scores_prompts:
+                generations[-1].score_prompt()
+    return Job(adapter or model, generations, task.choices, runner.tokenizer)
+
+
+def for_runtime(prompt: Prompt) -> Prompt:
+    """Return a prompt with its images decoded, so that later code sees no path or URL.
+
+    Adjacent texts in a message are joined with a line break, as llama.cpp and vLLM join them.
+    """
+    if not isinstance(prompt, Conversation):
+        return prompt
     pixels_left = MAX_PIXELS
 
-    def part(given: schema.ContentPart) -> dict[str, Any]:
+    def decoded(link: Message) -> dict[str, Any]:
         nonlocal pixels_left
-        if not isinstance(given, schema.ImagePart):
-            text = given.text if isinstance(given, schema.TextPart) else given.refusal
-            return {"type": "text", "text": text}
         from lmcast.images.decode import decode
 
-        link = given.image_url
-        link = schema.ImageUrl(url=link) if isinstance(link, str) else link
-        if link.url[:5].lower() != "data:":
+        if link["url"][:5].lower() != "data:":
             raise UsageError(
                 "an image must be a data URL, because the server opens no files or links; "
                 "send it as data:image/png;base64,..."
             )
-        image = decode(link.url, pixels_left)
+        image = decode(link["url"], pixels_left)
         pixels_left -= image.width * image.height
-        return {"type": "image_url", "image_url": {"url": image, "detail": link.detail}}
+        return {"type": "image_url", "image_url": {**link, "url": image}}
 
-    plain = []
-    for message in messages:
-        fields = message.model_dump(exclude={"content"}, exclude_none=True)
-        content = message.content
-        fields["content"] = content if isinstance(content, str) else [*map(part, content)] or ""
-        fields["role"] = "system" if message.role == "developer" else message.role
-        plain.append({name: value for name, value in fields.items() if value or name == "content"})
-    return plain
+    def content(given: str | list[Message]) -> str | list[Message]:
+        if isinstance(given, str):
+            return given
+        parts: list[Message] = []
+        for is_text, run in groupby(given, lambda part: part["type"] == "text"):
+            if is_text:
+                parts.append({"type": "text", "text": "\n".join(part["text"] for part in run)})
+            else:
+                parts += (decoded(part["image_url"]) for part in run)
+        is_plain = all(part["type"] == "text" for part in parts)
+        return "".join(part["text"] for part in parts) if is_plain else parts
+
+    messages = [{**message, "content": content(message["content"])} for message in prompt.messages]
+    return replace(prompt, messages=messages, adapts_roles=True)

@@ -6,12 +6,13 @@ import socket
 from collections.abc import Callable
 
 from lmcast.errors import UsageError, needing_extra
-from lmcast.runtime.runner import Runner
+from lmcast.server.models import Models
 
 with needing_extra("serve", "fastapi starlette uvicorn llguidance prometheus-client", "serve"):
     import uvicorn
 
     from lmcast.server.app import make_app
+    from lmcast.server.log import RequestLog
     from lmcast.server.service import Policy, Service
 
 __all__ = ["Policy", "bind", "serve"]
@@ -37,13 +38,13 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    runner: Runner, listener: socket.socket, policy: Policy, note: Callable[[str], None]
+    models: Models, listener: socket.socket, policy: Policy, note: Callable[[str], None]
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests that have begun."""
     host, port = listener.getsockname()[:2]
     if policy.access.is_exposed and not policy.access.keys:
         note(f"warning: whoever can reach {host} can use this server; set --api-key")
-    app = make_app(Service(runner, policy))
+    app = make_app(Service(models, policy), log := RequestLog())
     config = uvicorn.Config(app, ws="none", log_level="warning", access_log=False)
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has finished, which would end the process as failed.
@@ -52,5 +53,7 @@ def serve(
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # so that a client which never reads is dropped
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(policy.timeout * 1000))
     listener.listen(config.backlog)
-    note(f"Serving {policy.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}")
-    server.run([listener])
+    names = ", ".join(model.name for model in models.all)
+    note(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}")
+    with log.writing():
+        server.run([listener])

@@ -1,4 +1,4 @@
-"""The thread that steps the engine, and the way in which asyncio handlers wait for its output."""
+"""The thread that steps the engines, and the way in which asyncio handlers wait for its output."""
 
 import asyncio
 import contextlib
@@ -22,13 +22,11 @@ class Watch:
     `changed` is set when they have all ended or, for a stream, when one has output to send.
     """
 
-    def __init__(self, generations: Sequence[Generation], is_streaming: bool) -> None:
-        self.generations, self._is_streaming, self.changed = (
-            generations,
-            is_streaming,
-            asyncio.Event(),
-        )
-        self._has_output = False
+    def __init__(
+        self, engine: Engine, generations: Sequence[Generation], is_streaming: bool
+    ) -> None:
+        self.engine, self.generations, self._is_streaming = engine, generations, is_streaming
+        self.changed, self._has_output = asyncio.Event(), False
 
     @property
     def is_done(self) -> bool:
@@ -47,16 +45,17 @@ class Watch:
 
 
 class EngineLoop:
-    """Steps the engine in a background thread, and wakes the handlers whose requests progress."""
+    """Steps the `engines` in turn in one thread, and wakes the handlers whose requests progress."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._watches: frozenset[Watch] = frozenset()  # never mutated, so it needs no lock
-        self._wake, self._is_stopping = threading.Event(), False
+    def __init__(self) -> None:
+        # These two are replaced and never mutated, so they need no lock.
+        self.engines: frozenset[Engine] = frozenset()
+        self._watches: frozenset[Watch] = frozenset()
+        self._wake, self._is_stopping, self._last_write = threading.Event(), False, 0.0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Run the engine's thread for the duration of the block."""
+        """Run the thread for the duration of the block."""
         thread = threading.Thread(target=self._run, args=[asyncio.get_running_loop()], daemon=True)
         thread.start()
         try:
@@ -67,39 +66,46 @@ class EngineLoop:
             thread.join()
 
     @contextlib.contextmanager
-    def watching(self, generations: Sequence[Generation], is_streaming: bool) -> Iterator[Watch]:
+    def watching(
+        self, engine: Engine, generations: Sequence[Generation], is_streaming: bool
+    ) -> Iterator[Watch]:
         """Run generations for the duration of the block, and then free their slots."""
-        self._watches |= {watch := Watch(generations, is_streaming)}
+        self._watches |= {watch := Watch(engine, generations, is_streaming)}
         try:
             for generation in generations:
-                self._engine.add(generation)
+                engine.add(generation)
             self._wake.set()
             yield watch
         finally:
             self._watches -= {watch}
             for generation in generations:
-                self._engine.remove(generation)
+                engine.remove(generation)
             self._wake.set()
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        last_write = 0.0
         while not self._is_stopping:
-            if not self._engine.has_work:
+            if not sum(self._step(engine, loop) for engine in self.engines):
                 self._wake.wait()
                 self._wake.clear()
-                continue
-            try:
-                self._engine.step()
-            except Exception as cause:  # the current requests fail, and the server keeps running
-                error = api_error(cause)
-                for generation in (g for watch in self._watches for g in watch.generations):
+
+    def _step(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> bool:
+        """Step an engine if it has work, and return whether it had."""
+        if not engine.has_work:
+            return False
+        try:
+            engine.step()
+        except Exception as cause:  # its current requests fail, and the server keeps running
+            error = api_error(cause)
+            for watch in (watch for watch in self._watches if watch.engine is engine):
+                for generation in watch.generations:
                     generation.error = generation.error if generation.done else error
-                    self._engine.remove(generation)
-            watches, now = self._watches, time.perf_counter()
-            if is_due := now - last_write >= min(_PAUSE * (len(watches) - 1), _LONGEST_PAUSE):
-                last_write = now
-            if events := [watch.changed for watch in watches if watch.should_wake(is_due)]:
-                loop.call_soon_threadsafe(_set_all, events)
+                    engine.remove(generation)
+        watches, now = self._watches, time.perf_counter()
+        if is_due := now - self._last_write >= min(_PAUSE * (len(watches) - 1), _LONGEST_PAUSE):
+            self._last_write = now
+        if events := [watch.changed for watch in watches if watch.should_wake(is_due)]:
+            loop.call_soon_threadsafe(_set_all, events)
+        return True
 
 
 def _set_all(events: list[asyncio.Event]) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from lmcast.runtime.engine import Engine
 from lmcast.runtime.managers.manager import BlockUse
+from lmcast.runtime.scheduler import Scheduler
 from lmcast.server.jobs import Job
-from lmcast.server.replies import usage
+from lmcast.server.models import Models
 
 _BUCKET_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
@@ -15,7 +15,7 @@ _BUCKET_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 class Metrics:
     """The counters, histograms and gauges of one server."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, models: Models) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -28,8 +28,11 @@ class Metrics:
         def gauge(name: str, text: str, read: Callable[[], int]) -> None:
             Gauge(f"lmcast_{name}", text, registry=registry).set_function(read)
 
+        def schedulers() -> list[Scheduler]:
+            return [model.runner.engine.scheduler for model in models.all if model.runner]
+
         def uses() -> list[BlockUse]:
-            return [manager.use for manager in engine.scheduler.managers]
+            return [manager.use for scheduler in schedulers() for manager in scheduler.managers]
 
         self.requests = counter(
             "requests",
@@ -49,15 +52,16 @@ class Metrics:
         self._request_time = histogram(
             "request_seconds", "Time from a request's arrival to its end."
         )
+        gauge("loaded_models", "Models that are in memory.", lambda: len(schedulers()))
         gauge(
             "running_sequences",
             "Sequences that have a slot in the batch.",
-            lambda: len(engine.scheduler.running),
+            lambda: sum(len(scheduler.running) for scheduler in schedulers()),
         )
         gauge(
             "waiting_sequences",
             "Sequences that wait for a slot.",
-            lambda: len(engine.scheduler.waiting),
+            lambda: sum(len(scheduler.waiting) for scheduler in schedulers()),
         )
         gauge(
             "blocks",
@@ -75,12 +79,11 @@ class Metrics:
             lambda: sum(use.cached for use in uses()),
         )
 
-    def record(self, job: Job, choices: int, start: float, end: float) -> None:
+    def record(self, job: Job, start: float, end: float) -> None:
         """Count the tokens and times of a request that has ended."""
-        counts = usage(job, choices)
-        self._prompt.inc(counts["prompt_tokens"])
-        self._cached.inc(counts["prompt_tokens_details"]["cached_tokens"])
-        self._generated.inc(counts["completion_tokens"])
+        self._prompt.inc(job.prompt_tokens)
+        self._cached.inc(job.cached_tokens)
+        self._generated.inc(job.generated_tokens)
         self._drafted.inc(sum(g.drafted for g in job.generations))
         self._accepted.inc(sum(g.accepted for g in job.generations))
         if times := [g.first_token_time for g in job.generations if g.first_token_time]:

@@ -48,32 +48,30 @@ class Detokenizer:
 
 
 class StopFilter:
-    """Ends a stream of text at the first stop string.
+    """Ends a stream of text at the first stop string, which it then has as `found`.
 
-    It holds back any suffix that might grow into a stop string. Once the text `until` has appeared,
-    stop strings no longer apply.
+    It holds back any suffix that might grow into a stop string.
     """
 
-    def __init__(self, stops: Sequence[str], until: str | None = None) -> None:
-        self._stops, self._until = [*stops, until] if until else list(stops), until
-        self._held = ""
-        self.stopped = False
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found: str | None = None
 
-    def push(self, text: str) -> str:
-        """Add text, and return what is safe to emit. Set `stopped` at a stop string."""
-        text, self._held = self._held + text, ""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            if self._until and text.startswith(self._until, min(found)):
-                self._stops = []
-                return text
-            self.stopped = True
-            return text[: min(found)]
-        for at in range(len(text)):
-            if any(stop.startswith(text[at:]) for stop in self._stops):
-                text, self._held = text[:at], text[at:]
-                break
-        return text
+    @property
+    def held(self) -> int:
+        """The number of characters that are held back, or that were cut off with a stop string."""
+        return len(self._held)
 
-    def flush(self) -> str:
-        """Return the text that is still held back. Call it when no more text will come."""
-        return self._held
+    def push(self, text: str, is_last: bool = False) -> str:
+        """Add text, and return what is safe to emit. With `is_last`, nothing is held back."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            cut, self.found = min(found)
+        else:
+            starts = range(0 if is_last else len(text))
+            begun = (at for at in starts if any(s.startswith(text[at:]) for s in self._stops))
+            cut = next(begun, len(text))
+        self._held = text[cut:]
+        return text[:cut]

@@ -33,19 +33,20 @@ class ChatTemplate:
     ) -> str:
         """Return the conversation as text, followed by the start of the assistant's answer.
 
-        Content that is a list of parts is joined into one text, unless the template `takes_parts`.
+        Content that is a list of parts is joined into one text, unless the template `takes_parts`
+        or one of them is a thought.
         """
         for name in (
             name for name in variables or () if name in ("messages", *self.special_tokens)
         ):
             raise UsageError(f"the chat template's variable {name} cannot be set")
-        plain = [_checked_message(index, message) for index, message in enumerate(messages)]
+        plain = [checked_message(index, message) for index, message in enumerate(messages)]
         if not any(_text_of(message) or message.get("tool_calls") for message in plain):
             raise UsageError("the prompt is empty: no message has any content")
         for message in plain:
-            if "content" in message and not takes_parts:
+            if not (takes_parts or _has_thought_part(message)):
                 message["content"] = _text_of(message)
-            elif isinstance(message.get("content"), str) and self._needs_parts:
+            elif takes_parts and isinstance(message["content"], str) and self._needs_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
         return self._render(plain, variables or {})
 
@@ -86,24 +87,33 @@ def with_tool_template(default: str, for_tools: str | None) -> str:
     return "{% if tools %}\n" + first + "{% else %}\n" + second + "{% endif %}"
 
 
-def _checked_message(index: int, message: Message) -> dict[str, Any]:
-    """Return a message without its null fields. Raise UsageError if it is malformed."""
+def checked_message(index: int, message: Message) -> dict[str, Any]:
+    """Return a message with a content, and no null fields. Raise UsageError if it is malformed."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise UsageError(f"message {index} must be a dict with a role and a content")
     plain = {key: value for key, value in message.items() if value is not None}
+    if not plain.get("tool_calls"):  # some templates ask only whether the field is there
+        plain.pop("tool_calls", None)
     match plain.get("content"):
         case str() | [*_]:
             pass
-        case None if "tool_calls" in plain:
-            pass
+        case None if plain.get("tool_calls") or plain.get("reasoning_content"):
+            plain["content"] = ""
+        case Mapping():
+            raise UsageError("a message's content must be a str or a list of parts, not one part")
         case _:
             raise UsageError(f"the content of message {index} must be text or a list of parts")
     return plain
 
 
+def _has_thought_part(message: Message) -> bool:
+    content = message["content"]
+    return not isinstance(content, str) and any(part["type"] == "thinking" for part in content)
+
+
 def _text_of(message: Message) -> str:
     """Return a message's content as one text. A part that is not text gives its type's name."""
-    content = message.get("content", "")
+    content = message["content"]
     return (
         content if isinstance(content, str) else "".join(p.get("text", p["type"]) for p in content)
     )

@@ -77,7 +77,7 @@ class Tokenizer:
         last, which a padded vocabulary has.
         """
         if shown:
-            ids = [id for id in ids if id in shown or self.token(id) not in self._special]
+            ids = [id for id in ids if id in shown or id not in self.special_ids]
         text: str = self._inner.decode(ids, skip_special_tokens=not shown)
         return text
 
@@ -125,6 +125,11 @@ class Tokenizer:
     @cached_property
     def added_tokens(self) -> dict[str, int]:
         return {token.content: id for id, token in self._inner.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """The tokens that give no text, unless `decode` is told to show them."""
+        return frozenset(self.added_tokens[text] for text in self._special)
 
     @cached_property
     def _special(self) -> frozenset[str]:
