@@ -296,13 +296,25 @@ def load(
     threads: Threads = 2,
     target: TargetOption = Target.NATIVE,
 ) -> None:
-    """Keep a server overloaded, with hang-ups, malformed bodies and oversized ones.
+    """Keep a server overloaded on every API, with hang-ups, malformed bodies and oversized ones.
 
     It fails on any 5xx but a 503, on a block that is still held at the end, and if memory grows.
     """
     from benchmarks.load import run_load
 
     run_load(minutes, Settings((LMCAST,), threads, target.value, repetitions=1))
+
+
+@app.command()
+def fuzz(minutes: Annotated[float, Option(min=0.1)] = 10, seed: int = 0) -> None:
+    """Send mutated bodies to every route of a server with two tiny models and 2 GiB of memory.
+
+    It fails on a crash, on any 5xx but a 503, and if /health ever takes half a second.
+    It needs Linux.
+    """
+    from benchmarks.fuzz import run_fuzz
+
+    run_fuzz(minutes, seed)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""A load test that keeps a server overloaded, with clients that misbehave."""
+"""A load test that keeps a server overloaded on every API, with clients that misbehave."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import lmcast
+from benchmarks.bodies import STREAM_ENDS, is_whole_stream, random_body
 from benchmarks.checkpoints import SMOL_135M, checkpoint
 from benchmarks.contenders import Settings
 from benchmarks.report import describe, print_table
@@ -23,9 +24,8 @@ CLIENTS, QUEUE, MAX_BODY = 24, 8, 1_000_000
 # out, because it fills the KV pool and the allocators.
 MAX_GROWTH = 0.02
 
-PATH = "/v1/chat/completions"
-WORDS = "river stone market winter engine garden letter signal harbour lantern".split()  # noqa: SIM905
-FLOOD = {"messages": [{"role": "user", "content": [1] * 200_000}]}
+# Each of these spoils a request to any route.
+WRONG = [{"stream": "often"}, {"model": 7}, {"prompt": [[1]] * 100_000}]
 # The statuses that each kind of request may get. None means that the client reads no response.
 EXPECTED = {
     "whole": {200, 503},
@@ -64,15 +64,22 @@ def run_load(minutes: float, settings: Settings) -> None:
         f"\n{describe(settings)}. {CLIENTS} clients for {minutes:g} minutes, "
         f"{generated:,.0f} tokens."
     )
-    rows = [[kind, str(status or ""), str(count)] for (kind, status), count in outcomes.items()]
-    print_table(["Request", "Status", "Count"], sorted(rows))
+    columns = sorted({(kind, status or 0) for _, kind, status in outcomes})
+    rows = [
+        [f"{kind} {status or ''}", *(str(outcomes[p, kind, status or None]) for p in STREAM_ENDS)]
+        for kind, status in columns
+    ]
+    print_table(["Request and status", *STREAM_ENDS], rows)
     print(f"\nResident MB in each fifth: {', '.join(f'{size / 1e6:.1f}' for size in fifths)}")
     print(f"Blocks still held: {held:.0f}")
-    faults = [f"{kind} got {status}" for kind, status in outcomes if status not in EXPECTED[kind]]
+    faults = [f"{k} {path} got {s}" for path, k, s in outcomes if s not in EXPECTED[k]]
     faults += ["a request failed"] * bool(failed) + ["blocks leaked"] * bool(held)
     faults += ["memory grew"] * (fifths[-1] > fifths[1] * (1 + MAX_GROWTH))
     faults += [
-        f"no {k} request was answered" for k in ("whole", "streamed") if not outcomes[k, 200]
+        f"no {kind} request to {path} was answered"
+        for path in STREAM_ENDS
+        for kind in ("whole", "streamed")
+        if not outcomes[path, kind, 200]
     ]
     if faults:
         sys.exit("; ".join(faults))
@@ -82,42 +89,24 @@ def _client(server: Server, seed: int, end: float) -> Counter:
     rng, outcomes = random.Random(seed), Counter()
     while time.monotonic() < end:
         (kind,) = rng.choices(list(EXPECTED), [4, 4, 3, 1, 2, 1])
-        outcomes[kind, status := _request(server, rng, kind)] += 1
+        path = rng.choice(list(STREAM_ENDS))
+        outcomes[path, kind, status := _request(server, rng, path, kind)] += 1
         time.sleep(rng.uniform(1, 3) if status == 503 else 0.1)
     return outcomes
 
 
-def _request(server: Server, rng: random.Random, kind: str) -> int | None:
-    body = _body(rng) | {"stream": kind == "streamed" or (kind != "whole" and rng.random() < 0.5)}
+def _request(server: Server, rng: random.Random, path: str, kind: str) -> int | None:
+    is_stream = kind == "streamed" or (kind != "whole" and rng.random() < 0.5)
+    body = random_body(path, rng, server.model) | {"stream": is_stream}
     data = json.dumps(body).encode()
     if kind == "malformed":
-        wrong = rng.choice([{"messages": 7}, {"n": 0}, {"messages": [{"role": "cook"}]}, FLOOD])
-        data = rng.choice([data[: rng.randrange(len(data))], rng.randbytes(99), body | wrong])
+        cut = data[: rng.randrange(len(data))]
+        data = rng.choice([cut, rng.randbytes(99), body | rng.choice(WRONG)])
     elif kind == "oversized":
         data += b" " * MAX_BODY
     if kind in ("hang-up", "cut off"):
-        with contextlib.closing(server.send(PATH, data, promised=int(kind == "cut off"))):
+        with contextlib.closing(server.send(path, data, promised=int(kind == "cut off"))):
             time.sleep(rng.uniform(0, 2))
         return None
-    status, text = server.fetch(PATH, data)
-    is_broken = 'data: {"error"' in text or (kind == "streamed" and not text.endswith("[DONE]\n\n"))
-    return 500 if status == 200 and is_broken else status
-
-
-def _body(rng: random.Random) -> dict:
-    def words(source: random.Random, longest: int) -> str:
-        return " ".join(source.choices(WORDS, k=source.randint(1, longest)))
-
-    system = words(random.Random(rng.randrange(4)), 300)
-    schema = {"type": "object", "properties": {words(rng, 3): {"type": "string"}}}
-    tool = {"type": "function", "function": {"name": rng.choice(WORDS), "parameters": schema}}
-    features = [
-        {},
-        {"n": 2, "seed": 1, "stop": "."},
-        {"logprobs": True, "top_logprobs": 3, "presence_penalty": 0.5},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
-        {"tools": [tool], "tool_choice": rng.choice(["auto", "required"])},
-    ]
-    texts = {"system": system, "user": words(rng, 100)}
-    messages = [{"role": role, "content": text} for role, text in texts.items()]
-    return {"messages": messages, "max_tokens": rng.randint(1, 120), **rng.choice(features)}
+    status, text = server.fetch(path, data)
+    return 500 if status == 200 and is_stream and not is_whole_stream(path, text) else status

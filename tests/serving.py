@@ -73,7 +73,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *options, key="secret", python=sys.executable):
+def serving(model, *options, key="secret", python=sys.executable, status=0):
     """Yield a `Server` for a model. If it logs anything but requests, the test fails."""
     keys = ["--api-key", key] if key else []
     command = [python, "-m", "lmcast", "serve", model, "--port", 0, *keys, *options]
@@ -88,7 +88,7 @@ def serving(model, *options, key="secret", python=sys.executable):
             reader.start()
             yield server
             process.terminate()
-            assert process.wait(60) == 0
+            assert process.wait(60) == status
             reader.join()
             assert [line for line in server.log if not _REQUEST.fullmatch(line)] == []
         finally:

@@ -7,6 +7,7 @@ model and warms up before the part that is timed.
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks.workers.protocol import serve
@@ -19,8 +20,8 @@ class IkLlamaCpp:
     """A GGUF file, and the folder of the programs that time it. `repack` is their `-rtr`."""
 
     def __init__(self, path: str, threads: int, context: int, folder: str, repack: bool) -> None:
-        self._folder, self._context, self._repack = Path(folder), context, repack
-        self._options = ["-m", path, "-t", threads]
+        self._folder, self._context, self._repack = Path(folder).resolve(), context, repack
+        self._options = ["-m", Path(path).resolve(), "-t", threads]
         self.version = f"ik_llama.cpp {self._bench('-p', 1, '-n', 0, '-r', 1)[0]['build_commit']}"
         self.size = Path(path).stat().st_size
 
@@ -51,7 +52,8 @@ class IkLlamaCpp:
 
     def _run(self, program: str, *options: object) -> subprocess.CompletedProcess[str]:
         command = list(map(str, [self._folder / program, *self._options, *options]))
-        finished = subprocess.run(command, capture_output=True, text=True, check=False)
+        with tempfile.TemporaryDirectory() as folder:  # for the log that it writes
+            finished = subprocess.run(command, capture_output=True, text=True, cwd=folder)
         if finished.returncode:
             sys.exit(f"{finished.stderr}\n{program} ended with status {finished.returncode}.")
         return finished

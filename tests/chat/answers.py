@@ -10,7 +10,7 @@ from lmcast.chat.conversation import Conversation, read_tool_use
 from lmcast.chat.dialect import Dialect
 from lmcast.chat.parts import PartReader, Placeholders
 from lmcast.chat.rendering import render_conversation
-from lmcast.runtime.answers import Answer
+from lmcast.runtime.decoding import Decoder
 from lmcast.runtime.grammars import Grammars
 from lmcast.runtime.requests import Piece, Result
 from lmcast.runtime.sampling import read_sampling
@@ -57,7 +57,7 @@ class Asked:
         return self.constraint.copy().allows([*self.tokenizer.encode(text), END])
 
     def pieces(self, tokens):
-        answer = Answer(self.tokenizer, [END], self.form, self.sampling)
+        answer = Decoder(self.tokenizer, [END], self.form, self.sampling)
         for index, token in enumerate(tokens, 1):
             read = answer.push(token, token == END, index == len(tokens))
             yield Piece(read.text, [token], None, None, read.reasoning, read.calls)

@@ -201,3 +201,27 @@ def test_with_a_schema_the_answer_is_a_call_or_json_whose_strings_open_no_call(f
     assert asked.read(written(family, call)) == ("", "", [call])
     assert asked.read('{"name":"<tool_call>"}') == ("", '{"name":"<tool_call>"}', [])
     assert not asked.allows("Hello")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_long_limit_on_a_string_holds_and_a_key_may_be_a_flag(family):
+    bounded = {"type": "string", "minLength": 1, "maxLength": 255}
+    asked = Asked(family, [tool("f", listing(text=bounded, **{"-i": {"type": "boolean"}}))])
+    call = "f", {"-i": True, "text": "a<b/>" * 51}
+    assert asked.read(text := written(family, call))[2] == [call]
+    assert not asked.allows(text.replace("a<b/>", "aaa<b/>", 1))
+    asked.wander(random.Random(0))  # every mask on the way can be computed
+
+
+@pytest.mark.parametrize("family", ["json", "xml", "gemma"])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"patternProperties": {"^a": TEXT}}, {"ab": "5"}),
+        (listing(a=NUMBER | {"nullable": True}), {"a": None}),
+        (listing(a=NUMBER) | {"if": {}, "then": listing(b=NUMBER)}, {"b": 1, "a": 2}),
+    ],
+)
+def test_a_keyword_that_is_left_out_forbids_nothing_that_it_allows(family, schema, arguments):
+    call = "f", arguments
+    assert Asked(family, [tool("f", schema)]).read(written(family, call))[2] == [call]

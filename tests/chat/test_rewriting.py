@@ -5,7 +5,7 @@ import pytest
 from lmcast import UsageError
 from lmcast.chat.conversation import Conversation, read_tool_use
 from tests.chat.answers import rendered, tool
-from tests.chat.templates import Family
+from tests.chat.templates import FAMILIES, Family
 
 _EACH = "{% for m in messages %}"
 STRICT = Family(
@@ -77,3 +77,32 @@ def test_an_effort_becomes_one_that_harmony_knows():
         assert rendered("harmony", Conversation(said("user a"), effort=effort)).text.startswith(
             level
         )
+
+
+def test_a_template_that_counts_only_questions_and_answers_gets_them_in_turn():
+    family = Family(
+        "{% set n = namespace(turn=0) %}"
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('Out of turn') if (m.role == 'user') == n.turn % 2 }}"
+        "{% set n.turn = n.turn + 1 %}{% endfor %}" + FAMILIES["ministral"].template,
+    )
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    empty = {"role": "assistant", "content": ""}
+    messages = [*said("assistant hi", "user a"), calling, *said("tool b", "user c"), calling]
+    messages += [*said("user d"), empty, *said("user e")]
+    turns = rendered(family, Conversation(messages, adapts_roles=True)).text.split("</s>")
+    assert [turn.split("\n", 2)[-1] for turn in turns[1:-1]] == (
+        ["hi", "a", "[CALLS]f[ARGS]{}", "b\n\nc", "[CALLS]f[ARGS]{}", "d\n\ne"]
+    )
+
+
+def test_a_result_with_no_id_belongs_to_its_call_by_name_or_by_order():
+    family = Family(
+        FAMILIES["json"].template.replace("{{ m.content }}", "{{ m.name }}:{{ m.content }}")
+    )
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": n}} for n in "fgh"]}
+    results = [{"role": "tool", "name": "g", "content": "1"}, *said("tool 2", "tool 3")]
+    text = rendered(family, Conversation([*said("user a"), calling, *results])).text
+    assert all(pair in text for pair in ("g:1", "f:2", "h:3"))
+    with pytest.raises(UsageError, match="it has no messages"):
+        rendered("none", Conversation([], read_tool_use([tool("f")])))

@@ -70,3 +70,14 @@ def test_harmony_may_have_a_preamble_before_its_call():
         "<|channel|>commentary to=functions.f<|message|>{}"
     )
     assert Asked("harmony", [tool("f")]).read(answer) == ("Hm.", "Looking.", [("f", {})])
+
+
+@THINKERS
+def test_a_format_has_exactly_its_own_spaces_after_a_thought(family):
+    thought = THOUGHTS[family].format("Hm")
+    assert Asked(family, grammar='root ::= " yes"').read(thought + " yes")[1] == " yes"
+    assert not Asked(family, grammar='root ::= "yes"').allows(thought + " yes")
+
+
+def test_a_format_may_begin_as_a_thought_does():
+    assert Asked("json", grammar='root ::= "<" [a-z]+ ">"').read("<table>")[1] == "<table>"

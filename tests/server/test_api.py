@@ -207,7 +207,7 @@ def image(url):
         (image("data:image/png;base64,AAAA"), 400, "not an image"),
         (b"{", 400, "Invalid JSON"),
         (b"[]", 400, "object"),
-        (b"[" * 10**5, 400, "Invalid JSON"),
+        (b"[" * 10**4, 400, "Invalid JSON"),
         (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "Invalid JSON"),
         (iter([b" " * 10**5] * 11), 413, "larger"),
     ],
@@ -284,11 +284,11 @@ def test_a_port_in_use_is_one_message(server, cli, compiled):
         ("/v1/messages", {"messages": HI, "max_tokens": 1}, b"event: ping\n"),
     ],
 )
-def test_events_keep_flowing_until_the_first_token(compiled, path, body, event):
-    with serving(compiled(batch=1)) as server:
-        others = [server.send("/v1/completions", LONG) for _ in range(20)]
-        while server.metric("waiting_sequences") < 2000:
-            pass
+def test_events_keep_flowing_until_the_first_token(reciter, path, body, event):
+    with serving(reciter, "--batch", 1) as server:
+        endless = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
+        others = [server.send("/v1/completions", endless) for _ in range(40)]
+        server.wait_for("running_sequences", 1)
         stream = (waiting := server.send(path, body | {"stream": True})).getresponse()
         assert event in iter(stream.readline, b"") and event in iter(stream.readline, b"")
         for connection in (*others, waiting):

@@ -241,6 +241,33 @@ def test_an_unknown_route_lists_the_known_ones(server, path, keys):
     assert all(route in text for route in ("POST /v1/responses", "GET /api/tags", "POST /tokenize"))
 
 
+def test_a_streamed_offset_is_right_while_a_stop_string_holds_half_a_token_back(server):
+    chunks = server.complete(CUE, stop="yX", logprobs=0, max_tokens=7, stream=True)
+    parts = [chunk.choices[0].logprobs for chunk in chunks]
+    tokens, offsets = ([x for p in parts for x in getattr(p, n)] for n in ("tokens", "text_offset"))
+    assert offsets == [len(CUE + "".join(tokens[:n])) for n in range(7)]
+
+
+def test_titles_descriptions_and_hosted_items_are_neither_lost_nor_refused(server):
+    def counted(block):
+        messages = [{"role": "user", "content": [block]}]
+        return server.claude.messages.count_tokens(model="poet", messages=messages).input_tokens
+
+    document = {"type": "document", "source": {"type": "text", "data": "abc"}}
+    assert counted(document | {"title": "Title"}) == counted(document) + len("Title\n")
+
+    def prompt_tokens(**more):
+        tools = [
+            {"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}], **more}
+        ]
+        items = [*ASK, {"type": "mcp_list_tools", "tools": [{"name": "a"}]}]
+        return server.client.responses.create(
+            model="poet", input=items, tools=tools
+        ).usage.input_tokens
+
+    assert prompt_tokens(description="Files.") > prompt_tokens()
+
+
 def test_a_thought_stays_in_the_text_if_a_client_asks_for_that(server):
     message = server.chat(CUE, extra_body={"reasoning_format": "none"}).choices[0].message
     assert message.content == f"<think>\nDone, then.\n</think>\n\n{REPORT}"

@@ -83,6 +83,13 @@ def test_biases_may_be_pairs_and_the_cache_may_be_declined(server):
         assert usage["prompt_tokens_details"]["cached_tokens"] == cached
 
 
+def test_a_bias_of_zero_changes_nothing(server):
+    body = {"prompt": "a", **GREEDY}
+    assert text_of(server, body | {"logit_bias": dict.fromkeys(range(256), 0)}) == text_of(
+        server, body
+    )
+
+
 def test_text_parts_are_joined_with_a_line_break(server):
     parts = [{"type": "text", "text": text} for text in ("Look:", "a cat")]
     asked = ({"messages": [{"role": "user", "content": c}]} for c in (parts, "Look:\na cat"))

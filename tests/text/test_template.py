@@ -61,3 +61,57 @@ def test_a_template_that_reads_only_parts_gets_a_string_as_a_text_part():
     source = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
     messages = [{"role": "user", "content": "ab"}]
     assert ChatTemplate(source, SPECIAL).render(messages, takes_parts=True) == "ab"
+
+
+def doubled(start, step):
+    loop = f"{{% for i in range(60) %}}{{% set n.x = {step} %}}{{% endfor %}}"
+    return f"{{% set n = namespace(x={start}) %}}{loop}{{{{ n.x }}}}"
+
+
+MILLION = "{% set s = 'a' * 1000000 %}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ n and f(n - 1) and f(n - 1) and 1 }}{% endmacro %}{{ f(40) }}",
+        doubled("'a'", "n.x ~ n.x"),
+        doubled("[1]", "n.x + n.x"),
+        doubled("[1]", "[n.x, n.x]"),
+        doubled("{}", "dict(a=n.x, b=n.x)"),
+        doubled("3", "n.x * n.x"),
+        "{% set n = namespace(x='a') %}{% for i in range(60) %}"
+        "{% set n.x %}{{ n.x }}{{ n.x }}{% endset %}{% endfor %}",
+        "{{ 'a' * 10**12 }}",
+        "{{ 10**12 * [1] }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 1.5 | round(10**9, 'ceil') }}",
+        "{{ 'a'.ljust(10**12) }}",
+        "{{ 'a' | center(10**12) }}",
+        "{{ [1] | batch(10**12, 0) | list }}",
+        "{{ '%999999999999s' % 'a' }}",
+        "{{ '{:{}}'.format('a', 10**12) }}",
+        "{{ strftime_now('%999999999Y') }}",
+        "{{ [[1]] | tojson(indent=10**12) }}",
+        MILLION + "{{ s.replace('a', s) }}",
+        MILLION + "{{ s | replace('', s) }}",
+        MILLION + "{{ s.join(s) }}",
+        MILLION + "{{ range(99999) | join(s) }}",
+        MILLION + "{% for i in range(99999) %}{{ s ~ i }}{% endfor %}",
+        "{{ range(99999) | map('center', 1000000) | list }}",
+        "{% for i in range(99999) %}" + "a" * 99999 + "{% endfor %}",
+    ],
+    ids=lambda source: source[-40:],
+)
+def test_a_template_that_takes_too_much_time_or_memory_is_blamed(source):
+    with pytest.raises(UsageError, match=r"the chat template is at fault: .* its limit of"):
+        ChatTemplate(source, SPECIAL).render(MESSAGES)
+
+
+def test_the_limits_grow_with_the_conversation():
+    source = "{% set n = namespace(x='') %}{% for m in messages %}"
+    source += "{% set n.x = n.x + m.content.replace('b', 'c') %}{% endfor %}"
+    source += "{{ [n.x] | tojson(indent=4) }}"
+    messages = [{"role": "user", "content": "ab" * 5000}] * 300
+    assert len(ChatTemplate(source, SPECIAL).render(messages)) > 3_000_000

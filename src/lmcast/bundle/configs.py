@@ -19,6 +19,9 @@ PROCESSOR_CONFIG = "preprocessor_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
+_SAMPLING_KEYS = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+_SAMPLING_KEYS["repeat_penalty"] = "repetition_penalty"
+
 # Trainers leave the paths of their machines in configs, under keys such as `_name_or_path`.
 _PATH_KEY = re.compile(r"(^|_)(path|dir|directory|folder|file)s?$")
 _PATH_VALUE = re.compile(r"(~\w*|\.\.?|[A-Za-z]:|file:/*|\\)?[/\\][^/\\]")
@@ -48,6 +51,14 @@ def read_config_file(bundle: Bundle, name: str) -> dict[str, Any]:
         return parse_json(text, name, BundleError)
     except BundleError as cause:
         raise DamagedBundle(bundle.folder, str(cause)) from cause
+
+
+def own_sampling(bundle: Bundle) -> dict[str, float]:
+    """Return the sampling options that the model's makers advise, under lmcast's names."""
+    config = read_config_file(bundle, GENERATION_CONFIG)
+    given: dict[str, Any] = {name: config.get(key) for name, key in _SAMPLING_KEYS.items()}
+    numbers = {name: x for name, x in given.items() if type(x) in (int, float) and 0 <= x < 1e6}
+    return numbers | ({"temperature": 0} if config.get("do_sample") is False else {})
 
 
 def _write(path: Path, fields: object) -> None:

@@ -32,11 +32,12 @@ _LONGEST_START = len("false")
 
 
 def is_bare_string(flat: schemas.Schema, is_strict: bool) -> bool:
-    """Return whether a notation without quotes writes a schema's strings as they are.
+    """Return whether a schema's strings may be written as a notation writes any string.
 
-    A `format` can be enforced only on a JSON string, so a strict tool has those in quotes.
+    Some keywords can be fully enforced only on a JSON string, so a strict tool has those in JSON.
     """
-    return "string" in schemas.stated_types(flat) and not (is_strict and "format" in flat)
+    needs_json = is_strict and flat.keys() & {"minLength", "pattern", "format"}
+    return "string" in schemas.stated_types(flat) and not needs_json
 
 
 class ArgumentsReader:
@@ -129,7 +130,7 @@ class ArgumentsReader:
         if count and re.fullmatch(f"[0-9a-fA-F]{{{count}}}", digits := scanner.text[2 : 2 + count]):
             self._emit(f"\\u{digits:0>4}")
             scanner.take(2 + count)
-        elif letter and letter in "'\"\\bfnrt" + "/" * (not self._is_python):
+        elif letter and (letter in "'\"\\bfnrt" or (letter == "/" and not self._is_python)):
             self._emit(scanner.take(2).replace("\\'", "'"))
         else:
             self._escaped(scanner.take(1))

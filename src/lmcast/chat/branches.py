@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from os.path import commonprefix
 
-from lmcast.errors import UsageError
-from lmcast.text.template import Message
+from lmcast.text.template import Message, TemplateFailed
 
 # Renders messages, with or without the header that opens the assistant's answer.
 Render = Callable[[Sequence[Message], bool], str]
@@ -25,7 +24,7 @@ def shared_prefixes(text: str, messages: Sequence[Message], render: Render) -> s
     system = list(takewhile(lambda m: m["role"] in ("system", "developer"), messages))
 
     def shared_with(other: Sequence[Message], opens_answer: bool = True) -> str | None:
-        with contextlib.suppress(UsageError):  # a template may refuse any order of roles
+        with contextlib.suppress(TemplateFailed):  # a template may refuse any order of roles
             return commonprefix([text, render(other, opens_answer)])  # noqa: RUF071
         return None
 

@@ -10,7 +10,7 @@ from lmcast.chat import notation
 from lmcast.chat.notation import CALL_LIST, HARMONY_CALLS, HERMES, PROBE_ID, PROBE_NAME, Notation
 from lmcast.chat.thoughts import HARMONY, ThoughtMarks, marks_among, marks_around
 from lmcast.errors import UsageError
-from lmcast.text.template import Message
+from lmcast.text.template import Message, TemplateFailed
 from lmcast.text.tokenizer import Tokenizer
 
 # Stands for a template that takes a thought as a part of the content, and not as a field.
@@ -44,11 +44,8 @@ class Dialect:
     def __init__(self, tokenizer: Tokenizer, ends: Iterable[int], takes_parts: bool) -> None:
         if tokenizer.template is None:
             raise UsageError("this model has no chat template; give it raw text")
-        self.template, self._tokenizer, self.takes_parts = (
-            tokenizer.template,
-            tokenizer,
-            takes_parts,
-        )
+        self._tokenizer, self.template = tokenizer, tokenizer.template
+        self.takes_parts = takes_parts
         self._ends = [text for id in ends if (text := tokenizer.token(id))]
 
     @cached_property
@@ -127,6 +124,10 @@ class Dialect:
     def takes_repeated_roles(self) -> bool:
         return bool(self._try([_QUESTION, _QUESTION]))
 
+    @cached_property
+    def takes_question_after_result(self) -> bool:
+        return bool(self._render(_calling(1), _result(PROBE_ID), _QUESTION))
+
     def marked_tokens(self, with_calls: bool) -> frozenset[int]:
         """Return the added tokens that occur in the marks of thoughts, and perhaps of calls."""
         return self._all_marked_tokens if with_calls else self._thought_tokens
@@ -181,7 +182,7 @@ class Dialect:
     def _try(self, messages: list[Message], **variables: object) -> str:
         try:
             return self.template.render(messages, self.takes_parts, variables)
-        except UsageError:
+        except TemplateFailed:
             return ""
 
 

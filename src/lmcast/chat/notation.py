@@ -136,9 +136,9 @@ def with_variants(notation: Notation) -> tuple[Notation, ...]:
     (opening,), keyed = notation.openings, notation.keyed
     if opening.startswith("{") and not keyed:
         return _variants_of_bare_json(notation)
-    if keyed and notation.trigger and (inner := opening.removeprefix(notation.trigger).lstrip()):
-        # Qwen3-Coder may leave out the outer tag of its first call.
-        return notation, *[replace(notation, openings=(inner,), trigger=None)] * (inner[0] == "<")
+    inner = opening.removeprefix(notation.trigger or opening).lstrip()
+    if keyed and inner.startswith("<"):  # Qwen3-Coder may leave out the first call's outer tag
+        return notation, replace(notation, openings=(inner,), trigger=None)
     return (notation,)
 
 

@@ -10,7 +10,7 @@ from lmcast.chat.notation import Notation
 from lmcast.chat.scanner import SPACE_RUN, CutOff, Scanner, Waits, pieces
 from lmcast.chat.thoughts import Phase, ThoughtMarks
 
-_NAME_RUN = re.compile(f"{NAME}*")
+_NAME_RUN, _LINE_BREAKS = re.compile(f"{NAME}*"), re.compile("\n*")
 
 
 @dataclass(frozen=True)
@@ -139,9 +139,11 @@ class AnswerReader:
         self.is_thinking = False
         if is_inline:
             self._add_text(marks.closing.rstrip())
-        else:  # the answer's first line keeps its indentation
+        elif self._is_free:  # the answer's first line keeps its indentation
             spaces = yield from scanner.run(SPACE_RUN)
             scanner.take(spaces.rfind("\n") + 1 or len(spaces))
+        else:  # any other whitespace belongs to the format
+            scanner.take(len((yield from scanner.run(_LINE_BREAKS))))
 
     def _text(self) -> Waits[bool]:
         """Read text, and any calls that follow it. Return whether another message follows."""

@@ -51,7 +51,7 @@ def render_conversation(
     if marks and (thought := last.get("reasoning_content")):  # the answer goes on with its thought
         if phase is Phase.AFTER_THOUGHT:
             raise _refusal("a thought cannot be continued while thinking is turned off")
-        text += marks.opening * (phase is Phase.START) + parts.escape(thought)
+        text += (marks.opening if phase is Phase.START else "") + parts.escape(thought)
         phase = Phase.THOUGHT
     prefixes = partial(shared_prefixes, text, messages, render)
     return PromptText(text, parts.images, replace(form, phase=phase), prefixes)

@@ -4,15 +4,14 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
-from typing import Any, TypeAlias
+from itertools import count, takewhile
+from typing import Any
 
 from lmcast.chat.conversation import Conversation, ToolUse
 from lmcast.chat.dialect import Dialect, with_thought
+from lmcast.chat.roles import Messages, as_user_text, joined, with_roles_adapted
 from lmcast.errors import UsageError
 from lmcast.text.template import checked_message
-
-Messages: TypeAlias = list[dict[str, Any]]
 
 _INSTRUCTIONS = """\
 You have access to the following tools:
@@ -29,10 +28,14 @@ _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hi
 def template_messages(conversation: Conversation, dialect: Dialect) -> Messages:
     """Return a conversation's messages, with all that the template would refuse or drop mended."""
     messages = [checked_message(*numbered) for numbered in enumerate(conversation.messages)]
-    if conversation.adapts_roles:
-        messages = _with_roles_adapted(messages, dialect)
-    if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
+    if not messages:
+        raise UsageError("the prompt is empty: it has no messages")
+    has_calls = any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+    if has_calls:
         _complete_calls(messages, dialect)
+    if conversation.adapts_roles:
+        messages = with_roles_adapted(messages, dialect)
+    if has_calls:
         if not dialect.writes_calls:
             messages = _with_calls_as_text(messages, dialect)
         elif not dialect.takes_several_calls:
@@ -61,51 +64,34 @@ def template_variables(conversation: Conversation, dialect: Dialect) -> dict[str
     return variables
 
 
-def _with_roles_adapted(messages: Messages, dialect: Dialect) -> Messages:
-    """Return messages in an order of roles that the template takes.
-
-    If it takes only one system message, those at the start are merged, and later ones become the
-    user's. If it wants roles to alternate, neighbours of one role are merged.
-    """
-    adapted: Messages = []
-    for message in messages:
-        role = "system" if message["role"] == "developer" else message["role"]
-        last = adapted[-1] if adapted else {"role": None}
-        is_odd_system = role == "system" and bool(adapted) and not dialect.takes_later_system
-        role = "user" if is_odd_system and last["role"] != "system" else role
-        may_merge = role == last["role"] != "tool" and not last.get("tool_calls")
-        if may_merge and ((role == "system" and is_odd_system) or not dialect.takes_repeated_roles):
-            content = _joined(last["content"], message["content"], gap="\n\n")
-            adapted[-1] = last | message | {"role": role, "content": content}
-        else:
-            adapted.append(message | {"role": role})
-    return adapted
-
-
 def _complete_calls(messages: Messages, dialect: Dialect) -> None:
-    """Give calls their arguments as objects, results their function's name, and both fit ids."""
+    """Give each call its arguments as an object, and each result its call's id and name.
 
-    def fit(id: object) -> str:
-        return (
-            str(id) if dialect.takes_any_id else hashlib.sha256(repr(id).encode()).hexdigest()[:9]
-        )
+    A result with no known id belongs to the first unanswered call, of its name if it has one.
+    """
+    numbers, unanswered = count(), dict[str, str]()  # the names of the latest calls, by their ids
+
+    def fit(id: str) -> str:
+        return id if dialect.takes_any_id else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
 
     def completed(call: Any) -> dict[str, Any]:
         match call:
             case {"function": {"name": str(name)} as function}:
-                id, arguments = call.get("id") or "", _as_object(function.get("arguments"))
-                names[str(id)] = name
-                function = {"name": name, "arguments": arguments}
+                unanswered[id := str(call.get("id") or f"call_{next(numbers)}")] = name
+                function = {"name": name, "arguments": _as_object(function.get("arguments"))}
                 return {"id": fit(id), "type": "function", "function": function}
         raise UsageError(f'a call must be {{"function": {{"name": ...}}}}, not {call!r:.80}')
 
-    names: dict[str, str] = {}
     for message in messages:
-        if calls := message.pop("tool_calls", None):
+        if calls := message.get("tool_calls"):
+            unanswered.clear()
             message["tool_calls"] = [*map(completed, calls if isinstance(calls, list) else [calls])]
-        if (id := message.get("tool_call_id")) is not None:
+        elif message["role"] == "tool":
+            if (id := str(message.get("tool_call_id", ""))) not in unanswered:
+                same = (id for id, name in unanswered.items() if name == message.get("name", name))
+                id = next(same, id)
             message["tool_call_id"] = fit(id)
-            message.setdefault("name", names.get(str(id), ""))
+            message.setdefault("name", unanswered.pop(id, ""))
 
 
 def _as_object(arguments: object) -> Mapping[str, Any]:
@@ -126,8 +112,8 @@ def _with_single_calls(messages: Messages) -> Iterator[dict[str, Any]]:
         if len(calls := (message := rest.pop()).get("tool_calls", ())) < 2:
             yield message
             continue
-        count = sum(1 for _ in takewhile(lambda m: m["role"] == "tool", reversed(rest)))
-        results = [rest.pop() for _ in range(count)]
+        length = sum(1 for _ in takewhile(lambda m: m["role"] == "tool", reversed(rest)))
+        results = [rest.pop() for _ in range(length)]
         places = {call["id"]: index for index, call in enumerate(calls)}
         results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
         for index, call in enumerate(calls):
@@ -146,12 +132,11 @@ def _with_calls_as_text(messages: Messages, dialect: Dialect) -> Messages:
         is_result = message["role"] == "tool"
         if calls := [call["function"] for call in message.pop("tool_calls", ())]:
             written = dialect.notations[0].write((c["name"], c["arguments"]) for c in calls)
-            message["content"] = _joined(message["content"], written)
+            message["content"] = joined(message["content"], written)
         elif is_result:
-            content = _joined("<tool_response>", message["content"], "</tool_response>")
-            message = {"role": "user", "content": content}
+            message = as_user_text(message)
         if follows_result and message["role"] == "user":  # many templates want turns to alternate
-            plain[-1]["content"] = _joined(plain[-1]["content"], message["content"])
+            plain[-1]["content"] = joined(plain[-1]["content"], message["content"])
         else:
             plain.append(message)
         follows_result = is_result
@@ -166,11 +151,11 @@ def _add_instructions(messages: Messages, use: ToolUse, dialect: Dialect) -> Non
         otherwise="" if use.is_required else "If no tool is needed, answer in plain words.",
     ).strip()
     if (first := messages[0])["role"] == "system":
-        first["content"] = _joined(first["content"], text, gap="\n\n")
+        first["content"] = joined(first["content"], text, gap="\n\n")
     elif dialect.takes_system:
         messages.insert(0, {"role": "system", "content": text})
     else:
-        first["content"] = _joined(text, first["content"], gap="\n\n")
+        first["content"] = joined(text, first["content"], gap="\n\n")
 
 
 def _with_thought_placed(message: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
@@ -180,13 +165,5 @@ def _with_thought_placed(message: dict[str, Any], dialect: Dialect) -> dict[str,
     thought = message.pop("reasoning_content")
     if dialect.is_harmony and message.get("tool_calls") and isinstance(message["content"], str):
         # The template has one place for whatever comes before a call.
-        thought, message["content"] = _joined(thought, message["content"], gap="\n\n"), ""
+        thought, message["content"] = joined(thought, message["content"], gap="\n\n"), ""
     return with_thought(message, thought, field)
-
-
-def _joined(*contents: Any, gap: str = "\n") -> Any:
-    """Join message contents, one below another. Each is a string or a list of parts."""
-    if all(isinstance(content, str) for content in contents):
-        return gap.join(filter(None, contents))
-    parts = ([{"type": "text", "text": c + gap}] if isinstance(c, str) else c for c in contents)
-    return [part for content_parts in parts for part in content_parts]

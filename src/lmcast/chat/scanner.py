@@ -89,7 +89,7 @@ class Scanner:
         leave unread what might have come just before one, or begun it.
         """
         ends = tuple(ends)
-        longest, spaces = max(map(len, ends), default=0), SPACES * trims
+        longest, spaces = max(map(len, ends), default=0), SPACES if trims else ""
         while True:
             text = self.text
             if found := [(at, end) for end in ends if (at := text.find(end)) >= 0]:

@@ -12,6 +12,10 @@ Schema: TypeAlias = Mapping[str, Any]
 # The limits on a JSON schema: how deep its objects and arrays are nested, and its characters.
 DEEPEST_SCHEMA = 64
 LONGEST_SCHEMA = 200_000
+# llguidance's stack grows with the levels that it meets as it follows references, and its time
+# with the square of an object's optional properties.
+DEEPEST_WITH_REFERENCES = 600
+MOST_OPTIONAL = 1000
 
 DEFINITIONS = {"$defs", "definitions"}
 # The keywords that only annotate a schema, and constrain nothing.
@@ -50,6 +54,34 @@ def checked_schema(schema: object) -> str:
     except (TypeError, ValueError) as cause:
         raise UsageError(f"the JSON schema is not JSON: {cause}") from cause
     raise UsageError(f"the JSON schema is longer than {LONGEST_SCHEMA:,} characters")
+
+
+def require_compilable(schema: Schema) -> None:
+    """Raise UsageError if a schema is too deep with its references, or an object in it too wide."""
+    pending, seen = [(schema, 0)], set[int]()
+    while pending:
+        value, depth = pending.pop()
+        if not _nests(value) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if depth > DEEPEST_WITH_REFERENCES:
+            raise UsageError(
+                "with its references followed, the JSON schema is nested more than the limit of "
+                f"{DEEPEST_WITH_REFERENCES} deep"
+            )
+        inner: list[Any] = list(value)
+        if isinstance(value, Mapping):
+            optional = len(keyword(value, "properties", dict)) - len(
+                keyword(value, "required", list)
+            )
+            if optional > MOST_OPTIONAL:
+                raise UsageError(
+                    f"an object in the JSON schema has more than the limit of {MOST_OPTIONAL:,} "
+                    "optional properties"
+                )
+            inner = [member for name, member in value.items() if name not in DEFINITIONS]
+            inner += [_target(value["$ref"], schema)] if "$ref" in value else []
+        pending += ((member, depth + 1) for member in reversed(inner))
 
 
 def _nests(value: object) -> bool:
@@ -107,7 +139,8 @@ def stated_types(flat: Schema) -> frozenset[str]:
     stated = keyword(flat, "type", list) or [flat.get("type")]
     names = {"number" if name == "integer" else name for name in stated if isinstance(name, str)}
     implied = {"object"} if "properties" in flat else {"array"} if "items" in flat else ALL_TYPES
-    return frozenset(names & ALL_TYPES or implied)
+    nullable = {"null"} if flat.get("nullable") is True else set()  # as OpenAPI has it
+    return frozenset((names & ALL_TYPES or implied) | nullable)
 
 
 def choices(schema: object, root: Schema) -> list[Schema]:
@@ -128,7 +161,9 @@ def member_schemas(schema: Schema, name: str) -> Schema:
     """Return a schema for the member `name` of the objects that fit a tool's whole schema."""
     objects = choices(schema, schema)
     listed = [members[name] for o in objects if name in (members := keyword(o, "properties", dict))]
-    return {"anyOf": listed or [o.get("additionalProperties") for o in objects]}
+    patterned = [x for o in objects for x in keyword(o, "patternProperties", dict).values()]
+    others = [o["additionalProperties"] for o in objects if o.get("additionalProperties")]
+    return {"anyOf": listed or patterned + others}
 
 
 def type_of(value: object) -> str:

@@ -80,5 +80,6 @@ def marks_among(texts: Iterable[str]) -> ThoughtMarks | None:
     closing = next(filter(None, map(_CLOSING_TAG.search, texts)), None)
     if closing is None:
         return None
-    tag, line = closing[0], "\n" * closing[0].startswith("<")  # such tags have lines of their own
-    return ThoughtMarks(tag.replace("/", "") + line, line + tag + line * 2)
+    if (tag := closing[0]).startswith("<"):  # such tags have lines of their own
+        return ThoughtMarks(tag.replace("/", "") + "\n", f"\n{tag}\n\n")
+    return ThoughtMarks(tag.replace("/", ""), tag)

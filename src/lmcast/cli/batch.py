@@ -76,10 +76,14 @@ def batch(
     name, file, output = shared.chosen_model(model, model_option), expanded(file), expanded(output)
     if not (text := read_text(file, UsageError)).strip():
         raise UsageError(f"{file} is empty; give a request or a prompt on each line")
+    if not max_tokens:
+        raise UsageError("-n must be at least 1, or -1 for no limit")
     if raw and system is not None:
         raise UsageError("--raw has no system message; leave one of them out")
     threads = shared.none_if_minus_one(threads)
-    loading = Loading(threads, image_max_tokens, sys.maxsize, lookup, mmap=mmap, mtp=mtp)
+    loading = Loading(
+        threads, image_max_tokens, sys.maxsize, lookup, mmap=mmap, mtp=mtp, for_strangers=True
+    )
     watch_ranks(runner := api.open_runner(name, loading, True, options, draft))
     (served,) = only_model(runner, name).all
 

@@ -112,6 +112,7 @@ def serve(
         lookup,
         mmap=mmap,
         mtp=mtp,
+        for_strangers=True,
     )
     with listen.bind(host, port) as listener:
         access = read_access(keys, cors or (), allow_host or (), host, listener.getsockname()[0])
@@ -121,7 +122,7 @@ def serve(
         else:
             served = several_models(names, aliases, loading, options)
         for model in served.all:
-            manifest, heading = model.bundle.manifest, f"{model.name}: " * (len(names) > 1)
+            manifest, heading = model.bundle.manifest, f"{model.name}: " if len(names) > 1 else ""
             shared.note(
                 f"{heading}context: {manifest.settings.context} tokens; batch: "
                 f"{manifest.settings.batch}; KV cache: up to {in_units(manifest.sizes['state'])}"

@@ -18,7 +18,8 @@ from lmcast.cli.shared import note
 from lmcast.errors import UsageError
 from lmcast.files import read_lines
 from lmcast.runtime.chat import Chat
-from lmcast.runtime.prompts import PromptTooLong, TooManyImages
+from lmcast.runtime.lengths import PromptTooLong
+from lmcast.runtime.prompts import TooManyImages
 from lmcast.runtime.requests import Generation, Piece
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
@@ -158,14 +159,14 @@ class _Printer:
 
     def show(self, piece: Piece) -> None:
         if piece.reasoning:
-            heading, self._is_thinking = "thought: " * (not self._is_thinking), True
+            heading, self._is_thinking = "" if self._is_thinking else "thought: ", True
             print(heading + piece.reasoning, end="", file=sys.stderr, flush=True)
         if piece.text or piece.tool_calls:
             self._end_thought()
         text, self._has_text = piece.text, self._has_text or bool(piece.text)
         for call in piece.tool_calls:
             if call.index == self._calls:
-                text += "}\n" if self._calls else "\n" * self._has_text
+                text += "}\n" if self._calls else "\n" if self._has_text else ""
                 text += f'{{"name": {json.dumps(call.name)}, "arguments": '
                 self._calls += 1
             text += call.arguments
@@ -173,7 +174,7 @@ class _Printer:
 
     def end(self) -> None:
         self._end_thought()
-        print("}" * bool(self._calls), flush=True)
+        print("}" if self._calls else "", flush=True)
 
     def _end_thought(self) -> None:
         if self._is_thinking:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from lmcast.chat.conversation import Conversation
 from lmcast.chat.parts import with_images
 from lmcast.errors import UsageError
-from lmcast.runtime.prompts import PromptTooLong, TooManyImages
+from lmcast.runtime.lengths import PromptTooLong
+from lmcast.runtime.prompts import TooManyImages
 from lmcast.runtime.requests import Generation, Piece, Result
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling

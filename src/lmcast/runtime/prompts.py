@@ -21,6 +21,7 @@ from lmcast.formats import Array
 from lmcast.ir.filler import Conditioning, CrossImage, GivenRows
 from lmcast.runtime import sequence as sequences
 from lmcast.runtime.embeddings import EmbeddingSource, PlacedEmbeddings, checked_rows, digest_of
+from lmcast.runtime.lengths import PromptTooLong, require_short_input, require_short_text
 from lmcast.runtime.sequence import PREFIX_BLOCK, ImageRange
 from lmcast.text.template import Message
 from lmcast.text.tokenizer import Tokenizer
@@ -37,16 +38,6 @@ def is_messages(prompt: object) -> bool:
     """Return whether a prompt is a list of messages, and not of content parts or of token ids."""
     first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
     return isinstance(first, Mapping) and ("role" in first or "type" not in first)
-
-
-class PromptTooLong(UsageError):
-    """The error for a prompt that does not fit the context."""
-
-    def __init__(self, size: str, context: int, remedy: str = "shorten it") -> None:
-        super().__init__(
-            f"the prompt is too long: it has {size}, and the context is {context} tokens; "
-            f"{remedy}, or give a larger --context"
-        )
 
 
 class TooManyImages(UsageError):
@@ -140,6 +131,8 @@ class Prompts:
         if isinstance(prompt, EncodedPrompt):
             return prompt
         chosen = self.adapter(adapter)
+        if context and self.tokenizer:
+            require_short_input(_texts_of(prompt), self.tokenizer, context)
         if isinstance(prompt, Infill):
             encoded = self._text(prompt.text(self.text_tokenizer), context)
             encoded = replace(encoded, ends=infill_ends(self.text_tokenizer))
@@ -239,9 +232,8 @@ class Prompts:
                 f"the prompt has {len(sources)} images, and the model has room for "
                 f"{self.manifest.settings.images}; compile it with a larger --images"
             )
-        # Refuse text that cannot fit before tokenizing it. Only long text pays for `longest_token`.
-        if context and len(text) > 16 * context and len(text) > tokenizer.longest_token * context:
-            raise PromptTooLong(f"{len(text):,} characters", context)
+        if context:
+            require_short_text(text, tokenizer, context)
 
         opened: list[PromptImage] = []
         for source in sources:  # one by one, so that too many are refused before all are decoded
@@ -267,6 +259,16 @@ class Prompts:
         return EncodedPrompt(
             tokens, tuple(placed), tuple(opened), branches=frozenset(branches), form=form
         )
+
+
+def _texts_of(prompt: Prompt) -> object:
+    """Return a JSON value with all of a prompt's texts."""
+    if isinstance(prompt, Conversation):
+        tools = [tool.declaration for tool in prompt.tool_use.tools]
+        return prompt.messages, prompt.variables, tools
+    if isinstance(prompt, list | tuple) and not isinstance(next(iter(prompt), None), Mapping):
+        return ()  # token ids
+    return (prompt.prefix, prompt.suffix) if isinstance(prompt, Infill) else prompt
 
 
 def _bos_after_images(text: str, placeholder: str, bos: str) -> str:

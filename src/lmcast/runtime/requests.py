@@ -14,7 +14,7 @@ import numpy as np
 from lmcast.chat.reader import Reading, ToolCall
 from lmcast.errors import LmcastError
 from lmcast.ir.entry_points import Entry, OutputName
-from lmcast.runtime.answers import Answer
+from lmcast.runtime.decoding import Decoder
 from lmcast.runtime.engine import Engine, not_finite
 from lmcast.runtime.prompts import EncodedPrompt
 from lmcast.runtime.sampling import Logprob, Sampler, Sampling, log_softmax, logprob_of
@@ -110,7 +110,7 @@ class Generation:
         engine: Engine,
         prompt: EncodedPrompt,
         sampling: Sampling,
-        answer: Answer | None,
+        decoder: Decoder | None,
         constraint: Constraint | None = None,
     ) -> None:
         manifest, self.prompt = engine.manifest, prompt
@@ -133,10 +133,10 @@ class Generation:
         self.outputs = _TOKEN if takes_token else _LOGITS
         self._sample = Sampler(sampling, engine.executor)
         self.ends = frozenset(() if sampling.ignore_eos else (*manifest.end_tokens, *prompt.ends))
-        self.answer, self._manifest = answer, manifest
+        self.decoder, self._manifest = decoder, manifest
         self._forced: deque[int] = deque()  # the next tokens, whatever the model would write
         # No grammar has these tokens. They are allowed in free text, and it never sees them.
-        silent = answer.silent.difference(manifest.end_tokens) if answer and constraint else ()
+        silent = decoder.silent.difference(manifest.end_tokens) if decoder and constraint else ()
         self._silent = frozenset(id for id in silent if id < manifest.vocabulary)
         self._silent_ids = np.fromiter(self._silent, np.intp)
 
@@ -158,11 +158,14 @@ class Generation:
         if first == end:
             return
         if len(sequence.tokens) == len(self.prompt.tokens):
+            # A grammar is shared until it is needed, since a copy may take megabytes.
+            self._constraint = self._constraint and self._constraint.copy()
             self.first_token_time = time.perf_counter()
             self.cached_tokens = min(sequence.reused, len(sequence.tokens) - 1)
         try:
             if not self._left or self._add_pieces(first, drafts[: end - first - 1]):
                 self.done = True  # never set to False: another thread may have cancelled it
+                self._constraint = None
         except LmcastError as error:
             self.error, self.done = error, True
         sequence.computed, sequence.wanted_from = len(sequence.tokens) - 1, NEVER
@@ -189,7 +192,7 @@ class Generation:
 
     def _next_piece(self, row: int) -> Piece:
         """Draw a token from a row of logits, add it to the sequence, and return its piece."""
-        answer, constraint = self.answer, self._constraint
+        decoder, constraint = self.decoder, self._constraint
         scores = None if self._top is None else log_softmax(self._logits[row])
         self.sequence.tokens.append(token := self._draw(row))
         self._left -= 1
@@ -197,19 +200,19 @@ class Generation:
         is_complete = bool(constraint and token not in self._silent and constraint.accept(token))
         reason: FinishReason | None
         reason = "stop" if is_end or is_complete else None if self._left else "length"
-        read = answer.push(token, is_end, reason is not None) if answer else Reading()
-        if answer and answer.stop_string:
+        read = decoder.push(token, is_end, reason is not None) if decoder else Reading()
+        if decoder and decoder.stop_string:
             reason = "stop"
         if scores is None:
             return Piece(read.text, [token], reason, None, read.reasoning, read.calls)
         logprob = logprob_of(scores, token, self._top or 0)
-        listed = answer.listed(logprob, read, reason is not None) if answer else [logprob]
+        listed = decoder.listed(logprob, read, reason is not None) if decoder else [logprob]
         return Piece(read.text, [token], reason, [logprob], read.reasoning, read.calls, listed)
 
     def _draw(self, row: int) -> int:
         """Return the next token: one drawn from a row of logits, or one that ends a thought."""
         constraint = self._constraint
-        closing = self.answer.closing_tokens() if self.answer and not self._forced else None
+        closing = self.decoder.closing_tokens() if self.decoder and not self._forced else None
         if closing and (not constraint or constraint.allows(closing)):
             self._forced += closing
         if self._forced:
@@ -217,7 +220,7 @@ class Generation:
         if self._tokens is not None:
             return int(self._tokens[row])
         if constraint:
-            is_free = self.answer and self.answer.is_in_free_text
+            is_free = self.decoder and self.decoder.is_in_free_text
             constraint.mask(self._logits[row], self._silent_ids if is_free else None)
         if (token := self._sample(row, self.sequence.tokens)) < 0:
             raise not_finite(self._manifest)

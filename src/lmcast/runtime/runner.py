@@ -19,7 +19,7 @@ from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.native import host
 from lmcast.native.session import choose_code
-from lmcast.runtime.answers import Answer
+from lmcast.runtime.decoding import Decoder
 from lmcast.runtime.draft_head import HeadDrafter
 from lmcast.runtime.engine import Drafter, Engine
 from lmcast.runtime.executors.opening import Opening, open_executor
@@ -57,6 +57,7 @@ class Loading:
     sizes: SizeOptions = NO_SIZES
     mmap: bool = False  # whether the weights stay mapped, so that processes share one copy
     mtp: bool = False  # whether the model's own head for multi-token prediction drafts
+    for_strangers: bool = False  # whether a request's grammar is first tried in a child process
 
     def __post_init__(self) -> None:
         def require(name: str, least: int, most: int | None = None) -> None:
@@ -138,6 +139,7 @@ class Runner:
         _require_room(fitted.manifest.device, room)
         bundle = replace(bundle, manifest=fitted.manifest)
         self.folder, self.manifest, self.device = folder, bundle.manifest, loading.device
+        self._for_strangers = loading.for_strangers
         self._stays_mapped = loading.mmap or fitted.maps_weights
         maps_weights = loading.map_weights or self._stays_mapped
         opening = Opening(loading.threads, maps_weights, loading.device, loading.target)
@@ -198,7 +200,7 @@ class Runner:
 
         if self.tokenizer is None:
             raise UsageError("structured output needs a tokenizer, and this model has none")
-        return Grammars(self.tokenizer, self.manifest)
+        return Grammars(self.tokenizer, self.manifest, self._for_strangers)
 
     def encode(
         self, prompt: Prompt | EncodedPrompt, adapter: str | None = None, salt: bytes = b""
@@ -246,10 +248,10 @@ class Runner:
             raise UsageError("stop strings need a tokenizer, and this model has none")
         self.prompts.require_ids(sampling.logit_bias)
         encoded = self.encode(prompt)
-        constraint = constraint.copy() if constraint else self.constraint(encoded, sampling)
+        constraint = constraint or self.constraint(encoded, sampling)
         tokenizer = self.tokenizer
-        answer = Answer(tokenizer, encoded.tokens, encoded.form, sampling) if tokenizer else None
-        return Generation(self.engine, self.prepare(encoded), sampling, answer, constraint)
+        decoder = Decoder(tokenizer, encoded.tokens, encoded.form, sampling) if tokenizer else None
+        return Generation(self.engine, self.prepare(encoded), sampling, decoder, constraint)
 
     def finish(self, requests: Sequence[Generation | Scoring]) -> None:
         """Step the engine until all the requests are done."""

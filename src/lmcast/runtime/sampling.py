@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from lmcast.chat.schemas import LONGEST_SCHEMA
+from lmcast.chat.schemas import LONGEST_SCHEMA, checked_schema
 from lmcast.errors import OptionError
 from lmcast.formats import Array
 from lmcast.ir.entry_points import OutputName
@@ -117,8 +117,10 @@ def read_sampling(given: Mapping[str, object]) -> Sampling:
         raise OptionError(
             name, f"bad sampling option: {name} is {given[name]!r:.80} ({reason.lower():.200})"
         ) from cause
-    if sampling.grammar and sampling.response_format.answer_schema is not None:
-        raise OptionError("grammar", "give a grammar or a JSON schema, not both")
+    if (schema := sampling.response_format.answer_schema) is not None:
+        checked_schema(schema)
+        if sampling.grammar:
+            raise OptionError("grammar", "give a grammar or a JSON schema, not both")
     return sampling
 
 

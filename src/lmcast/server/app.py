@@ -1,17 +1,13 @@
 """The server's HTTP routes, as a FastAPI application."""
 
-import base64
 import contextlib
-import hashlib
-import re
 from collections.abc import AsyncIterator
-from importlib import resources
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from lmcast.server.apis import POST_ROUTES, anthropic, ollama, openai_chat
@@ -21,6 +17,7 @@ from lmcast.server.exchange import Exchange
 from lmcast.server.guards import error_response, guards
 from lmcast.server.log import Logged, RequestLog
 from lmcast.server.models import ServedModel
+from lmcast.server.page import PAGE_FOLDER, page_files, page_response
 from lmcast.server.service import Service
 
 
@@ -30,7 +27,7 @@ def make_app(service: Service, log: RequestLog) -> FastAPI:
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with service.text_threads, service.image_threads, models.loop.running():
+        with service.threads, models.loop.running():
             yield
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -47,8 +44,7 @@ def make_app(service: Service, log: RequestLog) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None, middleware=middleware)
     app.add_exception_handler(HTTPException, refuse)
     app.add_exception_handler(ApiError, refuse)
-    page = (resources.files(__package__) / "page.html").read_text("utf-8")
-    page_headers = {"Content-Security-Policy": _content_security_policy(page)}
+    page = page_files()
 
     def model_entry(request: Request, name: str, model: ServedModel) -> Json:
         api = anthropic if "anthropic-version" in request.headers else openai_chat
@@ -57,7 +53,11 @@ def make_app(service: Service, log: RequestLog) -> FastAPI:
 
     @app.api_route("/", methods=["GET", "HEAD"])
     async def chat_page() -> Response:
-        return HTMLResponse(page, headers=page_headers)
+        return page_response(page, "index.html")
+
+    @app.get(PAGE_FOLDER + "{name}")
+    async def page_file(name: str) -> Response:
+        return page_response(page, name)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:
@@ -71,7 +71,7 @@ def make_app(service: Service, log: RequestLog) -> FastAPI:
     async def list_models(request: Request) -> Json:
         entries = [model_entry(request, *named) for named in models.listed.items()]
         ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"], "has_more": False}
-        return {"object": "list", "data": entries, **ends}
+        return {"object": "list", "data": entries, **ends, "max_body": service.policy.max_body}
 
     @app.get("/v1/models/{name:path}")
     async def show_model(request: Request, name: str) -> Json:
@@ -98,15 +98,3 @@ def make_app(service: Service, log: RequestLog) -> FastAPI:
     for route in POST_ROUTES.items():
         add_post_route(*route)
     return app
-
-
-def _content_security_policy(page: str) -> str:
-    """Return a policy that allows only the page's script and style, and requests to this server."""
-
-    def allowed(tag: str) -> str:
-        (content,) = re.findall(f"<{tag}>(.*?)</{tag}>", page, re.S)
-        digest = base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()
-        return f"{tag}-src 'sha256-{digest}'"
-
-    others = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-    return f"{others}; {allowed('script')}; {allowed('style')}"

@@ -10,7 +10,7 @@ from typing import Any
 from lmcast.errors import UsageError
 from lmcast.runtime.runner import Runner
 from lmcast.server.apis import POST_ROUTES
-from lmcast.server.apis.base import Completion, Json, Reply, compact
+from lmcast.server.apis.base import Completion, Json, Reply, compact, system_messages
 from lmcast.server.errors import api_error
 from lmcast.server.jobs import prepare
 from lmcast.server.models import ServedModel
@@ -56,6 +56,10 @@ def read_rows(text: str, is_plain: bool, defaults: Defaults, model: str) -> list
     The file is JSON Lines if any line is a JSON object or string, unless it `is_plain`. Otherwise
     each line is a prompt.
     """
+    if not is_plain and "\n" in text.strip() and isinstance(_parsed(text), list | dict):
+        raise UsageError(
+            "the requests are one JSON value on many lines; put each on a line of its own"
+        )
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     values = {number: line if is_plain else _parsed(line) for number, line in lines.items()}
     if not any(isinstance(value, dict | str) for value in values.values()):
@@ -97,7 +101,7 @@ def _request(value: Any, defaults: Defaults) -> tuple[str, Json]:
             url, body = _CHAT, dict(value)
         case str(prompt) | {"prompt": str(prompt)}:
             url, body = _CHAT, dict(value) if isinstance(value, dict) else {}
-            system = [{"role": "system", "content": defaults.system}] * bool(defaults.system)
+            system = system_messages(defaults.system)
             if defaults.is_raw:
                 url, body = (
                     _TEXT,
@@ -130,7 +134,7 @@ def answer_rows(model: ServedModel, rows: Iterable[Row]) -> Iterator[Json]:
         while len(running) < 2 * runner.manifest.settings.batch and (row := next(waiting, None)):
             try:
                 reply = _started(row, runner, model.name)
-            except ValueError as error:  # both lmcast's UsageError and Pydantic's error
+            except Exception as error:  # no row may end the batch
                 yield _failure(row, error)
             else:
                 running[row.line] = row, reply

@@ -6,7 +6,8 @@ import re
 from pydantic import ValidationError
 
 from lmcast.errors import LmcastError, OptionError, UsageError, explain_finding
-from lmcast.runtime.prompts import PromptTooLong
+from lmcast.runtime.lengths import PromptTooLong
+from lmcast.runtime.prompts import TooManyImages
 
 # The name that Pydantic gives to a member of a union in an error's location, such as `list[int]`.
 _UNION_MEMBER = re.compile(r".*\[.*|(constrained-)?str|bool|int|float")
@@ -31,6 +32,10 @@ def api_error(error: BaseException) -> ApiError:
             return _invalid_body(error)
         case PromptTooLong():
             return ApiError(400, str(error), "context_length_exceeded")
+        case TooManyImages():
+            return ApiError(400, str(error), "too_many_images")
+        case MemoryError():
+            return ApiError(503, "the server is out of memory; try again shortly", "out_of_memory")
         case OptionError():
             return ApiError(400, str(error), param=error.option)
         case UsageError():

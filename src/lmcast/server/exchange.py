@@ -7,30 +7,29 @@ import json
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import TypeVar
 
-from starlette.datastructures import Headers
+from msgspec.json import encode
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lmcast.runtime.requests import Piece
 from lmcast.runtime.runner import Runner
 from lmcast.server import log
-from lmcast.server.apis.base import Body, Completion, Json, Query, Reply
+from lmcast.server.apis.base import Body, Completion, Query, Reply
+from lmcast.server.bodies import SMALL_BODY, require_few_values
 from lmcast.server.errors import ApiError, api_error
 from lmcast.server.guards import client_keys, error_response
 from lmcast.server.jobs import Job, Task, prepare
-from lmcast.server.loop import Watch
 from lmcast.server.models import ServedModel
 from lmcast.server.service import Service
+from lmcast.server.streams import Stream
 
 Value = TypeVar("Value")
 
 _CLIENT_CLOSED_REQUEST = 499  # the status that is counted and logged for a client that hung up
-_SMALL_BODY = 1 << 16  # bytes; a larger body is parsed in a thread, so as not to stall streams
-_KEEP_ALIVE_SECONDS = 2  # a stream that is silent for this long gets its API's idle event
-_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_FEW_TOKENS = 4096  # a reply with more is written in a thread
 
 
 class Exchange(Response):
@@ -38,156 +37,133 @@ class Exchange(Response):
 
     def __init__(self, service: Service, kind: type[Body]) -> None:
         super().__init__()
-        self._service, self._kind, self._policy = service, kind, service.policy
-        self._start, self._details = time.perf_counter(), dict[str, object]()
-        self._streamed: Reply | None = None  # the reply, once its stream has begun
+        self._service, self._kind, self._start = service, kind, time.perf_counter()
+        self._details: dict[str, object] = {}  # for the log
+        self._stream: Stream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._asgi, status = (scope, receive, send), _CLIENT_CLOSED_REQUEST
+        self._request, self._send = Request(scope, receive), send
+        status = _CLIENT_CLOSED_REQUEST
         try:
-            data = await self._body(Request(scope, receive))
-            self._is_small = len(data) <= _SMALL_BODY
-            status = await self._admit(await self._parsing(self._kind.model_validate_json, data))
+            async with self._service.bodies.read(self._request) as data:
+                self._is_small = len(data) <= SMALL_BODY
+                whole = await self._until_hang_up(await self._for_json(self._parse, data))
+            if self._stream:
+                await self._stream.end(self._stream.reply.closing())
+            else:
+                await Response(whole, media_type="application/json")(scope, receive, send)
+            status = 200
         except ClientDisconnect:
             pass
         except Exception as cause:
             status = (error := api_error(cause)).status
             self._details |= {"error": error.code} if error.code else {}
-            if self._streamed:
-                await self._send_events(self._streamed.failure(error), is_last=True)
+            if self._stream and self._stream.has_begun:
+                await self._stream.end(self._stream.reply.failure(error))
             else:
                 await error_response(error, scope)(scope, receive, send)
         scope[log.STATUS], scope[log.DETAILS] = status, self._details
         if issubclass(self._kind, Completion):
             self._service.metrics.requests.labels(status).inc()
 
-    async def _parsing(self, work: Callable[..., Value], *arguments: object) -> Value:
-        """Do work whose time grows with the body, in a thread unless that is small."""
-        return work(*arguments) if self._is_small else await asyncio.to_thread(work, *arguments)
+    def _parse(self, data: bytearray) -> Body:
+        require_few_values(data)
+        body = self._kind.model_validate_json(data)
+        data.clear()
+        return body
 
-    async def _body(self, request: Request) -> bytes:
-        """Read the body within the limits on its size and time, and drop a byte-order mark."""
-        limit, data = self._policy.max_body, bytearray()
-        message = f"the body is larger than {limit:,} bytes; send less, or raise --max-body"
-        too_large = ApiError(413, message, "body_too_large")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        try:
-            async with asyncio.timeout(self._policy.timeout):
-                async for piece in request.stream():
-                    data += piece
-                    if len(data) > limit:
-                        raise too_large
-        except TimeoutError:
-            raise ApiError(408, "the body did not arrive in time; send the request again") from None
-        return bytes(data.removeprefix(b"\xef\xbb\xbf"))
-
-    async def _admit(self, body: Body) -> int:
-        """Answer a request until its client hangs up, and return the status."""
+    async def _until_hang_up(self, body: Body) -> bytes:
+        """Answer a request, and return any whole reply. A hang-up raises ClientDisconnect."""
         model, adapter = self._service.models.find(body.model)
         self._details["model"] = adapter or model.name
-        answer = asyncio.create_task(self._answer(body, model, adapter))
-        hang_up = asyncio.ensure_future(self._asgi[1]())  # only a hang-up can follow the body
+        assert isinstance(body, Query | Completion)
+        work = (
+            self._query(body, model) if isinstance(body, Query) else self._run(body, model, adapter)
+        )
+        answer = asyncio.create_task(work)
+        hang_up = asyncio.ensure_future(self._request.receive())  # nothing else follows the body
         try:
             await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
-            if not answer.done():
-                answer.cancel()
-                await asyncio.wait([answer])
-                return _CLIENT_CLOSED_REQUEST
-            reply = answer.result()
+            if answer.done():
+                return answer.result()
+            answer.cancel()
+            await asyncio.wait([answer])
+            raise ClientDisconnect
         finally:
             answer.cancel()
             hang_up.cancel()
-        if isinstance(body, Completion) and body.unloads_model:
-            await self._service.models.unload_if_idle(model)
-        if self._streamed:
-            await self._send_events(reply, is_last=True)
-        else:
-            await JSONResponse(reply[0])(*self._asgi)
-        return 200
 
-    async def _answer(self, body: Body, model: ServedModel, adapter: str | None) -> list[Json]:
-        """Run a request, and return the last events of its stream, or else its one JSON object."""
-        service = self._service
-        if isinstance(body, Query):
-            async with self._using(model) if body.loads_model else contextlib.nullcontext():
-                return [await asyncio.wrap_future(service.text_threads.submit(body.answer, model))]
-        assert isinstance(body, Completion)
-        task = await self._parsing(body.task)
-        if not task.prompts:  # the request only loads or unloads the model
-            async with contextlib.nullcontext() if body.unloads_model else self._using(model):
-                return [body.reply(Job(adapter or model.name)).whole()]
-        async with self._using(model) as runner:
-            job = await self._job(runner, task, body, model, adapter)
-            reply, loop = body.reply(job), service.models.loop
-            try:
-                with loop.watching(runner.engine, job.generations, body.stream) as watch:
-                    if body.stream:
-                        await self._stream(watch, reply)
-                    while not watch.is_done:
-                        await watch.changed.wait()
-                        watch.changed.clear()
-            finally:
-                service.metrics.record(job, self._start, time.perf_counter())
-                counts = job.prompt_tokens, job.cached_tokens, job.generated_tokens
-                self._details |= zip(("prompt", "cached", "generated"), counts, strict=True)
-            return reply.closing() if body.stream else [reply.whole()]
+    async def _query(self, body: Query, model: ServedModel) -> bytes:
+        async with self._using(model) if body.loads_model else contextlib.nullcontext():
+            threads = self._threads(body.has_images, is_slow=False)
+            return await asyncio.wrap_future(threads.submit(lambda: encode(body.answer(model))))
+
+    async def _run(self, body: Completion, model: ServedModel, adapter: str | None) -> bytes:
+        """Run a request's task. Return its whole reply, or nothing if it has been streamed."""
+        task = await self._for_json(body.task)
+        reply = await self._for_json(body.reply, Job(adapter or model.name))
+        if task.prompts and body.stream:
+            self._stream = Stream(reply, self._send, self._service.threads.json)
+        if task.prompts or not body.unloads_model:  # with no prompt, it only loads or unloads
+            alive = self._stream.kept_alive() if self._stream else contextlib.nullcontext()
+            async with alive, self._using(model) as runner:
+                if task.prompts:
+                    threads = self._threads(task.has_images, task.has_grammar)
+                    given = runner, task, model.name, adapter, self._cache_salt(body)
+                    reply.job = await asyncio.wrap_future(threads.submit(prepare, *given))
+                    await self._generate(runner, reply)
+        if body.unloads_model:
+            await self._service.models.unload_if_idle(model)
+        return b"" if self._stream else await self._whole(reply, task)
+
+    async def _generate(self, runner: Runner, reply: Reply) -> None:
+        job, stream, service = reply.job, self._stream, self._service
+        try:
+            with service.models.loop.watching(
+                runner.engine, job.generations, bool(stream)
+            ) as watch:
+                if stream:
+                    await stream.follow(watch)
+                while not watch.is_done:
+                    await watch.changed.wait()
+                    watch.changed.clear()
+        finally:
+            service.metrics.record(job, self._start, time.perf_counter())
+            counts = job.prompt_tokens, job.cached_tokens, job.generated_tokens
+            self._details |= zip(("prompt", "cached", "generated"), counts, strict=True)
+
+    async def _whole(self, reply: Reply, task: Task) -> bytes:
+        self._is_small &= (
+            reply.job.generated_tokens <= _FEW_TOKENS and task.sampling.logprobs is None
+        )
+        return await self._for_json(lambda: encode(reply.whole()))
+
+    async def _for_json(self, work: Callable[..., Value], *given: object) -> Value:
+        """Read or write JSON: at once for a small request, and else in a thread."""
+        if self._is_small:
+            return work(*given)
+        return await asyncio.wrap_future(self._service.threads.json.submit(work, *given))
+
+    def _threads(self, has_images: bool, is_slow: bool) -> Executor:
+        """Return the threads in which this request's prompt is prepared."""
+        threads = self._service.threads
+        if has_images:
+            return threads.images
+        return threads.plain if self._is_small and not is_slow else threads.heavy
 
     def _using(self, model: ServedModel) -> contextlib.AbstractAsyncContextManager[Runner]:
         """Take a place in a model's queue, or raise a 503 ApiError if that is full."""
-        if model.requests >= model.bundle.manifest.settings.batch + self._policy.max_queue:
-            raise ApiError(503, "the queue is full; try again shortly", "server_overloaded")
+        most = self._service.policy.max_queue
+        if model.requests >= model.bundle.manifest.settings.batch + most:
+            message = f"the queue is full, with the --max-queue of {most}; try again shortly"
+            raise ApiError(503, message, "server_overloaded")
         return self._service.models.using(model)
-
-    async def _job(
-        self, runner: Runner, task: Task, body: Completion, model: ServedModel, adapter: str | None
-    ) -> Job:
-        """Prepare a request's generations in a worker thread."""
-        service, salt = self._service, self._cache_salt(body)
-        threads = service.image_threads if task.has_images else service.text_threads
-        prepared = threads.submit(prepare, runner, task, model.name, adapter, salt)
-        return await asyncio.wrap_future(prepared)
 
     def _cache_salt(self, body: Completion) -> bytes:
         """Return a digest of the API keys and `cache_salt`, which keeps clients' caches apart.
 
         A key that the client sends counts even if the server requires none.
         """
-        parts = client_keys(Headers(scope=self._asgi[0])), body.cache_salt
+        parts = client_keys(self._request.headers), body.cache_salt
         digest = hashlib.sha256(json.dumps(parts).encode()).digest()
         return digest if body.cache_prompt else os.urandom(len(digest))
-
-    async def _stream(self, watch: Watch, reply: Reply) -> None:
-        """Send the events for each generation's pieces, until all of them have ended."""
-        headers = [(b"content-type", reply.stream_type.encode()), *_STREAM_HEADERS]
-        self._streamed, unfinished = reply, dict(enumerate(watch.generations))
-        await self._asgi[2]({"type": "http.response.start", "status": 200, "headers": headers})
-        events, last_write = reply.opening(), time.monotonic()
-        while True:
-            for index, generation in list(unfinished.items()):
-                is_done = generation.done
-                while generation.pieces:
-                    events += reply.events(index, generation.pieces.popleft())
-                if generation.error:
-                    await self._send_events(events)
-                    raise generation.error
-                if is_done:
-                    del unfinished[index]
-                    if len(generation.sequence.tokens) == len(generation.prompt.tokens):
-                        events += reply.events(index, Piece("", [], "length"))
-            is_silent = time.monotonic() - last_write >= _KEEP_ALIVE_SECONDS
-            if events := events or (reply.keep_alive() if is_silent else []):
-                await self._send_events(events)
-                events, last_write = [], time.monotonic()
-            if not unfinished:
-                return
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    await watch.changed.wait()
-            watch.changed.clear()
-
-    async def _send_events(self, events: list[Json], is_last: bool = False) -> None:
-        assert self._streamed
-        text = "".join(map(self._streamed.framed, events)) + self._streamed.stream_end * is_last
-        message = {"type": "http.response.body", "body": text.encode(), "more_body": not is_last}
-        await self._asgi[2](message)

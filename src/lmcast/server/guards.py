@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from lmcast.server.access import Access
 from lmcast.server.apis import error_body
 from lmcast.server.errors import ApiError
+from lmcast.server.page import PAGE_FOLDER
 
 _OPEN_PATHS = ("/", "/health")
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -42,7 +43,10 @@ def guards(access: Access) -> list[Middleware]:
 def client_keys(headers: Headers) -> list[str]:
     """Return the keys that a request has, as a bearer token or in Anthropic's header."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    keys = bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "").strip()
+    keys = (
+        bearer.strip() if scheme.lower() == "bearer" else "",
+        headers.get("x-api-key", "").strip(),
+    )
     return sorted(set(filter(None, keys)))
 
 
@@ -87,7 +91,7 @@ def _check_key(access: Access, scope: Scope) -> ApiError | None:
     """Return a 401 if the path needs an API key and the request has no valid one, or else None."""
     keys = client_keys(Headers(scope=scope))
     is_right = any(access.accepts_key(key.encode("latin-1")) for key in keys)
-    if is_right or scope["path"] in _OPEN_PATHS:
+    if is_right or scope["path"] in _OPEN_PATHS or scope["path"].startswith(PAGE_FOLDER):
         return None
     message = (
         "the API key is wrong or missing; send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"

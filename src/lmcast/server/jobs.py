@@ -15,7 +15,7 @@ import msgspec
 
 from lmcast.chat.conversation import Conversation
 from lmcast.errors import OptionError, UsageError
-from lmcast.runtime.prompts import Prompt
+from lmcast.runtime.prompts import EncodedPrompt, Prompt
 from lmcast.runtime.requests import Generation
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
@@ -26,6 +26,9 @@ from lmcast.text.tokenizer import Tokenizer
 MAX_CHOICES = 128
 MAX_MESSAGES = 4096
 MAX_STOPS, LONGEST_STOP = 16, 256
+# With several choices, these bound the tokens of all their prompts, and the entries in all their
+# lists of log probabilities. The context bounds those of a single choice.
+MAX_PROMPT_TOKENS, MAX_LOGPROBS = 1 << 20, 250_000
 MAX_PIXELS = 64_000_000  # of all its images together; decoding takes about 8 bytes a pixel
 
 
@@ -60,6 +63,11 @@ class Task:
         return any(part["type"] == "image_url" for parts in contents for part in parts)
 
     @property
+    def has_grammar(self) -> bool:
+        tools = (isinstance(p, Conversation) and p.tool_use.tools for p in self.prompts)
+        return self.sampling.has_format or any(tools)
+
+    @property
     def _messages(self) -> list[Message]:
         return [m for p in self.prompts if isinstance(p, Conversation) for m in p.messages]
 
@@ -90,7 +98,7 @@ class Job:
 
     @property
     def reasoning_tokens(self) -> int:
-        return sum(g.answer.reasoning_tokens for g in self.generations if g.answer)
+        return sum(g.decoder.reasoning_tokens for g in self.generations if g.decoder)
 
     def new_id(self, prefix: str) -> str:
         return prefix + self.ids.randbytes(12).hex()
@@ -101,10 +109,18 @@ class Job:
 
 def prepare(runner: Runner, task: Task, model: str, adapter: str | None, salt: bytes) -> Job:
     """Return a task's job. With a seed, a prompt's first choice is what it gets as the only one."""
-    generations, sampling = [], task.sampling
+    prompts, tokens = list[EncodedPrompt](), 0
     for prompt in task.prompts:
-        encoded = runner.encode(for_runtime(prompt), adapter, salt)
-        constraint = runner.constraint(encoded, sampling)
+        prompts.append(runner.encode(for_runtime(prompt), adapter, salt))
+        tokens += len(prompts[-1].tokens) * task.choices
+        if len(prompts) * task.choices > 1 and tokens > MAX_PROMPT_TOKENS:
+            raise UsageError(
+                f"the prompts, each counted n times, have more than the limit of "
+                f"{MAX_PROMPT_TOKENS:,} tokens; split the request"
+            )
+    sampling, generations = _within_logprobs(task, tokens), []
+    constraint = runner.constraint(prompts[0], sampling)  # several prompts are all raw
+    for encoded in prompts:
         for index in range(task.choices):
             seed = None if sampling.seed is None else sampling.seed + (index << 64)
             seeded = msgspec.structs.replace(sampling, seed=seed)
@@ -114,10 +130,27 @@ def prepare(runner: Runner, task: Task, model: str, adapter: str | None, salt: b
     return Job(adapter or model, generations, task.choices, runner.tokenizer)
 
 
+def _within_logprobs(task: Task, prompt_tokens: int) -> Sampling:
+    """Return a task's sampling, with no more new tokens than the limit on log probabilities."""
+    sampling, count = task.sampling, len(task.prompts) * task.choices
+    if sampling.logprobs is None or count == 1:
+        return sampling
+    scored = prompt_tokens if task.scores_prompts else 0
+    left = (MAX_LOGPROBS // (1 + sampling.logprobs) - scored) // count
+    if left < 1:
+        raise UsageError(
+            f"the answer would list more than the limit of {MAX_LOGPROBS:,} log probabilities; "
+            "split the request"
+        )
+    most = left if sampling.max_tokens is None else min(left, sampling.max_tokens)
+    return msgspec.structs.replace(sampling, max_tokens=most)
+
+
 def for_runtime(prompt: Prompt) -> Prompt:
     """Return a prompt with its images decoded, so that later code sees no path or URL.
 
-    Adjacent texts in a message are joined with a line break, as llama.cpp and vLLM join them.
+    Adjacent texts in a message are joined with a line break, as llama.cpp and vLLM join them. The
+    APIs allow any order of roles, so that is adapted to the chat template.
     """
     if not isinstance(prompt, Conversation):
         return prompt

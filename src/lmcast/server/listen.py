@@ -1,9 +1,14 @@
 """Opens the server's socket, and runs the server until a signal stops it."""
 
+import asyncio
 import contextlib
+import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
+from functools import partial
+from types import FrameType
 
 from lmcast.errors import UsageError, needing_extra
 from lmcast.server.models import Models
@@ -12,6 +17,7 @@ with needing_extra("serve", "fastapi starlette uvicorn llguidance prometheus-cli
     import uvicorn
 
     from lmcast.server.app import make_app
+    from lmcast.server.connections import Connections
     from lmcast.server.log import RequestLog
     from lmcast.server.service import Policy, Service
 
@@ -44,16 +50,47 @@ def serve(
     host, port = listener.getsockname()[:2]
     if policy.access.is_exposed and not policy.access.keys:
         note(f"warning: whoever can reach {host} can use this server; set --api-key")
-    app = make_app(Service(models, policy), log := RequestLog())
-    config = uvicorn.Config(app, ws="none", log_level="warning", access_log=False)
-    server = uvicorn.Server(config)
-    # uvicorn raises the signal again once it has finished, which would end the process as failed.
+    # The tokenizer's own threads would compete with the model's. The default interval would add
+    # 5 ms to each step while a worker thread runs Python.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    sys.setswitchinterval(0.0005)
+    connections = Connections(make_app(Service(models, policy), log := RequestLog()))
+    server = _Server(connections, listener)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # so that a client which never reads is dropped
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(policy.timeout * 1000))
-    listener.listen(config.backlog)
+    listener.listen(server.config.backlog)
     names = ", ".join(model.name for model in models.all)
     note(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}")
     with log.writing():
-        server.run([listener])
+        server.run([])
+
+
+class _Server(uvicorn.Server):
+    """A server whose connections are accepted by `Connections`, which can limit them."""
+
+    def __init__(self, connections: Connections, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            connections, ws="none", proxy_headers=False, log_level="error", access_log=False
+        )
+        super().__init__(config)
+        self._connections, self._listener = connections, listener
+
+    async def main_loop(self) -> None:
+        kind: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+        protocol = partial(kind, config=self.config, server_state=self.server_state, app_state={})
+        accepting = asyncio.create_task(self._connections.accept(self._listener, protocol))
+        try:
+            await super().main_loop()
+        finally:
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            self._listener.close()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Begin to shut down or, on a second signal, end the process at once."""
+        if self.should_exit:
+            os.write(sys.stderr.fileno(), b"Stopped without finishing the running requests.\n")
+            os._exit(128 + sig)
+        self.should_exit = True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from lmcast.runtime.engine import Engine
@@ -20,6 +21,7 @@ class Watch:
     """The generations of one request, and the event that its handler waits on.
 
     `changed` is set when they have all ended or, for a stream, when one has output to send.
+    They join the engine a batch at a time, so that later requests take turns with their rest.
     """
 
     def __init__(
@@ -27,6 +29,16 @@ class Watch:
     ) -> None:
         self.engine, self.generations, self._is_streaming = engine, generations, is_streaming
         self.changed, self._has_output = asyncio.Event(), False
+        self._later, self._added = deque(generations), list[Generation]()
+
+    def add_more(self) -> None:
+        """Add generations to the engine, until the request has as many there as fill a batch."""
+        while self._later:
+            self._added = [generation for generation in self._added if not generation.done]
+            if len(self._added) >= self.engine.manifest.settings.batch:
+                return
+            self._added.append(generation := self._later.popleft())
+            self.engine.add(generation)
 
     @property
     def is_done(self) -> bool:
@@ -72,8 +84,6 @@ class EngineLoop:
         """Run generations for the duration of the block, and then free their slots."""
         self._watches |= {watch := Watch(engine, generations, is_streaming)}
         try:
-            for generation in generations:
-                engine.add(generation)
             self._wake.set()
             yield watch
         finally:
@@ -90,13 +100,16 @@ class EngineLoop:
 
     def _step(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> bool:
         """Step an engine if it has work, and return whether it had."""
+        own = [watch for watch in self._watches if watch.engine is engine]
+        for watch in own:
+            watch.add_more()
         if not engine.has_work:
             return False
         try:
             engine.step()
         except Exception as cause:  # its current requests fail, and the server keeps running
             error = api_error(cause)
-            for watch in (watch for watch in self._watches if watch.engine is engine):
+            for watch in own:
                 for generation in watch.generations:
                     generation.error = generation.error if generation.done else error
                     engine.remove(generation)

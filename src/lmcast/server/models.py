@@ -7,9 +7,12 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from lmcast.bundle.configs import own_sampling
 from lmcast.bundle.read import Bundle
 from lmcast.errors import UsageError
+from lmcast.runtime.prompts import Prompts
 from lmcast.runtime.runner import Runner
 from lmcast.server.errors import ApiError, api_error
 from lmcast.server.loop import EngineLoop
@@ -35,10 +38,20 @@ class ServedModel:
     def name(self) -> str:
         return self.names[0]
 
+    @cached_property
+    def own_sampling(self) -> dict[str, float]:
+        return own_sampling(self.bundle)
+
     @property
     def size(self) -> int:
         """The bytes that it takes when it is loaded and its KV cache is full."""
         return sum(self.bundle.manifest.sizes.values())
+
+    @property
+    def prompts(self) -> Prompts:
+        """Its encoder of prompts, which it has while it is loaded."""
+        assert self.runner
+        return self.runner.prompts
 
     @property
     def requests(self) -> int:
@@ -98,16 +111,16 @@ class Models:
             self._released.set()
 
     async def unload_if_idle(self, model: ServedModel) -> None:
-        async with self._turn:
-            if model.runner and model.load and not model.requests:
+        """Unload a model that no request is using, unless a load is deciding what has to go."""
+        if model.runner and model.load and not model.requests and not self._turn.locked():
+            async with self._turn:
                 await self._unload(model)
 
     async def _load(self, model: ServedModel) -> None:
         """Load a model when its turn comes. Loads go in the order in which they were asked for."""
         try:
             async with self._turn:
-                if model.waiting and model.load and not model.runner:
-                    await self._make_room(model.size)
+                if model.load and not model.runner and await self._make_room(model):
                     model.runner = await asyncio.to_thread(model.load)
                     self.loop.engines |= {model.runner.engine}
                 model.users |= model.waiting
@@ -119,20 +132,28 @@ class Models:
         finally:
             model.loading = None
 
-    async def _make_room(self, size: int) -> None:
-        """Unload the least recently used models, idle ones first, until `size` more bytes fit."""
-        while loaded := [model for model in self.all if model.runner]:
-            if size + sum(model.size for model in loaded) <= self._budget:
-                return
-            await self._unload(min(loaded, key=lambda model: (bool(model.users), model.last_use)))
+    async def _make_room(self, newcomer: ServedModel) -> bool:
+        """Unload models until another fits, and return whether any request still waits for it.
+
+        The least recently used go, idle ones first. A busy one first finishes its running requests.
+        """
+        while newcomer.waiting and (loaded := [model for model in self.all if model.runner]):
+            if newcomer.size + sum(model.size for model in loaded) <= self._budget:
+                break
+            leaving = min(loaded, key=lambda model: (bool(model.users), model.last_use))
+            leaving.is_leaving = True
+            while leaving.users and newcomer.waiting:
+                self._released.clear()
+                await self._released.wait()
+            leaving.is_leaving = False
+            if newcomer.waiting:
+                await self._unload(leaving)
+        return bool(newcomer.waiting)
 
     async def _unload(self, model: ServedModel) -> None:
-        """Wait for a model's running requests to end, and free its memory."""
+        """Free the memory of a model that no request is using."""
         assert model.runner
         model.is_leaving = True
-        while model.users:
-            self._released.clear()
-            await self._released.wait()
         self.loop.engines -= {model.runner.engine}
         try:
             await asyncio.to_thread(model.runner.engine.close)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from lmcast.server.access import Access
+from lmcast.server.bodies import Bodies
 from lmcast.server.metrics import Metrics
 from lmcast.server.models import Models
 
@@ -23,6 +24,24 @@ class Service:
 
     def __init__(self, models: Models, policy: Policy) -> None:
         self.models, self.policy, self.metrics = models, policy, Metrics(models)
-        # Images take seconds and much memory to encode, so requests with images are prepared one at
-        # a time, in a thread that requests with only text never wait for.
-        self.text_threads, self.image_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self.bodies, self.threads = Bodies(policy.max_body, policy.timeout), Threads()
+
+
+class Threads:
+    """The threads for work that would stall the event loop.
+
+    Each kind of slow work has its own, so that a plain request never waits for any of it.
+    """
+
+    def __init__(self) -> None:
+        self.plain = ThreadPoolExecutor(2)  # short prompts with no grammar
+        self.heavy = ThreadPoolExecutor(2)  # long prompts, and grammars
+        self.images = ThreadPoolExecutor(1)  # one at a time, since they take much memory
+        self.json = ThreadPoolExecutor(1)  # large bodies and large replies
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        for threads in vars(self).values():
+            threads.shutdown(cancel_futures=True)

@@ -64,7 +64,9 @@ class _Plan:
         self.room: DeviceRoom | None = device_room(
             self.bundle, None if device in (None, "", AUTO) else str(device)
         )
-        self._is_fixed = not self.bundle.manifest.settings.load_limits
+        self._is_fixed = not (limits := self.bundle.manifest.settings.load_limits)
+        if limits and asked.context:  # it is for all the models, so one may have less
+            asked = replace(asked, context=min(asked.context, limits.longest_context))
         # A source that was compiled to fixed sizes has already been given those that are asked for.
         is_sized = self._is_fixed and self.bundle.folder != expanded(given)
         alone = self.fitted(NO_SIZES if is_sized else asked)

@@ -11,11 +11,17 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 
 from lmcast.errors import UsageError
+from lmcast.text.sandbox import BUDGET, Budget, OverBudget, Sandbox
 
 Message: TypeAlias = Mapping[str, Any]
+
+LONGEST_TEMPLATE = 200_000  # characters; the longest real ones have a tenth of that
+
+
+class TemplateFailed(UsageError):
+    """The error for a template that refuses a conversation, or fails on it."""
 
 
 @dataclass(frozen=True)
@@ -55,27 +61,34 @@ class ChatTemplate:
         """Whether the template reads only lists of parts, and fails on or drops a string."""
         try:
             return "Probe" not in self._render([{"role": "user", "content": "Probe"}], {})
-        except UsageError:
+        except TemplateFailed:
             return True
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        given = {**defaults, **self.special_tokens, **variables, "messages": messages}
+        outer = BUDGET.set(Budget(given))
         try:
-            return self._compiled.render(
-                {**defaults, **self.special_tokens, **variables, "messages": messages}
-            )
+            return self._compiled.render(given)
+        except OverBudget:
+            raise
         except Exception as cause:  # a template is a program, and can fail in any way
-            raise UsageError(f"the chat template failed: {cause}") from cause
+            reason = str(cause) or type(cause).__name__
+            raise TemplateFailed(f"the chat template failed: {reason:.1000}") from cause
+        finally:
+            BUDGET.reset(outer)
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+        if len(self.source) > LONGEST_TEMPLATE:
+            raise OverBudget(f"{LONGEST_TEMPLATE:,} characters of source")
+        extensions = [_Generation, jinja2.ext.loopcontrols]
+        environment = Sandbox(
+            {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=extensions
         )
-        environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise
-        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-        return environment.from_string(self.source)
+        environment.globals["strftime_now"] = strftime_now
+        return environment.compiled(self.source)
 
 
 def with_tool_template(default: str, for_tools: str | None) -> str:
@@ -141,6 +154,10 @@ def _to_json(
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+def strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
 
 
 def _raise(message: str) -> NoReturn:

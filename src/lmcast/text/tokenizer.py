@@ -3,8 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
+from itertools import groupby, pairwise
+from os.path import commonprefix
 
 import tokenizers
 
@@ -15,6 +17,10 @@ from lmcast.text.template import ChatTemplate
 # text, so that the tokenizer does not match it, and is removed before the text is split into
 # tokens. It consists of digits, which a template's filters leave unchanged.
 _ESCAPE = str(int.from_bytes(os.urandom(12)) | 1 << 96)
+
+# A long text is worked through in slices of this many characters, between which other threads run.
+_SLICE = 1 << 15
+_TOKENS_PER_CUT = 128  # the most that cutting a text in two is taken to add
 
 
 class Tokenizer:
@@ -54,7 +60,7 @@ class Tokenizer:
                 f"the prompt is not valid Unicode at character {cause.start}"
             ) from cause
         inner = self._unescaping if _ESCAPE in text else self._inner
-        encoding = inner.encode(text, add_special_tokens=add_special)
+        encoding = _encoded(inner, text, add_special)
         ids: list[int] = encoding.ids
         is_doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.sequence_ids[0] is None
         return ids[1:] if is_doubled else ids
@@ -65,10 +71,31 @@ class Tokenizer:
         By default, `tokens` are the special tokens. With `closed`, the end is escaped too, so that
         no token can form with the text that follows.
         """
-        return (
-            _token_starts(self._special if tokens is None else tokens).sub(rf"\g<0>{_ESCAPE}", text)
-            + _ESCAPE * closed
-        )
+        cuts = [at + 1 for at in self.find(text, tokens)]
+        parts = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        return _ESCAPE.join(parts) + _ESCAPE * closed
+
+    def find(self, text: str, tokens: frozenset[str] | None = None) -> Iterator[int]:
+        """Yield each position at which a text spells one of the tokens that `escape` would take."""
+        pattern, longest = _token_starts(self._special if tokens is None else tokens)
+        for start in range(0, len(text), _SLICE):
+            found = (
+                match.start() for match in pattern.finditer(text, start, start + _SLICE + longest)
+            )
+            yield from (at for at in found if at < start + _SLICE)
+
+    def exceeds(self, text: str, count: int) -> bool:
+        """Return whether a text surely has more than `count` tokens, at a cost that `count` bounds.
+
+        It is tokenized slice by slice. A short text is not looked at, and gives False.
+        """
+        inner, total = self._unescaping if _ESCAPE in text else self._inner, 0
+        for start in range(0, len(text) if len(text) > max(_SLICE, count) else 0, _SLICE):
+            part = text[start : start + _SLICE].encode(errors="replace").decode()
+            total += len(_encoded(inner, part, False)) - _TOKENS_PER_CUT
+            if total > count:
+                return True
+        return False
 
     def decode(self, ids: Sequence[int], shown: frozenset[int] = frozenset()) -> str:
         """Return the text of some token ids.
@@ -114,11 +141,6 @@ class Tokenizer:
         return found
 
     @cached_property
-    def longest_token(self) -> int:
-        """The longest token's length in characters, which bounds the text that fits a context."""
-        return max(map(len, self._inner.get_vocab()), default=1)
-
-    @cached_property
     def size(self) -> int:
         return int(self._inner.get_vocab_size())
 
@@ -157,14 +179,36 @@ class Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
 
+def typed_length(text: str) -> int:
+    """Return the length that an escaped text had before."""
+    return len(text) - text.count(_ESCAPE) * len(_ESCAPE)
+
+
+def _encoded(inner: tokenizers.Tokenizer, text: str, add_special: bool) -> tokenizers.Encoding:
+    """Tokenize a text. For a long one, the method for batches lets other threads run meanwhile."""
+    if len(text) < _SLICE:
+        return inner.encode(text, add_special_tokens=add_special)
+    return inner.encode_batch([text], add_special_tokens=add_special)[0]
+
+
 @cache
-def _token_starts(tokens: frozenset[str]) -> re.Pattern[str]:
-    """Return a pattern that matches the first character of each token, even if tokens overlap."""
+def _token_starts(tokens: frozenset[str]) -> tuple[re.Pattern[str], int]:
+    """Return a pattern for the first character of each token, and the longest token's length."""
+
+    def either(texts: list[str]) -> str:  # as a trie, since a thousand tokens may begin alike
+        if not all(texts):
+            return ""
+        shared = commonprefix(texts)  # noqa: RUF071
+        if shared:
+            return re.escape(shared) + either([text.removeprefix(shared) for text in texts])
+        return f"(?:{'|'.join(either(list(g)) for _, g in groupby(texts, lambda text: text[0]))})"
+
     long = sorted(token for token in tokens if len(token) > 1)
-    firsts = "".join(sorted({re.escape(token[0]) for token in long}))
-    return re.compile(
-        f"(?=[{firsts}])(?={'|'.join(map(re.escape, long))})." if long else "(?!)", re.S
+    starts = (
+        f"{re.escape(first)}(?={either([token[1:] for token in group])})"
+        for first, group in groupby(long, lambda token: token[0])
     )
+    return re.compile("|".join(starts) or "(?!)"), max(map(len, long), default=0)
 
 
 def _byte_symbols() -> Iterable[tuple[str, int]]:

@@ -3,9 +3,8 @@
 They run on `llguidance`. Every other module of this package is imported through this one.
 """
 
-import json
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -19,24 +18,25 @@ from lmcast.text.tokenizer import Tokenizer
 with needing_extra("serve", "llguidance", "structured output, and calling tools,"):
     from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-    from lmcast.runtime.grammars.answers import answer_grammar
-    from lmcast.runtime.grammars.formats import format_grammar
-    from lmcast.runtime.grammars.lark import reason_of
+    from lmcast.runtime.grammars.answers import grammars_of
+    from lmcast.runtime.grammars.lark import matcher_of, require_sound
+    from lmcast.runtime.grammars.worker import tried_grammars_of
 
 
 class Constraint:
-    """A grammar, and how far one answer has got through it. `subject` names it in errors."""
+    """The grammars that an answer may still fit, and how far it has got through each."""
 
-    def __init__(self, matcher: LLMatcher, subject: str) -> None:
-        self._matcher, self._subject = matcher, subject
+    def __init__(self, matchers: list[LLMatcher], sampling: Sampling) -> None:
+        self._matchers, self._sampling = matchers, sampling
         self._check()
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._subject)
+        return Constraint([matcher.deep_copy() for matcher in self._matchers], self._sampling)
 
     def mask(self, logits: Array, spared: Array | None = None) -> None:
         """Set to minus infinity the logits of the tokens that may not come next, if not spared."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        masks = (np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers)
+        bits = reduce(np.bitwise_or, masks)
         self._check()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         if spared is not None:
@@ -45,18 +45,20 @@ class Constraint:
 
     def allows(self, tokens: list[int]) -> bool:
         """Return whether some tokens may come next."""
-        return self._matcher.validate_tokens(tokens) == len(tokens)
+        return any(matcher.validate_tokens(tokens) == len(tokens) for matcher in self._matchers)
 
     def accept(self, token: int) -> bool:
-        """Advance by a token that was drawn, and return whether the grammar lets nothing follow."""
-        self._matcher.consume_token(token)
+        """Advance by a token that was drawn, and return whether nothing may follow it."""
+        if len(matchers := self._matchers) > 1:
+            self._matchers = [m for m in matchers if m.validate_tokens([token])] or matchers
+        for matcher in self._matchers:
+            matcher.consume_token(token)
         self._check()
-        return self._matcher.is_stopped()
+        return all(matcher.is_stopped() for matcher in self._matchers)
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = reason_of(self._matcher.get_error())
-            raise UsageError(f"{self._subject} cannot be enforced: {reason}")
+        for matcher in self._matchers:
+            require_sound(matcher, self._sampling)
 
 
 @dataclass(frozen=True)
@@ -74,31 +76,29 @@ class _Tokens:
 
 
 class Grammars:
-    """Compiles grammars for one model's vocabulary."""
+    """Compiles grammars for one model's vocabulary. Those of strangers are first tried apart."""
 
-    def __init__(self, tokenizer: Tokenizer, manifest: Manifest) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, manifest: Manifest, for_strangers: bool = False
+    ) -> None:
+        self._grammars_of = tried_grammars_of if for_strangers else grammars_of
         self._tokenizer, self._manifest = tokenizer, manifest
         self._size = max(manifest.vocabulary, tokenizer.size)
         self._marked: dict[frozenset[int], LLTokenizer] = {}
 
     def constraint(self, form: AnswerForm | None, sampling: Sampling) -> Constraint:
         """Compile the grammar of an answer that has a format, or tools, or both."""
-        form, grammars = form or AnswerForm(), []
-        subject = "the grammar" if sampling.grammar else "the JSON schema"
-        if sampling.grammar and form.marks and form.marks.end in sampling.grammar:
-            form = replace(form, marks=None)  # the user's grammar has the thought in it
-        if text := format_grammar(sampling):
-            grammars.append({"name": "text", "lark_grammar": text})
-        if form.marks or form.notations:
-            grammars.insert(0, {"lark_grammar": answer_grammar(form, "@text" if text else None)})
+        form = form or AnswerForm()
+        grammars = self._grammars_of(form, sampling)
         has_marks = form.tokens or form.marks or form.notations
         vocabulary = self._with_marks_as_text(form.tokens) if has_marks else self._plain
-        matcher = LLMatcher(vocabulary, json.dumps({"grammars": grammars}), log_level=0)
-        constraint = Constraint(matcher, subject if text else "the tools' schemas")
-        if text and form.begun:
+        matchers = [matcher_of(vocabulary, grammar) for grammar in grammars]
+        constraint = Constraint(matchers, sampling)
+        if sampling.has_format and form.begun:
             if not constraint.allows(begun := vocabulary.greedy_tokenize(form.begun)):
-                raise UsageError(f"the message that is to be continued does not fit {subject}")
-            matcher.consume_tokens(begun)
+                raise UsageError("the message that is to be continued does not fit the format")
+            for token in begun:
+                constraint.accept(token)
         return constraint
 
     @cached_property

@@ -1,146 +1,134 @@
-"""The grammar of a whole answer: perhaps a thought, and then text, tool calls or both.
+"""The grammars of a whole answer: perhaps a thought, and then text, tool calls or both.
 
-It matches what `AnswerReader` reads, so the two change together.
+They match what `AnswerReader` reads, so the two change together.
 """
 
-from functools import cache
+import json
+from dataclasses import replace
 
-from lmcast.chat.notation import Keyed, Notation
 from lmcast.chat.reader import AnswerForm
-from lmcast.chat.scanner import pieces
-from lmcast.chat.thoughts import Phase
-from lmcast.runtime.grammars.arguments import ArgumentsGrammar
-from lmcast.runtime.grammars.lark import (
-    ANY,
-    ANY_SPACE,
-    EMPTY,
-    SPACE,
-    Lark,
-    either,
-    literal,
-    mark,
-    without,
-)
-
-# The limit for one answer. Without it, a small model may repeat a call until the context is full.
-MAX_CALLS = 16
+from lmcast.chat.thoughts import Channels, Phase
+from lmcast.runtime.grammars.calls import Calls
+from lmcast.runtime.grammars.formats import format_grammar
+from lmcast.runtime.grammars.lark import ANY, ANY_SPACE, EMPTY, Lark, either, literal, mark, without
+from lmcast.runtime.sampling import Sampling
 
 
-def answer_grammar(form: AnswerForm, text: str | None) -> str:
-    """Return an answer's grammar in Lark. `text` is the expression for its text, if not free."""
-    return _AnswerGrammar(form).lark(text)
+def grammars_of(form: AnswerForm, sampling: Sampling) -> list[str]:
+    """Return grammars in llguidance's JSON, one of which an answer with a format or tools must fit.
+
+    A user's format may begin as a thought or a call does. In one grammar, the greedy lexer would
+    then take it for that, so each way to begin has its own.
+    """
+    if sampling.grammar and form.marks and form.marks.end in sampling.grammar:
+        form = replace(form, marks=None)  # the user's grammar has the thought in it
+    text = None if form.tool_use.is_required else format_grammar(sampling)
+    if text is None:
+        return [_in_json(_Builder(form).with_tools())]
+    grammars = [_in_json(_Builder(form).only_calls())] if form.notations else []
+    has_headers = bool(form.marks and form.marks.channels)
+    if form.phase is Phase.TEXT or not form.marks:
+        return [*grammars, _in_json(text)]
+    if form.phase is not Phase.AFTER_THOUGHT:
+        grammars.append(_in_json(_Builder(form).before_text(has_thought=True), text))
+    if form.phase is not Phase.THOUGHT:
+        header = _Builder(form).before_text(has_thought=False) if has_headers else None
+        grammars.append(_in_json(header, text) if header else _in_json(text))
+    return grammars
 
 
-class _AnswerGrammar:
+def _in_json(lark: str, text: str | None = None) -> str:
+    """Return a Lark grammar as llguidance takes it. It may refer to another one as `@text`."""
+    inner = [{"name": "text", "lark_grammar": text}] if text else []
+    return json.dumps({"grammars": [{"lark_grammar": lark}, *inner]})
+
+
+class _Builder:
+    """Builds one Lark grammar for an answer of some form."""
+
     def __init__(self, form: AnswerForm) -> None:
-        self._form, self._lark, self._use = form, Lark(), form.tool_use
+        self._form, self._lark = form, Lark()
+        self._calls = Calls(self._lark, form.tool_use)
         self._channels = form.marks.channels if form.marks else None
         self._is_in_text = form.phase is Phase.TEXT
-        self._arguments = cache(self._new_arguments)
-        self._tools = {tool.name: tool for tool in self._use.tools}
 
-    def lark(self, text: str | None) -> str:
-        notations, lark = self._form.notations, self._lark
-        if self._use.is_required and self._is_in_text:  # the text has begun, and calls follow it
-            body = self._free_text(must_call=True)
-        elif self._use.is_required:
-            body = lark.rule(*map(self._opened_calls, notations))
-        elif text is None:
-            body = self._free_text(must_call=False)
-        else:
-            calls = map(self._calls_beside_json, notations * (not self._is_in_text))
-            header = lark.terminal(self._header) if self._channels and not self._is_in_text else ""
-            body = lark.rule(f"{header} {text}", *calls)
-        return lark.text(f"{self._thought(is_free=text is None)} {body}")
+    def with_tools(self) -> str:
+        """Return the grammar of an answer that has tools, and no format for its text."""
+        if self._form.tool_use.is_required and not self._is_in_text:
+            return self.only_calls()
+        body = self._messages(self._channels) if self._channels else self._free_text()
+        return self._lark.text(f"{self._optional_thought(ANY_SPACE)} {body}")
 
-    def _thought(self, is_free: bool) -> str:
-        """Return the expression for the thought, or for the rest of one that the prompt opened."""
-        marks, phase = self._form.marks, self._form.phase
-        is_free = is_free and not self._use.is_required
-        if not marks or self._is_in_text or (phase is Phase.AFTER_THOUGHT and not is_free):
+    def only_calls(self) -> str:
+        is_closed = self._form.phase is Phase.AFTER_THOUGHT
+        calls = self._lark.rule(*map(self._calls.whole, self._form.notations))
+        return self._lark.text(calls if is_closed else f"{self._optional_thought()} {calls}")
+
+    def before_text(self, has_thought: bool) -> str:
+        """Return the grammar of an answer whose text is the grammar `@text`."""
+        thought = self._thought() if has_thought else ""
+        header = self._lark.terminal(_text_header(self._channels)) if self._channels else ""
+        return self._lark.text(f"{thought} {header} @text")
+
+    def _optional_thought(self, space: str = "") -> str:
+        if not self._form.marks or self._is_in_text:
             return ""
-        after = mark(marks.channels.speaker) if marks.channels else r"/[ \n]{0,4}/"
-        rest = without(marks.end), literal(marks.end), after
-        if phase is Phase.THOUGHT:
-            return self._lark.terminal(*rest)
-        return self._lark.terminal(ANY_SPACE * is_free, mark(marks.opening), *rest) + "?"
+        return self._thought() if self._form.phase is Phase.THOUGHT else f"{self._thought(space)}?"
 
-    def _free_text(self, must_call: bool) -> str:
-        """Return the expression for calls, or for any text that calls may follow."""
+    def _thought(self, space: str = "") -> str:
+        """Return the terminal for a thought after some `space`, or for the rest of an open one.
+
+        The line breaks after it are its own, since the reader drops those before any text.
+        """
+        marks = self._form.marks
+        assert marks
+        opening = "" if self._form.phase is Phase.THOUGHT else f"{space} {mark(marks.opening)}"
+        after = mark(marks.channels.speaker) if marks.channels else r"/\n{0,4}/"
+        return self._lark.terminal(opening, without(marks.end), literal(marks.end), after)
+
+    def _free_text(self) -> str:
+        """Return the rule for calls, or for any text that calls may follow. With one trigger:
+
+        TEXT | "" | LEAD calls_after_the_trigger | calls_that_have_no_trigger
+
+        TEXT has no trigger in it, and LEAD is such a text and the trigger.
+        """
         form, lark = self._form, self._lark
         untagged = [notation for notation in form.notations if not notation.trigger]
-        if form.marks and (channels := form.marks.channels):
-            body, end = without(form.marks.end), (literal(form.marks.end), mark(channels.speaker))
-            calls = [*map(self._opened_calls, untagged)]
-            last = lark.rule(*calls, *[lark.terminal(self._header, body)] * (not must_call))
-            messages = f"{lark.terminal(self._header, body, *end)}? {last}"
-            if not self._is_in_text:
-                return messages
-            more = f"{lark.terminal(body, *end)} {messages}"
-            return more if must_call else lark.rule(more, lark.terminal(body), EMPTY)
-
         # Text does not begin as a thought or a call does. Within a message, any beginning is text.
-        starts = [] if self._is_in_text else [self._head(n, ANY_SPACE) for n in untagged]
-        if form.marks and not self._is_in_text:
+        starts = [self._calls.head(notation) for notation in untagged]
+        if form.marks:
             starts.append(mark(form.marks.opening, ANY_SPACE))
-        others = f"& ~({ANY_SPACE} {either(starts)} {ANY})" if starts else ""
         text = without(*form.triggers)
-        choices = [] if must_call else [lark.terminal(f"/(?s:.+)/ & {text}", others), EMPTY]
+        begins_otherwise = f"& ~({ANY_SPACE} {either(starts)} {ANY})"
+        start = begins_otherwise if starts and not self._is_in_text else ""
+
+        choices = []
+        if not form.tool_use.is_required:
+            choices += [lark.terminal(f"/(?s:.+)/ & {text}", start), EMPTY]
         for notation in form.notations:
             if trigger := notation.trigger:
-                lead = lark.terminal(f"({text} {literal(trigger)})", others)
-                openings = (mark(opening.removeprefix(trigger)) for opening in notation.openings)
-                space = SPACE * any(pieces(o)[0] == trigger for o in notation.openings)
-                choices.append(f"{lead} {self._calls(notation, f'{space} {either(openings)}')}")
-            elif must_call or not self._is_in_text:
-                choices.append(self._opened_calls(notation))
+                lead = lark.terminal(f"({text} {literal(trigger)})", start)
+                choices.append(f"{lead} {self._calls.after_trigger(notation, trigger)}")
+        if form.tool_use.is_required or not self._is_in_text:
+            choices += map(self._calls.whole, untagged)
         return lark.rule(*choices)
 
-    def _opened_calls(self, notation: Notation) -> str:
-        return self._calls(notation, f"{SPACE} {either(map(mark, notation.openings))}")
+    def _messages(self, channels: Channels) -> str:
+        """Return the expression for perhaps one message of text, and then a call or a last text."""
+        form, lark = self._form, self._lark
+        assert form.marks
+        header, text = _text_header(channels), without(form.marks.end)
+        end = f"{literal(form.marks.end)} {mark(channels.speaker)}"
+        last = list(map(self._calls.whole, form.notations))
+        if not form.tool_use.is_required:
+            last.append(lark.terminal(header, text))
+        messages = f"{lark.terminal(header, text, end)}? {lark.rule(*last)}"
+        if not self._is_in_text:
+            return messages
+        more = f"{lark.terminal(text, end)} {messages}"
+        return more if form.tool_use.is_required else lark.rule(more, lark.terminal(text), EMPTY)
 
-    def _calls_beside_json(self, notation: Notation) -> str:
-        """Return the rule for calls that open as JSON does, with terminals that suit both."""
-        if not (opening := notation.openings[0]).startswith("{"):
-            return self._opened_calls(notation)
-        *first, last = map(literal, pieces(opening))
-        return f"{' '.join(first)} {self._calls(notation, f'{SPACE} {last}')}"
 
-    def _calls(self, notation: Notation, opening: str) -> str:
-        """Return the rule for some calls, the first of which follows the expression `opening`."""
-        lark, middle = self._lark, self._lark.terminal(either(map(mark, notation.middles)))
-
-        def call(before: str) -> str:
-            first = lark.terminal(before)
-            return lark.rule(
-                *(
-                    f"{lark.terminal(first, literal(name), middle)} "
-                    + self._arguments(name, notation.keyed)
-                    for name in self._tools
-                )
-            )
-
-        gap = " " * (not notation.keyed)  # a keyed value would take whitespace for its own
-        closing = mark(gap + notation.closing)
-        if self._use.is_single or not notation.between:
-            return f"{call(opening)} {lark.terminal(closing) if notation.closing else ''}"
-        more = f"{call(mark(gap + notation.between))}{{0,{MAX_CALLS - 1}}}"
-        trailer = f"({mark(notation.trailer)})?" * bool(notation.trailer)
-        ending = lark.terminal(closing, SPACE, trailer) + "?" * (not notation.closing)
-        return f"{call(opening)} {more} {ending}"
-
-    def _head(self, notation: Notation, space: str) -> str:
-        """Return the expression for all that comes before the arguments of a first call."""
-        openings, middles = (
-            either(mark(text, space) for text in texts)
-            for texts in (notation.openings, notation.middles)
-        )
-        return f"{openings} {space} {either(map(literal, self._tools))} {space} {middles}"
-
-    @property
-    def _header(self) -> str:
-        assert self._channels
-        return either(map(mark, self._channels.text_headers))
-
-    def _new_arguments(self, name: str, keyed: Keyed | None) -> str:
-        return ArgumentsGrammar(self._lark, self._tools[name], keyed).arguments()
+def _text_header(channels: Channels) -> str:
+    return either(map(mark, channels.text_headers))

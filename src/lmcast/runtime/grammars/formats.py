@@ -29,7 +29,7 @@ def format_grammar(sampling: Sampling) -> str | None:
             raise OptionError("grammar", f"the grammar is not valid GBNF: {reason:.300}") from cause
     if (schema := sampling.response_format.answer_schema) is None:
         return None
-    schemas.checked_schema(schema)
+    schemas.require_compilable(schema)
     return f"start: {json_rule(closed(schema))}"
 
 

@@ -22,11 +22,11 @@ STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 
 
 def any_string(keyed: Keyed | None) -> list[str]:
-    """Return the expressions for a string that nothing constrains, in a notation's own quotes."""
+    """Return the expressions for a string that nothing constrains. The notation's own is first."""
     if not (keyed and keyed.quote):
         return [JSON_STRING]
     if keyed.is_python:
-        return [_python_string(quote) for quote in "'\""]
+        return [_python_string(quote) for quote in dict.fromkeys(keyed.quote + "'\"")]
     quote = literal(keyed.quote)
     return [f"{quote} {without(keyed.quote)} {quote}", JSON_STRING]
 
@@ -39,16 +39,26 @@ def exact_string(keyed: Keyed | None, text: str) -> str:
     return either(map(literal, spellings))
 
 
-def string_body(flat: Schema, *forbidden: str) -> str:
-    """Return the expression for the unescaped text that fits a schema's lengths and pattern."""
-    least, most = keyword(flat, "minLength", int), flat.get("maxLength", "")
-    parts = [f"/(?s:.){{{least},{most if isinstance(most, int) else ''}}}/"]
+def string_body(flat: Schema, keyed: Keyed | None = None) -> str:
+    """Return the expression for a text that fits a schema's `maxLength` and `pattern`, if any.
+
+    It may match the mark that ends the string, so it belongs in a lazy rule. To exclude that mark
+    here would take llguidance too long, except for one of Python's quotes.
+    """
+    parts, unit = [], "(?s:.)"
+    if keyed and keyed.is_python:
+        plain = rf"[^{keyed.quote}\\]"
+        unit = plain if "pattern" in flat else rf"""({plain}|\\[\\'"nrt])"""
+    if isinstance(most := flat.get("maxLength"), int):
+        parts.append(f"/{unit}{{0,{most}}}/")
     if pattern := keyword(flat, "pattern", str):  # it may match anywhere, unless it is anchored
-        inner = pattern.removeprefix("^")
-        inner = inner[:-1] if re.search(r"(?<!\\)\$$", inner) else inner
-        before, after = ANY * (not pattern.startswith("^")), ANY * pattern.endswith(inner)
-        parts.append(f"({before} /(?:{regex_to_lark(inner, 'dw')})/ {after})")
-    return f"({' & '.join([without(*forbidden), *(p for p in parts if not fault_of(p))])})"
+        inner = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
+        before = "" if pattern.startswith("^") else ANY
+        after = ANY if pattern.endswith(inner) else ""
+        parts += [f"({before} /(?:{regex_to_lark(inner, 'dw')})/ {after})"]
+    if not (parts := [part for part in parts if not fault_of(part)]):
+        return ""
+    return f"({' & '.join([*parts, f'/{unit}*/'] if keyed and keyed.is_python else parts)})"
 
 
 def _python_string(quote: str) -> str:

@@ -10,6 +10,7 @@ from pydantic_core import from_json
 
 from lmcast.chat.conversation import Conversation, read_tool_use
 from lmcast.errors import OptionError
+from lmcast.runtime.sampling import Sampling
 from lmcast.server.apis.base import (
     EMPTY,
     ApiObject,
@@ -22,10 +23,13 @@ from lmcast.server.apis.base import (
     function_entry,
     image_part,
     schema_format,
+    system_messages,
     text_part,
+    text_parts,
 )
 from lmcast.server.apis.blocks import Block, BlockReply
-from lmcast.server.apis.llama_cpp import Sampled, prompts_of
+from lmcast.server.apis.llama_cpp import token_limit
+from lmcast.server.apis.sampled import Sampled
 from lmcast.server.errors import ApiError
 from lmcast.server.jobs import Job, Task, for_runtime
 from lmcast.server.models import ServedModel
@@ -69,6 +73,8 @@ class ContentBlock(ApiObject):
     tool_name: str = ""
     content: "str | FailFastList[ContentBlock] | dict[str, Any]" = ""
     is_error: bool = False
+    title: str = ""
+    context: str = ""
 
     def parts(self) -> list[Json]:
         """Return the text and images in a block that is no thought, call or result."""
@@ -80,9 +86,9 @@ class ContentBlock(ApiObject):
             case "image", Source(type="url", url=url):
                 return [image_part(url)]
             case "document", Source(type="text", data=text):
-                return [text_part(text)]
-            case "search_result", _:
-                return _parts(self.content)
+                return text_parts(self.title, self.context, text)
+            case "search_result", str(origin):
+                return text_parts(self.title, origin) + _parts(self.content)
             case "tool_reference", _:
                 return [text_part(f"The tool {self.tool_name} can be called.")]
             case kind, _ if kind in ("redacted_thinking", "server_tool_use"):
@@ -115,8 +121,9 @@ class Message(ApiObject):
         parts, calls, thought, has_results = list[Json](), list[Json](), "", False
         for block in self.content:
             if block.type == "tool_result":
-                content, has_results = [text_part("Error:")] * block.is_error, True
-                content += _parts(block.content)
+                content, has_results = _parts(block.content), True
+                if block.is_error:
+                    content.insert(0, text_part("Error:"))
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
             elif block.type == "tool_use":
                 calls.append(call_entry(block.id, block.name, block.input))
@@ -168,7 +175,7 @@ class OutputConfig(ApiObject):
     format: OutputFormat | None = None
 
 
-class Prompt(ApiObject):
+class PromptFields(ApiObject):
     """The fields that make the prompt."""
 
     messages: FailFastList[Message] = Field(min_length=1)
@@ -180,9 +187,10 @@ class Prompt(ApiObject):
     chat_template_kwargs: dict[str, Any] = {}
 
     def conversation(self) -> Conversation:
-        texts = (_BILLING.sub("", part.get("text", "")) for part in _parts(self.system))
-        system = list(map(text_part, filter(None, texts)))
-        messages = [{"role": "system", "content": system}] * bool(system)
+        system = list[Json]()
+        for part in _parts(self.system):
+            system += text_parts(_BILLING.sub("", part["text"])) if "text" in part else [part]
+        messages = system_messages(system)
         messages += _with_last_turn_joined([m for each in self.messages for m in each.plain()])
         tools = [
             function_entry(
@@ -216,18 +224,25 @@ def _with_last_turn_joined(messages: list[Json]) -> list[Json]:
     return messages
 
 
-class CountBody(Prompt, Query):
+class CountBody(PromptFields, Query):
     """The body of a request to /v1/messages/count_tokens."""
 
+    @property
+    def has_images(self) -> bool:
+        blocks = [b for m in self.messages if isinstance(m.content, list) for b in m.content]
+        inner = (b for block in blocks if isinstance(block.content, list) for b in block.content)
+        return any(block.type == "image" for block in (*blocks, *inner))
+
     def answer(self, model: ServedModel) -> Json:
-        (prompt,) = Task([self.conversation()], Sampled().sampling(None)).prompts
-        return {"input_tokens": len(prompts_of(model).encode(for_runtime(prompt), None).tokens)}
+        (prompt,) = Task([self.conversation()], Sampling()).prompts  # it checks the limits
+        with token_limit(model) as limit:
+            return {"input_tokens": len(model.prompts.encode(for_runtime(prompt), limit).tokens)}
 
 
-class MessageBody(Prompt, Sampled):
+class MessageBody(PromptFields, Sampled):
     """The body of a request to /v1/messages."""
 
-    max_tokens: int = Field(ge=0)
+    max_tokens: int = Field(ge=-1)
     stop_sequences: FailFastList[str] = []
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
 
@@ -276,9 +291,10 @@ class MessageReply(BlockReply):
         return [_delta(block, deltas[block.kind])]
 
     def closed(self, block: Block) -> list[Json]:
-        signed = [_delta(block, {"type": "signature_delta", "signature": _SIGNATURE})]
         stop = {"type": "content_block_stop", "index": block.index}
-        return [*signed * (block.kind == "thought"), stop]
+        if block.kind != "thought":
+            return [stop]
+        return [_delta(block, {"type": "signature_delta", "signature": _SIGNATURE}), stop]
 
     def closing(self) -> list[Json]:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
@@ -292,8 +308,8 @@ class MessageReply(BlockReply):
         return self._head | {"content": content, **self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Json:
-        answer = self.job.generations[0].answer
-        found = answer.stop_string if answer else None
+        decoder = self.job.generations[0].decoder
+        found = decoder.stop_string if decoder else None
         reasons = {
             "stop_sequence": found,
             "max_tokens": self.is_cut_off,

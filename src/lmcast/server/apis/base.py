@@ -58,6 +58,10 @@ class Query(Body):
 
     loads_model: ClassVar[bool] = True
 
+    @property
+    def has_images(self) -> bool:
+        return False
+
     def answer(self, model: ServedModel) -> Json:
         """Return the reply. This runs in a worker thread."""
         raise NotImplementedError
@@ -84,7 +88,10 @@ class Completion(Body):
 
 
 class Reply:
-    """Writes the answer to one request: as the events of a stream, or as one `whole` object."""
+    """Writes the answer to one request: as the events of a stream, or as one `whole` object.
+
+    Its `job` has no generations until the model is loaded and the prompts are ready.
+    """
 
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     stream_end: ClassVar[str] = ""  # the text after the last event
@@ -149,6 +156,16 @@ def openai_error(error: ApiError) -> Json:
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
+
+
+def text_parts(*texts: str) -> list[Json]:
+    """Return a part for each of the texts that is not empty."""
+    return [text_part(text) for text in texts if text]
+
+
+def system_messages(content: str | list[Json] | None) -> list[Json]:
+    """Return a list with a system message, or an empty one if there is no content for it."""
+    return [{"role": "system", "content": content}] if content else []
 
 
 def image_part(url: str, detail: str = "auto") -> Json:

@@ -31,7 +31,8 @@ from lmcast.server.apis.base import (
     compact,
     image_part,
     schema_format,
-    text_part,
+    system_messages,
+    text_parts,
 )
 from lmcast.server.errors import ApiError
 from lmcast.server.jobs import Job, Task
@@ -143,7 +144,7 @@ class Message(ApiObject):
 def _content(text: str, images: list[str]) -> list[Json]:
     """Return the parts of a text with images, which are in bare base64."""
     urls = (data if data.startswith("data:") else f"data:;base64,{data}" for data in images)
-    return [*map(image_part, urls), *[text_part(text)] * bool(text)]
+    return [*map(image_part, urls), *text_parts(text)]
 
 
 class ChatBody(Request):
@@ -185,7 +186,7 @@ class GenerateBody(Request):
             return self.task_for()
         if self.raw or self.suffix:
             return self.task_for(self.prompt if self.raw else Infill(self.prompt, self.suffix))
-        messages: list[Json] = [{"role": "system", "content": self.system}] * bool(self.system)
+        messages = system_messages(self.system)
         messages.append({"role": "user", "content": _content(self.prompt, self.images)})
         return self.task_for(self.conversation(messages, ToolUse()))
 
@@ -246,11 +247,8 @@ class OllamaReply(Reply):
 
     def _ending(self) -> Json:
         """Return the fields of the last line. Its times are in nanoseconds."""
-        job, end, ending = (
-            self.job,
-            time.perf_counter(),
-            {"done": True, "done_reason": self._reason},
-        )
+        job, end = self.job, time.perf_counter()
+        ending = {"done": True, "done_reason": self._reason}
         if not job.generations:
             return ending
         first = job.generations[0].first_token_time or end
@@ -286,14 +284,14 @@ class ShowBody(Query):
 def _described(model: ServedModel) -> tuple[str, list[str]]:
     """Return a model's chat template and its capabilities, without loading its weights."""
     tokenizer, manifest, template = model.bundle.tokenizer(), model.bundle.manifest, ""
-    capabilities = ["completion", *["vision"] * bool(manifest.images)]
+    can = {"completion": True, "vision": bool(manifest.images)}
     if tokenizer and tokenizer.template:
         dialect = Dialect(tokenizer, manifest.end_tokens, bool(manifest.images))
-        capabilities += ["tools", *["thinking"] * bool(dialect.thought_marks)]
+        can |= {"tools": True, "thinking": bool(dialect.thought_marks)}
         template = tokenizer.template.source
     with contextlib.suppress(UsageError):
-        capabilities += ["insert"] * bool(tokenizer and Infill("", "").text(tokenizer))
-    return template, capabilities
+        can["insert"] = bool(tokenizer and Infill("", "").text(tokenizer))
+    return template, list(filter(can.get, can))
 
 
 def model_entry(name: str, model: ServedModel) -> Json:

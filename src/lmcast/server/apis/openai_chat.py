@@ -1,6 +1,7 @@
 """OpenAI's chat completions, and its list of models."""
 
 import time
+from collections import Counter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
@@ -19,7 +20,7 @@ from lmcast.server.apis.base import (
     image_part,
     text_part,
 )
-from lmcast.server.apis.llama_cpp import Sampled
+from lmcast.server.apis.sampled import Sampled
 from lmcast.server.jobs import MAX_CHOICES, Job, Task
 from lmcast.server.models import ServedModel
 
@@ -211,7 +212,7 @@ class ChoicesReply(Reply):
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def closing(self) -> list[Json]:
-        return [self._head | {"choices": [], "usage": self._usage()}] * self._has_usage
+        return [self._head | {"choices": [], "usage": self._usage()}] if self._has_usage else []
 
     def chunk(self, choice: Json) -> Json:
         return self._head | {"choices": [choice]} | ({"usage": None} if self._has_usage else {})
@@ -238,11 +239,11 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, job: Job, body: ChoicesBody, has_logprobs: bool) -> None:
         super().__init__(job, body, has_logprobs)
-        self._calls = [0] * len(job.generations)  # how many each choice has opened
+        self._calls = Counter[int]()  # how many each choice has opened
 
     def opening(self) -> list[Json]:
         first = {"role": "assistant", "content": ""}
-        return [self.chunk(choice(n, None, None, delta=first)) for n in range(len(self._calls))]
+        return [self.chunk(choice(n, None, None, delta=first)) for n in range(self.job.choices)]
 
     def events(self, index: int, piece: Piece) -> list[Json]:
         deltas: list[tuple[Json, Json | None]] = []
@@ -287,10 +288,6 @@ def _reason(piece: Piece, calls: int) -> str | None:
 def model_entry(name: str, model: ServedModel) -> Json:
     """Return the entry in /v1/models for a model, or for one of its adapters."""
     manifest = model.bundle.manifest
+    entry = {"id": name, "object": "model", "created": int(model.created), "owned_by": "lmcast"}
     extra = {"max_model_len": manifest.settings.context, "images": bool(manifest.images)}
-    return {
-        "id": name,
-        "object": "model",
-        "created": int(model.created),
-        "owned_by": "lmcast",
-    } | extra
+    return {**entry, **extra, "sampling": model.own_sampling}

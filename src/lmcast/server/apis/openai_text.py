@@ -12,6 +12,7 @@ from lmcast.server.apis.base import FailFastList, Json, Reply, finite, token_tex
 from lmcast.server.apis.openai_chat import ChoicesBody, ChoicesReply, choice
 from lmcast.server.jobs import Job, Task
 from lmcast.text.streaming import Detokenizer
+from lmcast.text.tokenizer import Tokenizer
 
 
 class TextBody(ChoicesBody):
@@ -54,6 +55,18 @@ class TextBody(ChoicesBody):
         return TextReply(job, self)
 
 
+class _Offsets:
+    """Counts where each new token begins, in the prompt's text and the answer's together."""
+
+    def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], length: int) -> None:
+        self._stream, self._at = Detokenizer(tokenizer, prompt) if tokenizer else None, length
+
+    def next(self, token: int) -> int:
+        start = self._at
+        self._at += len(self._stream.push(token)) if self._stream else 0
+        return start
+
+
 class TextReply(ChoicesReply):
     """A text completion, whose choices may each start with an echo of the prompt."""
 
@@ -61,31 +74,35 @@ class TextReply(ChoicesReply):
 
     def __init__(self, job: Job, body: TextBody) -> None:
         super().__init__(job, body, body.logprobs is not None)
-        decode = job.tokenizer.decode if job.tokenizer else lambda ids: ""
-        texts = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in body.prompts]
-        prompts = [text for text in texts for _ in range(job.choices)]
-        self._echoes = dict(enumerate(prompts)) if body.echo else {}  # those not yet sent
-        self._offsets = list(map(len, prompts))  # where each choice's next token begins
+        self._body, self._prompts = body, body.prompts
+        self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
 
     def events(self, index: int, piece: Piece) -> list[Json]:
-        has_news = piece.text or piece.finish_reason or piece.text_logprobs or index in self._echoes
+        has_echo = self._body.echo and index not in self._offsets
+        has_news = piece.text or piece.finish_reason or piece.text_logprobs or has_echo
         return [self.chunk(self.whole_choice(index, piece))] if has_news else []
 
     def whole_choice(self, index: int, piece: Piece) -> Json:
-        echo, generation = self._echoes.pop(index, None), self.job.generations[index]
+        generation, tokenizer, echo = self.job.generations[index], self.job.tokenizer, None
+        ids = generation.prompt.tokens
+        if index not in self._offsets:
+            prompt = self._prompts[index // self.job.choices]
+            if not isinstance(prompt, str):
+                prompt = tokenizer.decode(prompt) if tokenizer else ""
+            self._offsets[index] = _Offsets(tokenizer, ids, len(prompt))
+            echo = prompt if self._body.echo else None
+        text = (echo or "") + piece.text
         if not self.has_logprobs:
-            return choice(index, None, piece.finish_reason, text=(echo or "") + piece.text)
+            return choice(index, None, piece.finish_reason, text=text)
         scored = list[Logprob | int](piece.text_logprobs)
-        start, self._offsets[index] = self._offsets[index], self._offsets[index] + len(piece.text)
-        tokens = [entry.token for entry in piece.text_logprobs]
-        offsets = [start + offset for offset in self._offsets_in(piece.text, tokens)]
+        offsets = [self._offsets[index].next(entry.token) for entry in piece.text_logprobs]
         if echo is not None:  # nothing predicts a prompt's first token
-            scored[:0] = generation.prompt.tokens[0], *generation.prompt_logprobs
-            offsets[:0] = self._offsets_in(echo, generation.prompt.tokens)
+            scored[:0] = ids[0], *generation.prompt_logprobs
+            offsets[:0] = self._offsets_in(echo, ids)
         logprobs: Json = self._logprobs(scored) | {"text_offset": offsets}
         if echo is not None and self._has_unseen_start(generation, echo):
             logprobs["tokens"][0] = ""
-        return choice(index, logprobs, piece.finish_reason, text=(echo or "") + piece.text)
+        return choice(index, logprobs, piece.finish_reason, text=text)
 
     def _logprobs(self, scored: Iterable[Logprob | int]) -> Json:
         def text(token: int) -> str:
@@ -104,7 +121,7 @@ class TextReply(ChoicesReply):
         return lists
 
     def _offsets_in(self, text: str, tokens: Sequence[int]) -> list[int]:
-        """Return where each token begins in a text, which may lack special ones or one space."""
+        """Return where a prompt's tokens begin in its text, which may lack BOS or a space."""
         if not (tokenizer := self.job.tokenizer):
             return [0] * len(tokens)
         stream, offsets, at = Detokenizer(tokenizer, shown=tokenizer.special_ids), [], 0

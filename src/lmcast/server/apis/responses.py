@@ -3,12 +3,12 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from pydantic_core import from_json
 
 from lmcast.chat.conversation import Conversation, read_tool_use
@@ -24,16 +24,22 @@ from lmcast.server.apis.base import (
     function_entry,
     image_part,
     schema_format,
+    system_messages,
     text_part,
 )
 from lmcast.server.apis.blocks import Block, BlockReply
-from lmcast.server.apis.llama_cpp import Sampled
 from lmcast.server.apis.openai_chat import Reasoning
+from lmcast.server.apis.sampled import Sampled
 from lmcast.server.errors import ApiError
 from lmcast.server.jobs import Job, Task
 
 # A custom tool takes free text. The model sees a function with this as its only argument.
 _INPUT = "input"
+
+_OWN_ITEMS = (
+    *("message", "reasoning", "additional_tools", "tool_search_output"),
+    *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+)
 
 
 class Part(ApiObject):
@@ -83,6 +89,13 @@ class Item(ApiObject):
     output: str | FailFastList[Part] | dict[str, Any] = ""
     tools: FailFastList[Tool] = []  # those that the client adds in the middle of a conversation
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_hosted_fields(cls, fields: object) -> object:
+        """Keep only the type of a hosted tool's item, whose fields may have other forms."""
+        is_hosted = isinstance(fields, dict) and (fields.get("type") or "message") not in _OWN_ITEMS
+        return {"type": fields["type"]} if isinstance(fields, dict) and is_hosted else fields
+
 
 class Text(ApiObject):
     """The form of the answer's text."""
@@ -95,20 +108,21 @@ class _Function:
     """One of the client's tools, as the function that the model sees."""
 
     name: str  # with its namespace, if another tool has the same name
-    namespace: str
+    namespace: Tool
     tool: Tool
 
     def declaration(self) -> Json:
-        tool = self.tool
+        tool, texts = self.tool, (self.namespace.description, self.tool.description)
+        description = "\n\n".join(filter(None, texts)) or None
         if tool.type == "function":
             given = {"parameters": tool.parameters, "strict": tool.strict or None}
-            return function_entry(name=self.name, description=tool.description, **given)
+            return function_entry(name=self.name, description=description, **given)
         text = "The tool's input, as plain text."
         if grammar := tool.format.get("definition"):
             text += f" It must fit this grammar:\n{grammar}"
         properties = {_INPUT: {"type": "string", "description": text}}
         parameters = {"type": "object", "properties": properties, "required": [_INPUT]}
-        return function_entry(name=self.name, description=tool.description, parameters=parameters)
+        return function_entry(name=self.name, description=description, parameters=parameters)
 
 
 class ResponseBody(Sampled):
@@ -124,7 +138,7 @@ class ResponseBody(Sampled):
     text: Text = Text()
     include: FailFastList[str] = []
     top_logprobs: int = Field(default=0, ge=0, le=20)
-    metadata: dict[str, Any] = {}
+    metadata: dict[str, str] = {}
 
     unsupported: ClassVar[Unsupported] = Sampled.unsupported | {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), EMPTY),
@@ -135,22 +149,21 @@ class ResponseBody(Sampled):
     def functions(self) -> dict[tuple[str, str], _Function]:
         """The tools that the client runs, by their namespace and name. Hosted ones are skipped."""
         added = (tool for item in self._items for tool in item.tools)
-        found = {
-            (outer.name if outer.type == "namespace" else "", tool.name): tool
-            for outer in (*self.tools, *added)
-            for tool in (outer.tools if outer.type == "namespace" else [outer])
-            if tool.type in ("function", "custom")
-        }
-        uses = Counter(name for _, name in found)
-        return {
-            (space, name): _Function(
-                f"{space}.{name}" if space and uses[name] > 1 else name, space, tool
+        found: dict[tuple[str, str], _Function] = {}
+        for outer in (*self.tools, *added):
+            namespace = (
+                outer if outer.type == "namespace" else Tool(type="namespace", tools=[outer])
             )
-            for (space, name), tool in found.items()
-        }
+            for tool in (tool for tool in namespace.tools if tool.type in ("function", "custom")):
+                found[namespace.name, tool.name] = _Function(tool.name, namespace, tool)
+        uses = Counter(name for _, name in found)
+        for (space, name), function in found.items():
+            if space and uses[name] > 1:
+                found[space, name] = replace(function, name=f"{space}.{name}")
+        return found
 
     def task(self) -> Task:
-        messages = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+        messages = system_messages(self.instructions)
         tools = [function.declaration() for function in self.functions.values()]
         conversation = Conversation(
             [*messages, *self._messages()],
@@ -158,7 +171,7 @@ class ResponseBody(Sampled):
             self.chat_template_kwargs,
             self.reasoning.effort,
         )
-        format = self.text.format if "text" in self.model_fields_set else None
+        format = self.text.format if self.text.format.get("type") != "text" else None
         if format and format.get("type") == "json_schema":
             format = schema_format(format.get("schema", {}))
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
@@ -280,7 +293,7 @@ class ResponseReply(BlockReply):
             return [self._item_event(block, "function_call_arguments.delta", delta=text)]
         whole = _custom_input(block)
         new, self._sent = whole[self._sent :], max(self._sent, len(whole))
-        return [self._item_event(block, "custom_tool_call_input.delta", delta=new)] * bool(new)
+        return [self._item_event(block, "custom_tool_call_input.delta", delta=new)] if new else []
 
     def closed(self, block: Block) -> list[Json]:
         item = self._item(block)
@@ -303,7 +316,7 @@ class ResponseReply(BlockReply):
         return [{"type": f"response.{response['status']}", "response": response}]
 
     def failure(self, error: ApiError) -> list[Json]:
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
         response: Json = self._response("failed") | {"error": {"code": code, "message": str(error)}}
         return [{"type": "response.failed", "response": response}]
 
@@ -337,7 +350,7 @@ class ResponseReply(BlockReply):
             return item | {"type": "message", "role": "assistant", "content": [part]}
         function = self._functions[block.name]
         item |= {"call_id": f"call_{block.id}", "name": function.tool.name}
-        item |= {"namespace": function.namespace} if function.namespace else {}
+        item |= {"namespace": function.namespace.name} if function.namespace.name else {}
         if self._is_custom(block):
             return item | {"type": "custom_tool_call", "input": _custom_input(block)}
         return item | {"type": "function_call", "arguments": block.text}

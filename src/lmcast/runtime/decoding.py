@@ -9,7 +9,7 @@ from lmcast.text.streaming import Detokenizer, StopFilter
 from lmcast.text.tokenizer import Tokenizer
 
 
-class Answer:
+class Decoder:
     """The text side of one generation. A raw prompt has no `form`, and its answer is all text.
 
     A stop string applies only to the answer's text, and never to JSON. But one that holds a token
@@ -79,7 +79,9 @@ class Answer:
     def listed(self, logprob: Logprob, reading: Reading, is_last: bool) -> list[Logprob]:
         """Take the last token's `logprob`, and return those of the tokens that spell the new text.
 
-        A token that gives no text counts with the text that follows it, or that it ends.
+        A token that gives no text counts with the text that follows it, or that it ends. Each token
+        has a range of all the characters so far. The new text is the last of them before those that
+        are held back: with `Hi| th|ere` and the stop string "the", it is "Hi ", of two tokens.
         """
         self._unlisted.append((self._length - self._latest, self._length, logprob))
         held = sum(stops.held for stops in self._stops) + (self._reader.held if self._reader else 0)
@@ -102,6 +104,8 @@ class Answer:
         text = marks.closing
         if marks.channels:
             text += marks.channels.speaker
-            text += marks.channels.text_headers[0] * (not self._form.notations)
-        is_whole = not self._detokenizer.flush()  # a character must be finished first
-        return self._tokenizer.encode(text, add_special=False) if is_whole else []
+            text += "" if self._form.notations else marks.channels.text_headers[0]
+        if self._detokenizer.flush():  # a character must be finished first
+            return []
+        tokens = self._tokenizer.encode(text, add_special=False)
+        return [id for id in tokens if self._tokenizer.bytes_of(id) != b" "]  # some add a space
