@@ -1,6 +1,7 @@
 """A seeded fuzzer of every route's bodies, against a server whose memory is capped."""
 
 import contextlib
+import http.client
 import json
 import random
 import resource
@@ -62,6 +63,7 @@ _COSTLY: list[Callable[[float], Any]] = [
     lambda size: {"properties": {f"p{n}": {} for n in range(int(9000**size))}},
     lambda size: {"type": "string", "pattern": "(a?)" * int(4e4**size)},
     lambda size: "root ::= " + '"a"? ' * int(4e4**size),
+    lambda size: 'root ::= a\na ::= "b" ' + '"a"? ' * int(4e4**size),
 ]
 _FIELDS = [
     *("stream", "n", "echo", "logprobs", "top_logprobs", "max_tokens", "stop", "suffix", "seed"),
@@ -89,12 +91,21 @@ def run_fuzz(minutes: float, seed: int) -> None:
             waits, resident = [], 0
             while not all(client.done() for client in clients):
                 start = time.perf_counter()
-                assert server.fetch("/health")[0] == 200
+                _require_health(server)
                 waits.append(time.perf_counter() - start)
                 resident = max(resident, process.memory_info().rss)
                 time.sleep(0.05)
             outcomes = sum((client.result() for client in clients), Counter())
             _report(outcomes, waits, resident)
+
+
+def _require_health(server: Server) -> None:
+    with contextlib.suppress(OSError, http.client.HTTPException):
+        if server.fetch("/health")[0] == 200:
+            return
+    time.sleep(1)  # for the rest of its log
+    last_words = "".join(line for line in server.log if " POST /" not in line)
+    sys.exit(f"{last_words}The server has failed: status {server.process.poll()}")
 
 
 def _report(outcomes: Counter, waits: list[float], resident: int) -> None:

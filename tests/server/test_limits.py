@@ -68,8 +68,9 @@ def chain(count, link):
             "limit of 600 deep",
         ),
         ({"properties": {f"p{n}": {} for n in range(4000)}}, "limit of 1,000 optional properties"),
+        ({"properties": {"a": {"pattern": "(a?)" * 25_000}}}, "limit of 4,000 optional parts"),
     ],
-    ids=["references", "properties"],
+    ids=["references", "properties", "pattern"],
 )
 def test_a_schema_past_a_limit_is_refused_on_every_api(server, schema, cause):
     for path, body in with_schema(schema):
@@ -78,11 +79,22 @@ def test_a_schema_past_a_limit_is_refused_on_every_api(server, schema, cause):
 
 
 def test_a_grammar_that_would_run_away_ends_only_a_child(server):
-    rules = "".join(f"a{n} ::= a{n + 1} a{n + 1} | a{n + 1}\n" for n in range(5000))
+    rules = "".join(f"a{n} ::= a{n + 1} a{n + 1} | a{n + 1} root\n" for n in range(5000))
     body = {"prompt": "a", "grammar": f'root ::= a0\n{rules}a5000 ::= "a"?'}
     status, text = server.fetch("/v1/completions", body)
     assert status == 400 and "at most 2 seconds" in text
     assert server.complete("a", extra_body={"grammar": 'root ::= "b"'}).choices[0].text == "b"
+
+
+@pytest.mark.parametrize("last", ['"a"?', '"a" | ""', '"a"*'])
+def test_a_long_run_of_optional_parts_is_refused_however_late_it_comes(server, last):
+    def status_with(doublings):
+        rules = "".join(f"a{n} ::= a{n + 1} a{n + 1}\n" for n in range(doublings))
+        grammar = f'root ::= word\nword ::= "Later" a0\n{rules}a{doublings} ::= {last}'
+        return server.fetch("/v1/completions", {"prompt": "a", "grammar": grammar})
+
+    assert status_with(4)[0] == 200
+    assert status_with(15)[0] == 400 and "4,000 optional parts in a row" in status_with(15)[1]
 
 
 def test_a_thousand_optional_properties_are_within_the_limit(server):

@@ -16,6 +16,8 @@ LONGEST_SCHEMA = 200_000
 # with the square of an object's optional properties.
 DEEPEST_WITH_REFERENCES = 600
 MOST_OPTIONAL = 1000
+# Of `?`, `*`, `{` and `|` in all the patterns. A run of n optional parts costs n² as it is matched.
+MOST_OPERATORS = 4000
 
 DEFINITIONS = {"$defs", "definitions"}
 # The keywords that only annotate a schema, and constrain nothing.
@@ -38,14 +40,20 @@ _MOST_STEPS = 256
 
 def checked_schema(schema: object) -> str:
     """Return a schema as JSON text. Raise UsageError if it is too deep, too long or not JSON."""
-    level, seen = list[Any]([schema]), 0
+    level, seen, operators = list[Any]([schema]), 0, 0
     for _ in range(DEEPEST_SCHEMA):
+        operators += sum(_operators(item) for item in level if isinstance(item, Mapping))
         inner = (x.values() if isinstance(x, Mapping) else x for x in level if _nests(x))
         level = [item for items in inner for item in items]
         if (seen := seen + len(level)) > LONGEST_SCHEMA:
             break
     if any(map(_nests, level)) and seen <= LONGEST_SCHEMA:
         raise UsageError(f"the JSON schema is nested more than {DEEPEST_SCHEMA} deep")
+    if operators > MOST_OPERATORS:
+        raise UsageError(
+            f"the JSON schema's patterns have more than the limit of {MOST_OPERATORS:,} optional "
+            "parts and alternatives"
+        )
     try:
         if seen <= LONGEST_SCHEMA and len(text := json.dumps(schema, allow_nan=False)) <= (
             LONGEST_SCHEMA
@@ -54,6 +62,14 @@ def checked_schema(schema: object) -> str:
     except (TypeError, ValueError) as cause:
         raise UsageError(f"the JSON schema is not JSON: {cause}") from cause
     raise UsageError(f"the JSON schema is longer than {LONGEST_SCHEMA:,} characters")
+
+
+def _operators(schema: Schema) -> int:
+    patterns = (
+        keyword(schema, "pattern", str),
+        *map(str, keyword(schema, "patternProperties", dict)),
+    )
+    return sum(pattern.count(operator) for pattern in patterns for operator in "?*{|")
 
 
 def require_compilable(schema: Schema) -> None:

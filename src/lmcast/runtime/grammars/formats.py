@@ -4,11 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance.gbnf_to_lark import gbnf_to_lark
-
 from lmcast.chat import schemas
 from lmcast.chat.schemas import DEFINITIONS, Schema, constraints, keyword
-from lmcast.errors import OptionError
+from lmcast.runtime.grammars.gbnf import lark_of
 from lmcast.runtime.sampling import Sampling
 
 _PLAIN = {"type", "properties", "required", "items", "additionalProperties", "minItems", "maxItems"}
@@ -22,11 +20,7 @@ class _Intersected(Exception):
 def format_grammar(sampling: Sampling) -> str | None:
     """Return the Lark grammar that `grammar` or `response_format` asks for, if either does."""
     if sampling.grammar:
-        try:
-            return str(gbnf_to_lark(sampling.grammar))
-        except Exception as cause:  # the library raises nothing narrower
-            reason = " ".join(str(cause).split())
-            raise OptionError("grammar", f"the grammar is not valid GBNF: {reason:.300}") from cause
+        return lark_of(sampling.grammar)
     if (schema := sampling.response_format.answer_schema) is None:
         return None
     schemas.require_compilable(schema)
