@@ -15,9 +15,8 @@ from tests.checkpoints import byte_tokenizer
 ALL_TYPES = "Q6_K Q4_K Q2_K Q3_K Q5_K IQ4_XS IQ4_NL Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 F16 BF16 F32"
 
 # Where a block's float16 numbers are.
-_FLOATS_AT = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)} | dict.fromkeys(
-    ("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)
-)
+_FLOATS_AT = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)}
+_FLOATS_AT |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))
 
 OLLAMA_TOKENS = ["<|image|>"]
 
@@ -32,6 +31,15 @@ def random_blocks(type, rows, width, seed=0):
     blocks = random.integers(256, size=(rows * width // size, length), dtype=np.uint8)
     if type == "MXFP4":  # its scale is an exponent in one byte
         blocks[:, 0] = random.integers(121, 123, len(blocks))
+        return blocks.reshape(rows, -1)
+    if type == "Q8_K":  # which no weights have, and nothing decodes
+        return blocks.reshape(rows, -1)
+    if type == "NVFP4":  # it has four scales in FP8
+        blocks[:, :4] = random.integers(5, 15, (len(blocks), 4))
+        return blocks.reshape(rows, -1)
+    if type == "IQ1_M":  # its scale's nibbles lie apart
+        for at, nibble in zip((49, 51, 53, 55), (3, 5, 0, 2), strict=True):
+            blocks[:, at] = blocks[:, at] & 15 | nibble << 4
         return blocks.reshape(rows, -1)
 
     def set_scales(unit):

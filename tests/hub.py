@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
@@ -23,26 +24,35 @@ class Hub:
     lists: bool = True  # whether it can list a commit
     serves_commits: bool = True  # whether it serves files by commit, and not only from `main`
     names_errors: bool = True  # whether a header names each error, as on the real hub
+    branches: dict = field(default_factory=dict)  # the commit of each one beside `main`
     failures: dict = field(default_factory=dict)  # by file name: a status and an error's name
     asked: list = field(default_factory=list)  # the path of each request
 
     def answer(self, path):
         """Return the status, the headers and the body of the response to a path."""
         self.asked.append(path)
-        if found := re.fullmatch(r"/acme/tiny/resolve/(\w+)/(.+)", path):
-            revision, name = found.groups()
+        if found := re.fullmatch(r"/acme/tiny/resolve/([^/]+)/(.+)", path):
+            revision, name = map(unquote, found.groups())
             if name in self.failures:
                 return self._error(*self.failures[name])
             if revision != "main" and not self.serves_commits:
                 return 404, {}, b""
+            if not (commit := self._commit_of(revision)):
+                return self._error(404, "RevisionNotFound")
             if not (self.folder / name).is_file():
                 return self._error(404, "EntryNotFound")
             content = (self.folder / name).read_bytes()
             tag = hashlib.sha256(content).hexdigest()
-            return 200, {"X-Repo-Commit": self.commit, "ETag": f'"{tag}"'}, content
-        if path.startswith("/api/models/acme/tiny"):
+            return 200, {"X-Repo-Commit": commit, "ETag": f'"{tag}"'}, content
+        if found := re.match(r"/api/models/acme/tiny(?:/\w+/([^/]+))?", path):
+            if not self._commit_of(unquote(found[1] or "main")):
+                return self._error(404, "RevisionNotFound")
             return (200, {}, self._listing(path)) if self.lists else (404, {}, b"")
         return self._error(401, "RepoNotFound") if self.names_errors else (403, {}, b"")
+
+    def _commit_of(self, revision):
+        named = self.branches | {"main": self.commit}
+        return revision if len(revision) == 40 else named.get(revision)
 
     def _error(self, status, name):
         named = {"X-Error-Code": name, "X-Repo-Commit": self.commit}

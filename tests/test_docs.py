@@ -29,7 +29,8 @@ from tests.vision import random_image
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CONTRIBUTOR_PAGES = sorted(ROOT.glob("docs/contributing/*.md"))
-CLI = typer.main.get_command(application(COMMANDS))
+APP = application(COMMANDS)
+CLI = typer.main.get_command(APP)
 
 
 def blocks(page):
@@ -61,7 +62,7 @@ def provide(name, example, tiny, family):
 
 def run_command(words):
     quick = {"run": ["-n", "4"], "serve": ["--port", "0"]}.get(words[0], [])
-    assert not CLI.main(with_optional_values(words + quick), standalone_mode=False)
+    assert not CLI.main(with_optional_values(words + quick, APP), standalone_mode=False)
 
 
 def check_synopsis(line):

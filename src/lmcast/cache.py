@@ -1,5 +1,6 @@
 """A cache on disk for build results, such as object files, keyed by a hash of their inputs."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -8,7 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmcast.files import path_in_errors
+from lmcast.files import cache_folder, path_in_errors, private_cache_folder
+
+# The cache's folders in which each entry belongs to one model.
+MODEL_FOLDERS = BUNDLES, WEIGHTS, TUNING = "bundles", "weights", "tuning"
+_USES = "uses"
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -22,6 +27,18 @@ def entry_name(model: str, key: str) -> str:
     """Return the name of a model's folder in the cache, by which a user can tell it from others."""
     label = re.sub(r"[^\w.-]", "_", Path(model).name)[:64]
     return f"{label}-{key[:16]}"
+
+
+def use_record(entry: Path) -> Path:
+    """Return the file that names the model of an entry in the cache, and dates its last use."""
+    return cache_folder() / _USES / f"{entry.parent.name}-{entry.name}"
+
+
+def note_use(entry: Path, model: str) -> None:
+    """Record that an entry in one of the `MODEL_FOLDERS` is a model's, and is being used now."""
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        private_cache_folder(_USES)
+        use_record(entry).write_text(model, "utf-8", "replace")
 
 
 def compiler_digest() -> str:

@@ -17,6 +17,10 @@ class SourceError(LmcastError):
     """A checkpoint is missing, damaged or not supported."""
 
 
+class Unreachable(SourceError):
+    """The hub did not answer, and what was asked for is not in its client's cache."""
+
+
 class BundleError(LmcastError):
     """A bundle is missing, damaged or cannot run on this machine."""
 
@@ -51,6 +55,16 @@ def needing_extra(extra: str, packages: str, purpose: str) -> Iterator[None]:
             f"{purpose} needs {cause.name or packages}; install lmcast's `{extra}` extra, "
             f"or run `pip install {packages}`"
         ) from cause
+
+
+@contextlib.contextmanager
+def naming(item: str | None) -> Iterator[None]:
+    """Have a UsageError in the block begin with which of several inputs it is about."""
+    try:
+        yield
+    except UsageError as error:
+        error.args = (f"in {item}, {error}",) if item else error.args
+        raise
 
 
 def explain(error: "ValidationError") -> str:

@@ -8,11 +8,15 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
 from lmcast.errors import LmcastError, UsageError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 BACKSLASH_HINT = "; put a path with backslashes in single quotes"
 
@@ -158,6 +162,13 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     done = 0
     while done < len(data):
         done += os.pwrite(descriptor, data[done:], offset + done)
+
+
+def save_array(file: IO[bytes], array: "np.ndarray[Any, Any]") -> None:
+    """Write an array as `np.save` does. That loses the cause of a failure, such as a full disk."""
+    import numpy as np
+
+    np.save(SimpleNamespace(write=file.write), array, allow_pickle=False)
 
 
 def checksum_of(path: Path) -> str:

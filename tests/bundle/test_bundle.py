@@ -186,3 +186,16 @@ def test_a_file_a_source_or_a_bundle_with_the_users_notes_is_never_replaced(chec
         with pytest.raises(UsageError, match=cause):
             lmcast.compile(checkpoint, output)
     assert (bundle / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("length", [0, 9, 900])
+def test_a_bundle_whose_manifest_is_cut_short_can_be_compiled_again(tiny, bundle, length):
+    manifest = bundle / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes()[:length])
+    with pytest.raises(BundleError, match="compile it again"):
+        lmcast.load(bundle)
+    (bundle / "notes.txt").write_text("Keep this.")
+    with pytest.raises(UsageError, match=r"holds notes\.txt"):
+        lmcast.compile(tiny, bundle, quant="int4")
+    (bundle / "notes.txt").unlink()
+    assert lmcast.load(lmcast.compile(tiny, bundle, quant="int4")).context == 640

@@ -9,6 +9,8 @@ import pytest
 
 import lmcast
 from lmcast import UsageError
+from lmcast.cli import COMMANDS, application
+from lmcast.cli.shared import with_optional_values
 from lmcast.files import read_lines
 from lmcast.native import host
 from tests.checkpoints import editing_json, editing_tensors
@@ -157,3 +159,46 @@ def test_a_write_that_the_system_refuses_is_one_message(cli, tiny, compiled, tmp
         assert_fails_cleanly(
             cli("run", compiled(), "-p", "x", *FIXED, stdout=full), "No space left"
         )
+
+
+def test_run_shows_a_long_prompts_progress_and_says_what_cut_the_answer(cli, compiled):
+    result = cli("run", compiled(), "-p", "a" * 600, "--json-schema", "{}", "-n", 3, "--temp", 0)
+    assert "reading the prompt: 256 of 606 tokens (42%)" in result.stderr
+    assert "The answer was cut off, because it reached -n 3." in result.stderr
+    result = cli("run", compiled(), "-p", "a", "--ignore-eos")
+    assert "because the context is full" in result.stderr and "reading" not in result.stderr
+
+
+def test_run_samples_as_the_model_advises_unless_told_otherwise(cli, checkpoint, model, tmp_path):
+    with editing_json(checkpoint / "generation_config.json") as config:
+        config |= {"do_sample": True, "temperature": 5, "top_k": 1, "repetition_penalty": 9.0}
+    bundle = lmcast.compile(checkpoint, tmp_path / "bundle", quant="int4")
+    for flags, penalty in (((), 9), (("--repeat-penalty", 1), 1)):
+        options = {"repeat_penalty": penalty, "repeat_last_n": -1, "ignore_eos": True}
+        expected = model.generate("Hi", max_tokens=90, **options).text
+        found = cli("run", bundle, "--raw", "-p", "Hi", "-n", 90, "--ignore-eos", *flags).stdout
+        assert found.splitlines() == f"{expected}\n".splitlines()
+
+
+@pytest.mark.parametrize(
+    ("line", "has_file"),
+    [
+        ("run --calibrate acme/tiny -p hi", False),
+        ("compile --calibrate model.gguf -o out", False),
+        ("serve --calibrate . other", False),
+        ("run acme/tiny --calibrate", False),
+        ("run --calibrate text.txt acme/tiny", True),
+        ("run -m acme/tiny --calibrate text.txt", True),
+    ],
+)
+def test_calibrate_never_takes_the_model_for_its_text(line, has_file):
+    assert (with_optional_values(line.split(), application(COMMANDS)) == line.split()) == has_file
+
+
+def test_a_write_that_fails_in_calibration_names_its_cause(cli, tiny, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(900))))
+    options = "--quant", "int4", "--calibrate", text, "-o", tmp_path / "out"
+    assert_fails_cleanly(cli("compile", tiny, *options, preexec_fn=limit_files), "File too large")

@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,3 +113,25 @@ def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, content, cause):
 def test_what_is_no_file_is_refused(source, cause):
     with pytest.raises(UsageError, match=cause):
         decode(source)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"garbage!", b"II*\0\xff\xff\xff\x7f", b"MM\0*\0\0\0\x08\0\x09"])
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+def test_damaged_exif_is_passed_over(format, exif):
+    found = shown(saved(PHOTO, format, exif=b"Exif\0\0" + exif))
+    assert np.array_equal(found, shown(saved(PHOTO, format)))
+
+
+def test_an_orientation_counts_beside_a_tag_of_the_wrong_type():
+    orientation, resolution = (0x112, 3, 1, 6), (0x11A, 2, 4, 0x616161)
+    tags = b"".join(struct.pack("<HHII", *tag) for tag in (orientation, resolution))
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + tags + bytes(4)
+    assert np.array_equal(shown(saved(PHOTO, exif=exif)), np.rot90(np.asarray(PHOTO), -1))
+
+
+def test_a_phones_heic_is_turned_once():
+    """The file has a red half left of a blue half, and says to turn it clockwise."""
+    found = shown(Path(__file__).with_name("turned.heic").read_bytes())
+    assert found.shape == (96, 64, 3)
+    assert np.abs(found[[10, 85], 30] - [[220, 30, 30], [30, 30, 220]]).max() < 8

@@ -1,6 +1,9 @@
 """The public `Model`, on a compiled Llama."""
 
 import itertools
+import os
+import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -214,3 +217,42 @@ def test_penalties_and_biases_shift_the_logits_as_openai_defines(model):
     assert tokens.count(5) > 3
     with pytest.raises(UsageError, match="token id 301 is out of range"):
         model.generate("a", logit_bias={301: 1})
+
+
+def test_a_batch_names_the_prompt_that_is_at_fault(model):
+    with pytest.raises(UsageError, match=r"in prompts\[2\], the prompt is too long"):
+        model.generate_batch(["a", "b", [*FULL, 1]])
+
+
+def test_closing_frees_the_weights_while_a_stream_is_held(model):
+    stream = model.stream("Hello", **GREEDY)
+    next(stream)
+    weights = weakref.ref(model._runner.local.session._buffers["weights"])
+    model.close()
+    assert weights() is None
+    with pytest.raises(UsageError, match="closed"):
+        list(stream)
+
+
+def answer_in_child(model):
+    """Return 0 if a forked child gives the right answer, or 1 if it says that it was forked."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    status = 2
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        status = len(model.generate("Hello", max_tokens=3, **GREEDY).tokens) - 3
+    except UsageError as error:
+        status = 1 if "was forked" in str(error) else 2
+    finally:
+        os._exit(status)
+
+
+def test_a_forked_child_works_unless_another_thread_was_in_a_step(model):
+    stream = model.stream("Once", **GREEDY)
+    next(stream)
+    assert answer_in_child(model) == 0
+    with model._runner.engine.paused(), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(answer_in_child, model).result() == 1
+    assert next(stream)

@@ -7,6 +7,8 @@ import jsonschema
 import pytest
 from tokenizers import Tokenizer, processors
 
+import lmcast
+from tests.checkpoints import editing_json
 from tests.serving import serving
 
 HI = [{"role": "user", "content": "hi"}]
@@ -35,6 +37,27 @@ def text_of(server, body):
 @pytest.mark.parametrize("prompt", [{"prompt": "a"}, {"messages": HI}])
 def test_minus_one_is_no_limit_and_an_empty_stop_string_is_none(server, limit, prompt):
     assert post(server, prompt | limit | GREEDY | {"stop": ""})["usage"]["total_tokens"] == 641
+
+
+def test_a_models_own_sampling_applies_on_every_api_unless_a_request_has_its_own(
+    checkpoint, server, tmp_path
+):
+    with editing_json(checkpoint / "generation_config.json") as config:
+        config |= {"do_sample": True, "temperature": 0.5, "top_k": 3, "repetition_penalty": 1.5}
+    own = {"temperature": 0.5, "top_k": 3, "repeat_penalty": 1.5, "repeat_last_n": -1}
+
+    def texts(server, fields):
+        body = {"messages": HI, "max_tokens": 80, "seed": 1, "ignore_eos": True} | fields
+        options = {"options": {"num_predict": 80, "seed": 1} | fields, "stream": False}
+        return [
+            text_of(server, body),
+            post(server, body, "/v1/messages")["content"],
+            post(server, {"messages": HI} | options, "/api/chat")["message"]["content"],
+        ]
+
+    with serving(lmcast.compile(checkpoint, tmp_path / "bundle", quant="int4")) as advised:
+        for given in ({}, {"temperature": 1, "top_k": 0}):
+            assert texts(advised, given) == texts(server, own | given) != texts(server, given)
 
 
 def test_a_seed_of_minus_one_is_random(server):

@@ -8,6 +8,8 @@ import pytest
 import transformers
 
 import lmcast
+from lmcast.text.template import ChatTemplate
+from tests.checkpoints import byte_tokenizer
 from tests.reciting import CUE, write_reciter
 from tests.serving import serving
 
@@ -227,3 +229,19 @@ def as_transformers_takes(message, field):
         ]
         return message | {field: parts}
     return message | ({field: thought} if field else {})
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_call_with_no_content_renders_as_in_transformers(name):
+    if not FOLDER.is_dir():
+        pytest.skip("there is no ../shared")
+    source, tokens = (FOLDER / f"{name}.jinja").read_text(), {"bos_token": "<s>", "eos_token": "."}
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "read", "arguments": {}}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+    messages[1]["content"] = None
+    found = ChatTemplate(source, tokens).render(messages, variables={"tools": TOOLS})
+    if name == "Qwen-Qwen3-0.6B":  # on which transformers fails with None
+        messages[1]["content"] = ""
+    reference = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), **tokens)
+    options = {"chat_template": source, "tokenize": False, "add_generation_prompt": True}
+    assert found == reference.apply_chat_template(messages, TOOLS, **options)

@@ -109,13 +109,13 @@ def test_no_claim_in_the_header_is_trusted(mixed, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"types": ["IQ2_XS"]}, "token_embd.weight has the type IQ2_XS, which is not supported"),
+        ({"types": ["Q8_K"]}, "token_embd.weight has the type Q8_K, which is not supported"),
         ({"architecture": "mamba"}, "the architecture 'mamba' is not supported"),
         ({"llama.block_count": "two"}, "llama.block_count is 'two'"),
         ({"llama.embedding_length": 128}, "has the shape"),
         ({"llama.expert_count": 8}, "expert_used_count is missing"),
         ({"llama.rope.scaling.type": "cubic"}, "RoPE scaling 'cubic'"),
-        ({"tokenizer.ggml.pre": "viking"}, "pre-tokenizer 'viking'"),
+        ({"tokenizer.ggml.pre": "saxon"}, "pre-tokenizer 'saxon'"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer 't5'"),
         ({"general.type": "mmproj"}, "is an image tower"),
         ({"general.type": "adapter"}, "is an adapter"),

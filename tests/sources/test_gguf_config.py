@@ -23,6 +23,7 @@ GEMMA4 = {
     "attention.key_length_swa": 16,
 }
 PROPORTIONAL = {"rope_freqs.weight": np.array([1, 1] + [1e30] * 6, np.float32)}
+HELLO = [{"role": "user", "content": "ab"}]
 CROSS = {"attention.cross_attention_layers": [1]}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
 
@@ -175,3 +176,32 @@ def test_a_key_that_would_change_the_result_is_never_ignored(
 ):
     with pytest.raises(SourceError, match=cause):
         config_of(architecture, keys, more, PROPORTIONAL)
+
+
+def test_ollamas_ministral_3_has_its_own_keys_for_rope(config_of):
+    keys = YARN | {"rope.scaling.beta_fast": 9.0, "rope.scaling_beta": 0.25}
+    config = config_of("mistral3", keys, {"tokenizer.ggml.pre": "default"})
+    assert (config.rope_parameters.beta_fast, config.llama_4_scaling_beta) == (9, 0.25)
+
+
+@pytest.mark.parametrize(("embedding", "ending"), [(8, ""), (0, "<|channel>thought\n<channel|>")])
+@pytest.mark.filterwarnings("ignore:only the text model")
+def test_ollamas_gemma_4_gets_a_template_with_thoughts(tmp_path, embedding, ending):
+    keys = piece_keys(piece_tokenizer(special=("<|turn>", "<turn|>", "<|channel>", "<channel|>")))
+    own = GEMMA4 | {"embedding_length_per_layer_input": embedding}
+    path = write_header(tmp_path / "blob", "gemma4", own, keys, PROPORTIONAL | {"a.norm": (4,)})
+    template, question = open_source(path).tokenizer.template, "<|turn>user\nab<turn|>\n"
+    assert template.render(HELLO) == f"<s>{question}<|turn>model\n{ending}"
+    thinking = template.render(HELLO, variables={"enable_thinking": True})
+    assert thinking == f"<s><|turn>system\n<|think|>\n<turn|>\n{question}<|turn>model\n"
+
+
+def test_ollamas_lfm2_and_its_other_blobs_with_chatmls_tokens_get_that_template(tmp_path):
+    keys = piece_keys(piece_tokenizer(special=("<|im_start|>", "<|im_end|>")))
+    own = {"shortconv.l_cache": 3, "attention.head_count_kv": [0, 1]}
+    lfm2 = write_header(tmp_path / "blob", "lfm2", own, keys, {"output_norm.weight": (32,)})
+    for path in (lfm2, write_header(tmp_path / "sha256-0a", "qwen3", (), keys)):
+        found = open_source(path).tokenizer.template.render(HELLO)
+        assert found == "<s><|im_start|>user\nab<|im_end|>\n<|im_start|>assistant\n"
+    base = write_header(tmp_path / "base.gguf", "qwen3", (), keys)
+    assert open_source(base).tokenizer.template is None

@@ -11,7 +11,7 @@ TOWER = {"clip.projector_type": "idefics3", "clip.vision.projection_dim": 32}
 
 
 def tower_beside(model):
-    return pairing.tower_beside(model, GGUF_READERS)
+    return pairing.tower_among(model.paths[0].parent.glob("*mmproj*"), model, GGUF_READERS)
 
 
 def write_pair(folder, tower_file, model_keys, tower_keys):

@@ -4,11 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 import lmcast
 from lmcast import SourceError
 from lmcast.families.opening import open_source
 from lmcast.sources.gguf.file import read_file
+from lmcast.sources.gguf.splitters import SPLITTERS
 from lmcast.sources.gguf.vocabulary import read_vocabulary
 from tests.checkpoints import byte_tokenizer
 from tests.converted import (
@@ -231,6 +233,32 @@ def test_a_published_vocabulary_needs_no_name_for_its_splitter(read, marks, piec
 def test_a_tokenizer_that_cannot_be_known_is_refused(read, keys, cause):
     with pytest.raises(SourceError, match=cause):
         read(keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("deepseek-v3", "Hi|'Ll| |123|45|.a|\n|世界"),
+        ("deepseek-coder", "Hi|'|Ll| |1|2|3|4|5|.|a|\n|世界"),
+        ("falcon", "Hi|'|Ll| |123|45|.|a|\n|世界"),
+        ("command-r", "Hi|'|Ll| |1|2|3|4|5|.|a|\n|世界"),
+        ("tekken-num3", "Hi|'Ll| |12|345|.a|\n|世界"),
+        ("kimi-k2", "Hi'Ll| |123|45|.a|\n|世界"),
+        ("viking", "Hi'Ll| |1|2|3|4|5|.|a|\n|世界"),
+    ],
+)
+def test_other_pre_tokenizers_split_as_their_models_do(read, name, words):
+    tokenizer = Tokenizer.from_str(read({"tokenizer.ggml.pre": name}).definition)
+    text = words.replace("|", "")
+    spans = (span for _, span in tokenizer.pre_tokenizer.pre_tokenize_str(text))
+    assert "|".join(text[slice(*span)] for span in spans) == words
+
+
+def test_every_pre_tokenizer_loses_no_text(read):
+    text = "It's 1234567 héllo,\r\n\t 世界 ok?  "
+    for name in {splitter: name for name, splitter in SPLITTERS.items()}.values():
+        tokenizer = read({"tokenizer.ggml.pre": name})
+        assert tokenizer.decode(tokenizer.encode(text, add_special=False)) == text, name
 
 
 @pytest.mark.slow

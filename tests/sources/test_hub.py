@@ -37,7 +37,7 @@ def test_a_repository_reads_like_its_folder_and_weights_are_fetched_only_when_us
     assert (found.name, found.revision) == ("acme/tiny", COMMIT)
     assert found.tokenizer.template.source == TEMPLATE
     assert found.fingerprint
-    assert not any(path.endswith(".safetensors") for path in hub.asked)
+    assert not list((hub.folder.parent / "hub").rglob("*.safetensors"))
     assert_same_weights(found, hub.folder)
 
 
@@ -75,10 +75,15 @@ def test_weights_with_a_gptq_file_name_are_fetched(hub):
     assert_same_weights(open_source("acme/tiny"), hub.folder)
 
 
-def test_a_new_commit_is_a_new_source(hub):
+def test_a_source_is_known_by_its_files_and_not_by_its_commit(hub):
     before = open_source("acme/tiny").fingerprint
+    open_source("acme/tiny").open_tensors()
     assert open_source("acme/tiny").fingerprint == before
     hub.commit = "b" * 40
+    assert open_source("acme/tiny").fingerprint == before
+    write_llama(hub.folder.parent / "other", attention_bias=True)
+    (hub.folder.parent / "other" / "model.safetensors").rename(hub.folder / "model.safetensors")
+    hub.commit = "c" * 40
     assert open_source("acme/tiny").fingerprint != before
 
 

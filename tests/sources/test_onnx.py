@@ -15,7 +15,7 @@ from tests.checkpoints import (
     relative_error,
 )
 from tests.genai import write_genai
-from tests.graphs import interpreted_logits, lowered
+from tests.graphs import constants_of, interpreted_logits, lowered
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +112,20 @@ def test_an_export_of_our_own_is_refused(genai):
     (genai / "model.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(SourceError, match="compile the checkpoint that it came from"):
         lowered(genai)
+
+
+def test_matrices_that_the_builder_took_from_awq_have_other_names(pair, genai):
+    model = onnx.load(genai / "model.onnx")
+    names = {"_Q4": "qweight", "_scales": "scales", "_zero_points": "qzeros"}
+
+    def renamed(name):
+        module, _, part = name.partition(".MatMul.weight")
+        return f"{module}.MatMulNBits.{names[part]}" if part and "layers" in name else name
+
+    for tensor in model.graph.initializer:
+        tensor.name = renamed(tensor.name)
+    for node in model.graph.node:
+        node.input[:] = list(map(renamed, node.input))
+    onnx.save(model, genai / "model.onnx")
+    found, expected = constants_of(genai), constants_of(pair[1])
+    assert all(np.array_equal(found[name], expected[name]) for name in expected)

@@ -1,5 +1,9 @@
 """Reading GPTQ and AWQ checkpoints, which these tests pack one code at a time."""
 
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -23,11 +27,13 @@ def write_packed(folder, **settings):
     write_llama(folder, hidden_size=64, intermediate_size=96, num_attention_heads=4, head_dim=16)
     with editing_json(folder / "config.json") as config:
         config["quantization_config"] = settings
-    bits, random, values = settings["bits"], np.random.default_rng(0), {}
+    random, values = np.random.default_rng(0), {}
     with editing_tensors(folder) as tensors:
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
             module, (count, width) = name.removesuffix(".weight"), tensors.pop(name).shape
-            groups = np.arange(width) // (settings["group_size"] % 1000)
+            rules = settings.get("dynamic", {}).items()
+            own = settings | next((x for p, x in rules if re.match(p.lstrip("+:"), module)), {})
+            bits, groups = own["bits"], np.arange(width) // (own["group_size"] % 1000)
             if settings.get("desc_act"):
                 groups = np.random.default_rng(width).permutation(groups)
             codes = random.integers(1 << bits, size=(width, count))
@@ -69,6 +75,24 @@ def test_packed_matrices_keep_their_exact_values(tmp_path, settings, format):
         assert tensors[name].format.name == format
         assert np.array_equal(tensors[name].read(), values)
         assert np.array_equal(tensors[name].read(slice(9, 31)), values[9:31])
+
+
+def test_gptqs_dynamic_settings_give_some_matrices_other_bits_and_groups(tmp_path):
+    dynamic = {r"+:.*\.1\.mlp\.down": {"bits": 8}, r".*\.q_proj": {"bits": 2, "group_size": 16}}
+    expected = write_packed(tmp_path, **GPTQ, dynamic=dynamic | {"-:lm_head": {}})
+    tensors = open_source(tmp_path).tensors
+    assert {tensors[name].format.name for name in expected} == {"int4g32z", "int8g32z", "int2g16z"}
+    assert all(np.array_equal(tensors[name].read(), expected[name]) for name in expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [GPTQ | {"quant_method": "awq"}, GPTQ | {"desc_act": True}])
+def test_a_genai_folder_that_its_builder_made_from_them_keeps_their_values(tmp_path, settings):
+    expected = write_packed(tmp_path / "source", **settings)
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
+    subprocess.run([*builder, "-i", "source", "-o", "genai"], cwd=tmp_path, check=True)
+    tensors = open_source(tmp_path / "genai").tensors
+    assert all(np.array_equal(tensors[name].read(), expected[name]) for name in expected)
 
 
 def test_matrices_in_activation_order_run_without_being_quantised_again(tmp_path):

@@ -19,8 +19,15 @@ PROCESSOR_CONFIG = "preprocessor_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
-_SAMPLING_KEYS = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
-_SAMPLING_KEYS["repeat_penalty"] = "repetition_penalty"
+# For each sampling option: its key in a generation config, and its least and greatest value.
+_SAMPLING = {
+    "temperature": ("temperature", 0, 100),
+    "top_k": ("top_k", 0, 2**31 - 1),
+    "top_p": ("top_p", 0, 1),
+    "min_p": ("min_p", 0, 1),
+    "repeat_penalty": ("repetition_penalty", 0.001, 1000),
+    "repeat_last_n": ("repeat_last_n", -1, 2**31 - 1),
+}
 
 # Trainers leave the paths of their machines in configs, under keys such as `_name_or_path`.
 _PATH_KEY = re.compile(r"(^|_)(path|dir|directory|folder|file)s?$")
@@ -55,10 +62,18 @@ def read_config_file(bundle: Bundle, name: str) -> dict[str, Any]:
 
 def own_sampling(bundle: Bundle) -> dict[str, float]:
     """Return the sampling options that the model's makers advise, under lmcast's names."""
-    config = read_config_file(bundle, GENERATION_CONFIG)
-    given: dict[str, Any] = {name: config.get(key) for name, key in _SAMPLING_KEYS.items()}
-    numbers = {name: x for name, x in given.items() if type(x) in (int, float) and 0 <= x < 1e6}
-    return numbers | ({"temperature": 0} if config.get("do_sample") is False else {})
+    return advised_sampling(read_config_file(bundle, GENERATION_CONFIG))
+
+
+def advised_sampling(config: Mapping[str, Any]) -> dict[str, float]:
+    """Return the sampling options in a generation config. A value that is not valid is left out."""
+    found = dict[str, float]()
+    for name, (key, least, most) in _SAMPLING.items():
+        if type(config.get(key)) in (int, float) and least <= config[key] <= most:
+            found[name] = int(config[key]) if name in ("top_k", "repeat_last_n") else config[key]
+    if found.get("repeat_penalty", 1) != 1:
+        found.setdefault("repeat_last_n", -1)  # `transformers` penalises the whole sequence
+    return found | ({"temperature": 0} if config.get("do_sample") is False else {})
 
 
 def _write(path: Path, fields: object) -> None:

@@ -34,7 +34,8 @@ class DamagedBundle(BundleError):
     """A bundle's files are missing, malformed, or differ from what its manifest says."""
 
     def __init__(self, folder: Path, cause: str) -> None:
-        super().__init__(f"the bundle {folder} is damaged: {cause}. Copy or compile it again")
+        remedy = "Copy it again, or delete it and compile it again"
+        super().__init__(f"the bundle {folder} is damaged: {cause}. {remedy}")
 
 
 class ChangedBundle(BundleError):

@@ -3,11 +3,20 @@
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from lmcast.bundle import manifest as entries
+from lmcast.bundle.configs import (
+    GENERATION_CONFIG,
+    MODEL_CONFIG,
+    PROCESSOR_CONFIG,
+    TOKENIZER_CONFIG,
+)
+from lmcast.bundle.index import INDEX_FILE
 from lmcast.bundle.manifest import MANIFEST_FILE, RECIPE_FILE, File, rank_folder
 from lmcast.bundle.read import read_manifest
 from lmcast.errors import BundleError, UsageError
@@ -17,6 +26,15 @@ from lmcast.outputs.privacy import restrict
 
 # What file browsers leave in a folder that they have shown.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+# How a bundle and its files are known if its manifest cannot be read.
+_MANIFEST_START = f'{{"format": "{entries.FORMAT}"'.encode()
+_LIBRARY = re.compile(r"\w+-\w+-[0-9a-f]{12}\.(so|dylib|dll)")
+_USUAL_FILES = {
+    *(MANIFEST_FILE, entries.WEIGHTS_FILE, entries.TOKENIZER_FILE, entries.TEMPLATE_FILE),
+    *(entries.HEADER_FILE, entries.NATIVE_FILE, entries.DEVICE_WEIGHTS, entries.DEVICE_PROGRAMS),
+    *(INDEX_FILE, MODEL_CONFIG, PROCESSOR_CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG),
+}
 
 
 @contextlib.contextmanager
@@ -46,28 +64,44 @@ def check_bundle_destination(destination: Path, recipe: Path | None) -> None:
         return
     if not destination.is_dir():
         raise UsageError(f"{destination} is a file, not a bundle; choose another output folder")
-    names = {path.name for path in destination.iterdir()} - _LITTER
-    if not names:
+    if not (foreign := foreign_file(destination, recipe)):
         return
-    try:
-        files, shard = (manifest := read_manifest(destination))["files"], manifest.get("shard")
-        ranks = [rank_folder(rank) for rank in range(1, len(shard["ranks"]) if shard else 0)]
-        replaceable = {MANIFEST_FILE, *files, *ranks}
-        if RECIPE_FILE in names & replaceable and not holds_recipe(destination, recipe):
-            is_edited = describe(destination / RECIPE_FILE).plain() != files[RECIPE_FILE]
-            replaceable -= {RECIPE_FILE} if is_edited else set()
-    except (BundleError, KeyError, TypeError):
+    if foreign == destination:
         raise UsageError(
             f"{destination} exists and is not a bundle, so it is left alone; "
             "choose another output folder, or remove this one yourself"
-        ) from None
-    for rank in ranks:
-        check_bundle_destination(destination / rank, None)
-    if foreign := sorted(names - replaceable):
-        raise UsageError(
-            f"{destination} holds {foreign[0]}, which is edited or not part of the bundle, and "
-            "would be lost; move it away, or choose another output folder"
         )
+    raise UsageError(
+        f"{destination} holds {foreign.relative_to(destination)}, which is edited or not part of "
+        "the bundle, and would be lost; move it away, or choose another output folder"
+    )
+
+
+def foreign_file(folder: Path, recipe: Path | None = None) -> Path | None:
+    """Return a path in a bundle's folder that lmcast did not write, or the folder if it is none."""
+    if not (names := {path.name for path in folder.iterdir()} - _LITTER):
+        return None
+    try:
+        files, shard = (manifest := read_manifest(folder))["files"], manifest.get("shard")
+        ranks = [rank_folder(rank) for rank in range(1, len(shard["ranks"]) if shard else 0)]
+        own = {MANIFEST_FILE, *files, *ranks}
+        if RECIPE_FILE in names & own and not holds_recipe(folder, recipe):
+            is_edited = describe(folder / RECIPE_FILE).plain() != files[RECIPE_FILE]
+            own -= {RECIPE_FILE} if is_edited else set()
+    except (BundleError, KeyError, TypeError):
+        if not _is_cut_short(folder / MANIFEST_FILE) or not any(map(_LIBRARY.fullmatch, names)):
+            return folder
+        ranks, own = [], {*_USUAL_FILES, *filter(_LIBRARY.fullmatch, names)}
+        own |= {RECIPE_FILE} if holds_recipe(folder, recipe) else set()
+    inner = (foreign_file(folder / rank) for rank in ranks if (folder / rank).is_dir())
+    return next(filter(None, (*inner, *(folder / name for name in sorted(names - own)))), None)
+
+
+def _is_cut_short(manifest: Path) -> bool:
+    """Return whether a file begins as lmcast's manifests do, for as far as it goes."""
+    with contextlib.suppress(OSError), manifest.open("rb") as file:
+        return _MANIFEST_START.startswith(file.read(len(_MANIFEST_START)))
+    return False
 
 
 def holds_recipe(folder: Path, recipe: Path | None) -> bool:

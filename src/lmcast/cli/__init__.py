@@ -26,6 +26,9 @@ COMMANDS = (
     "run",
     "serve",
     "batch",
+    "pull",
+    "list",
+    "rm",
     "plan",
     "verify",
     "bench",
@@ -80,7 +83,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         try:
-            app(with_optional_values(sys.argv[1:]), prog_name="lmcast")
+            app(with_optional_values(sys.argv[1:], app), prog_name="lmcast")
         finally:
             sys.stdout.flush()
     except LmcastError as error:

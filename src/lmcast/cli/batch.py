@@ -48,7 +48,8 @@ def batch(
         ),
     ] = -1,
     temp: Annotated[
-        float | None, Option(help="The temperature for a row that has none. Default: 1.")
+        float | None,
+        Option(help="The temperature for a row that has none. Default: the model's own, or 1."),
     ] = None,
     system: Annotated[
         str | None,

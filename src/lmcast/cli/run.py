@@ -20,6 +20,14 @@ from lmcast.runtime.sampling import read_sampling
 
 _DEFAULT_TRACE = Path("lmcast-trace.json")
 
+# The sampling for what neither the user nor the model has set. It is llama.cpp's.
+_USUAL = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+_USUAL |= {"repeat_penalty": 1, "repeat_last_n": 64}
+
+
+def _sampling(name: str, help: str) -> object:
+    return Option(help=f"{help} Default: the model's own, or else {_USUAL[name]}.")
+
 
 @shared.with_compile_options
 def run(
@@ -50,31 +58,36 @@ def run(
         ),
     ] = -1,
     temp: Annotated[
-        float, Option(help="The sampling temperature. 0 always takes the likeliest token.")
-    ] = 0.8,
+        float | None,
+        _sampling("temperature", "The sampling temperature. 0 always takes the likeliest token."),
+    ] = None,
     top_k: Annotated[
-        int, Option(help="Sample from only this many of the likeliest tokens. 0 turns it off.")
-    ] = 40,
+        int | None,
+        _sampling("top_k", "Sample from only this many of the likeliest tokens. 0 turns it off."),
+    ] = None,
     top_p: Annotated[
-        float,
-        Option(
-            help="Sample from the likeliest tokens whose probabilities add up to this. "
-            "1 turns it off."
+        float | None,
+        _sampling(
+            "top_p",
+            "Sample from the likeliest tokens whose probabilities add up to this. 1 turns it off.",
         ),
-    ] = 0.95,
+    ] = None,
     min_p: Annotated[
-        float,
-        Option(
-            help="Drop tokens whose probability is below this fraction of the likeliest token's. "
-            "0 turns it off."
+        float | None,
+        _sampling(
+            "min_p",
+            "Drop tokens whose probability is below this fraction of the likeliest token's. "
+            "0 turns it off.",
         ),
-    ] = 0.05,
+    ] = None,
     repeat_penalty: Annotated[
-        float, Option(help="Penalise recent tokens by this factor. 1 turns it off.")
-    ] = 1.0,
+        float | None,
+        _sampling("repeat_penalty", "Penalise recent tokens by this factor. 1 turns it off."),
+    ] = None,
     repeat_last_n: Annotated[
-        int, Option(help="How many recent tokens --repeat-penalty covers. -1 covers all.")
-    ] = 64,
+        int | None,
+        _sampling("repeat_last_n", "How many tokens --repeat-penalty covers. -1 covers all."),
+    ] = None,
     seed: Annotated[
         int, Option("-s", "--seed", help="The seed for sampling. -1 picks a random one.")
     ] = -1,
@@ -146,25 +159,25 @@ def run(
     force: shared.Force = False,
 ) -> None:
     """Answer a prompt, or chat in the terminal."""
-    sampling = read_sampling(
-        {
-            "max_tokens": none_if_minus_one(max_tokens),
-            "temperature": temp,
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": min_p,
-            "repeat_penalty": repeat_penalty,
-            "repeat_last_n": repeat_last_n,
-            "seed": none_if_minus_one(seed),
-            "stop": stop,
-            "ignore_eos": ignore_eos,
-            "presence_penalty": presence_penalty,
-            "frequency_penalty": frequency_penalty,
-            "response_format": _response_format(json_schema, schema_file),
-            "grammar": grammar,
-            "reasoning_budget": none_if_minus_one(reasoning_budget),
-        }
-    )
+    given: dict[str, object] = {
+        "max_tokens": none_if_minus_one(max_tokens),
+        "temperature": temp,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repeat_penalty": repeat_penalty,
+        "repeat_last_n": repeat_last_n,
+        "seed": none_if_minus_one(seed),
+        "stop": stop,
+        "ignore_eos": ignore_eos,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "response_format": _response_format(json_schema, schema_file),
+        "grammar": grammar,
+        "reasoning_budget": none_if_minus_one(reasoning_budget),
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    read_sampling(given)  # a mistake is reported before any compile
     if file is not None:
         if prompt is not None:
             raise UsageError("give the prompt with -p or with -f, not both")
@@ -201,6 +214,7 @@ def run(
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:
         terminal.describe(runner)
+    sampling = read_sampling({**_USUAL, **runner.own_sampling, **given})
     session = terminal.Terminal(Chat(runner, system, adapter, settings), sampling, verbose)
     for image in image_files or ():
         session.attach(image)

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
+from typer.main import get_command
 
 from lmcast.errors import UsageError
+from lmcast.files import expanded
 
 SourceArgument = Annotated[
     str, Argument(metavar="SOURCE", help="A Hugging Face id, a model folder or a GGUF file.")
@@ -132,7 +134,7 @@ _COMPILE_OPTIONS = {
         Option(
             metavar="[FILE]",
             help="Calibrate the quantisation on the text in FILE or, without FILE, on text that "
-            "the model generates. Put this option after the model's name.",
+            "the model generates.",
         ),
     ],
     "size": Annotated[
@@ -316,12 +318,28 @@ _COMPILE_OPTIONS = {
 _NO_FILE = "\0"
 
 
-def with_optional_values(arguments: list[str]) -> list[str]:
-    """Give a bare `--calibrate` a placeholder value, since Typer has no optional option values."""
+def with_optional_values(arguments: list[str], app: Typer) -> list[str]:
+    """Give a bare `--calibrate` a placeholder value, since Typer has no optional option values.
+
+    It is bare before another option or a folder, and before a word without which no model is named.
+    """
+
+    def is_bare(following: str) -> bool:
+        is_other = following.startswith("-") or expanded(following).is_dir()
+        return is_other or not _names_model(arguments, app)
+
     return [
-        f"{word}={_NO_FILE}" if word == "--calibrate" and following.startswith("-") else word
+        f"{word}={_NO_FILE}" if word == "--calibrate" and is_bare(following) else word
         for word, following in pairwise([*arguments, "-"])
     ]
+
+
+def _names_model(arguments: list[str], app: Typer) -> bool:
+    """Return whether a command line, read as it stands, gives its command a model or a source."""
+    if not (command := getattr(get_command(app), "commands", {}).get(arguments[0])):
+        return True
+    found = command.make_context(arguments[0], arguments[1:], resilient_parsing=True).params
+    return any(found.get(name) for name in found if name.startswith(("model", "source")))
 
 
 def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:

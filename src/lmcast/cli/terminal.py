@@ -27,6 +27,8 @@ from lmcast.runtime.sampling import Sampling
 if TYPE_CHECKING:
     from lmcast.runtime.images import PromptImage
 
+_LONG_PROMPT = 500  # tokens. A shorter one shows its progress only once it has taken a second.
+
 
 def describe(runner: Runner) -> None:
     """Print the bundle's source, settings, target, device and memory use to standard error."""
@@ -49,6 +51,7 @@ class Terminal:
         self._conversation, self._runner = conversation, conversation.runner
         self._sampling, self._verbose = sampling, verbose
         self._attached: list[PromptImage] = []
+        self._progress = _Progress()
 
     def attach(self, path: str) -> None:
         """Open an image, and hold it for the next message."""
@@ -69,7 +72,7 @@ class Terminal:
             )
             generation = self._runner.generation(prompt, self._sampling)
             self._report_images()
-            self._show(self._runner.pieces(generation), generation)
+            self._show(self._runner.pieces(generation, self._progress.show), generation)
         else:
             self._take_turn(text)
 
@@ -100,7 +103,7 @@ class Terminal:
                 print(flush=True)
 
     def _take_turn(self, text: str) -> None:
-        turn = self._conversation.ask(text, self._sampling, self._attached)
+        turn = self._conversation.ask(text, self._sampling, self._attached, self._progress.show)
         self._report_images()
         if turn.dropped_turns:
             turns = "turn" if turn.dropped_turns == 1 else f"{turn.dropped_turns} turns"
@@ -109,7 +112,7 @@ class Terminal:
 
     def _show(self, pieces: Generator[Piece, None, None], generation: Generation) -> None:
         with self._runner.part("printing"):
-            _print_answer(pieces, generation, self._sampling)
+            _print_answer(pieces, generation, self._sampling, self._progress)
 
     def _next_line(self, lines: Iterator[str]) -> str | None:
         with self._runner.part("waiting for input"):
@@ -150,6 +153,36 @@ def _input_lines() -> Iterator[str]:
     note("")
 
 
+class _Progress:
+    """Shows on standard error how much of a long prompt has been read.
+
+    A terminal gets one line that is rewritten and at last erased, and a file one for each tenth.
+    """
+
+    def __init__(self) -> None:
+        self._start, self._tenths, self._width = 0.0, 0, 0
+
+    def show(self, generation: Generation) -> None:
+        self._start = self._start or time.perf_counter()
+        done, total = generation.sequence.computed, len(generation.prompt.tokens)
+        is_long = total - generation.cached_tokens > _LONG_PROMPT
+        if done >= total or not (is_long or time.perf_counter() - self._start > 1):
+            return
+        text = f"reading the prompt: {done:,} of {total:,} tokens ({100 * done // total}%)"
+        if sys.stderr.isatty():
+            print(f"\r{text}", end="", file=sys.stderr, flush=True)
+            self._width = len(text)
+        elif 10 * done // total > self._tenths:
+            note(text)
+            self._tenths = 10 * done // total
+
+    def close(self) -> None:
+        """Erase the line, and be ready for another prompt."""
+        if self._width:
+            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
+        self._start, self._tenths, self._width = 0.0, 0, 0
+
+
 class _Printer:
     """Prints a thought to standard error, and the text and a line for each call to the output."""
 
@@ -183,20 +216,26 @@ class _Printer:
 
 
 def _print_answer(
-    pieces: Generator[Piece, None, None], generation: Generation, sampling: Sampling
+    pieces: Generator[Piece, None, None],
+    generation: Generation,
+    sampling: Sampling,
+    progress: _Progress,
 ) -> None:
     """Print an answer as it is generated, and then its speeds to standard error."""
     times, reason, printer = [time.perf_counter()], None, _Printer()
-    with contextlib.closing(pieces):
+    with contextlib.closing(pieces), contextlib.closing(progress):
         for piece in pieces:
+            progress.close()
             times.append(time.perf_counter())
             printer.show(piece)
             reason = piece.finish_reason
     printer.end()
     prompt_tokens, cached = len(generation.prompt.tokens), generation.cached_tokens
     prefilled, generated = prompt_tokens - cached, len(generation.sequence.tokens) - prompt_tokens
-    if reason == "length" and generated != sampling.max_tokens:
-        note("The answer was cut off, because the context is full.")
+    if reason == "length":
+        is_limited = generated == sampling.max_tokens
+        cause = f"it reached -n {generated}" if is_limited else "the context is full"
+        note(f"The answer was cut off, because {cause}.")
     if generated:
         reused = f" (and {cached} cached)" if cached else ""
         note(f"prefill: {_rate(prefilled, times[1] - times[0])}{reused}")

@@ -9,22 +9,27 @@ from typing import Literal, TypeAlias
 
 from lmcast.bundle.fitting import SIZE_OPTIONS, SizeOptions
 from lmcast.bundle.manifest import CPU
-from lmcast.bundle.read import Bundle
-from lmcast.cache import compiler_digest, entry_name, key_of
+from lmcast.bundle.read import Bundle, open_bundle
+from lmcast.cache import BUNDLES, compiler_digest, entry_name, key_of, note_use
 from lmcast.compiler.dividing import division
+from lmcast.compiler.hub_bundles import HubRequest, Known
 from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.options import Options, read_options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.rebuild import rebuild_inputs, rebuild_options
 from lmcast.compiler.weights_cache import with_cached_weights
 from lmcast.devices.registry import device_errors, find_device, identity_of
-from lmcast.errors import UsageError
+from lmcast.errors import BundleError, Unreachable, UsageError
 from lmcast.families import read_config
 from lmcast.families.opening import open_source
 from lmcast.files import cache_folder, read_text
 from lmcast.native import host
 from lmcast.outputs.privacy import restrict
 from lmcast.quantise.calibration.text import Sampler
+from lmcast.sources import Checkpoint
+from lmcast.sources.file import SourceFile
+from lmcast.sources.hub_names import hub_name
+from lmcast.sources.lora import open_adapter
 
 # Why a bundle could not be loaded: its files, or that it does not suit the device's hardware.
 Failure: TypeAlias = Literal["damaged", "unsuited"]
@@ -42,9 +47,66 @@ def cached_bundle(
     The key covers the source's present files, this compiler and this CPU's instruction set. The
     weights are cached apart, under a key that outlasts most changes to this one. `failures` say
     what was wrong with the bundles that earlier such calls gave.
+
+    For a name on the hub, the last bundle is taken without opening its source if the commit is the
+    same, or if the hub cannot be reached.
     """
-    options = asked = read_options(given)
+    options = read_options(given)
     machine = _machine_key(options)
+    build = partial(_from_source, source, given, machine, show, sample, failures)
+    if not (name := hub_name(source)):
+        return build()[0]
+    from lmcast.sources.hub import HubFolder  # the hub's client is slow to import
+
+    request = HubRequest(name, _asked_for(options))
+    known, builder = None if failures else request.known(), key_of(machine)
+    try:
+        # A model on a device may be divided anew, and a size beyond its limits needs a build.
+        if not (known and known.builder == builder and options.device == CPU) or (
+            not _takes_sizes(known.folder, given) or known.commit != HubFolder(name).revision
+        ):
+            folder, checkpoint = build()
+            request.note(Known(folder.name, checkpoint.name, checkpoint.revision, builder))
+            return folder
+    except Unreachable:
+        if not known:
+            raise
+    note_use(known.folder, known.source)
+    return known.folder
+
+
+def _asked_for(options: Options) -> object:
+    """Return the options that shape a bundle, with the content of the files that they name."""
+    sizes = set(SIZE_OPTIONS) if options.is_resizable else set()
+    paths = (path for path in (options.calibrate, options.mmproj) if isinstance(path, Path))
+    adapters = (open_adapter(name, path).files for name, path in options.lora.items())
+    files = [*map(SourceFile.at, paths), *(file for files in adapters for file in files)]
+    plain = options.model_dump(mode="json", exclude={"jobs", "recipe", *sizes})
+    return plain, list(options.formats), [file.digest for file in files]
+
+
+def _takes_sizes(folder: Path, given: Mapping[str, object]) -> bool:
+    """Return whether a cached bundle is the one that the given context and batch would build."""
+    try:
+        settings = open_bundle(folder).manifest.settings
+    except BundleError:
+        return False
+    if not (limits := settings.load_limits):
+        return True
+    wanted = _without_load_sizes(read_options, given, limits.own_context)
+    return (wanted.context, wanted.batch) == (limits.context, settings.batch)
+
+
+def _from_source(
+    source: str | Path,
+    given: Mapping[str, object],
+    machine: object,
+    show: bool,
+    sample: Sampler,
+    failures: Set[Failure],
+) -> tuple[Path, Checkpoint]:
+    """Open a source, and return its cached bundle, which is built if there is none."""
+    options = asked = read_options(given)
     checkpoint = open_source(source, options.mmproj)
     config = read_config(checkpoint)  # a refusal comes before the weights are read for their digest
     if options.is_resizable:
@@ -59,7 +121,7 @@ def cached_bundle(
         # The source may have been made private since. Only the cache shares these weights.
         for path in (folder, *folder.glob("*.bin")):
             restrict(path, inputs.local_paths)
-    return folder
+    return folder, checkpoint
 
 
 def cached_rebuild(
@@ -106,9 +168,10 @@ def _built(
 
     def folder_for(options: Options) -> Path:
         plain = options.model_dump(mode="json", exclude={"jobs", "target", "recipe"})
-        return cache_folder() / "bundles" / entry_name(name, key_of(key, plain))
+        return cache_folder() / BUNDLES / entry_name(name, key_of(key, plain))
 
     if (folder := folder_for(options)).exists() and not failures:
+        note_use(folder, name)
         return folder
     inputs = open_inputs()
     options = options.divided(division(inputs.checkpoint, asked))
@@ -117,6 +180,7 @@ def _built(
         shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
         build(inputs, folder, options)
+    note_use(folder, name)
     return folder
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lmcast.bundle.index import Contents
-from lmcast.bundle.manifest import MIXED, Images, Parameters, Settings, StaticInput
+from lmcast.bundle.manifest import KEPT, MIXED, Images, Parameters, Settings, StaticInput
 from lmcast.compiler.adapters import read_adapters
 from lmcast.compiler.contents import contents_of, recorded_adapters, recorded_gains, restored
 from lmcast.compiler.device_formats import formats_to_choose_from, static_inputs
@@ -46,7 +46,7 @@ from lmcast.passes.shard import shard
 from lmcast.passes.split import residual_after_last_mixer
 from lmcast.quantise.default_formats import Formats, matrices
 from lmcast.quantise.rescaling import faint_columns, raised_adapter, raised_constants
-from lmcast.quantise.weight_formats import Costs, weight_formats
+from lmcast.quantise.weight_formats import Costs, warn_of_widening, weight_formats
 from lmcast.sources import Checkpoint
 from lmcast.sources.quantised import Quantised
 
@@ -119,6 +119,7 @@ def float_model(checkpoint: Checkpoint, options: Options) -> FloatModel:
     config = read_config(checkpoint)
     vision = read_vision(checkpoint, options.tower_tokens) if options.images else None
     results = vision.tiler.capacity[1] if vision else 0
+    config.rope_parameters.require_context(options.context or 0)
     limits = options.limits(
         config.rope_parameters.context,
         results * config.has_bidirectional_images,
@@ -174,6 +175,8 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
         formats = weight_formats(
             graphs, wanted, options.formats, tuning.costs, has_weights, arithmetic, unscaled
         )
+        if quant == KEPT and checkpoint.tensors:
+            warn_of_widening(checkpoint.tensors.values())
         if has_weights and tuning.raises_faint_columns and not (options.calibrate or values):
             raisings = faint_columns(step := narrow(plain[Entry.STEP]), formats)
             adapters = [raised_adapter(step, raisings, adapter) for adapter in adapters]

@@ -14,7 +14,7 @@ import msgspec
 
 from lmcast.bundle.index import INDEX_FILE, INDEX_VERSION, Index
 from lmcast.bundle.manifest import WEIGHTS_FILE
-from lmcast.cache import entry_name, key_of
+from lmcast.cache import WEIGHTS, entry_name, key_of, note_use
 from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.lowering import float_model
 from lmcast.compiler.options import Options
@@ -35,7 +35,8 @@ def with_cached_weights(inputs: Inputs, options: Options, show: bool, sample: Sa
     checkpoint = inputs.checkpoint
     name = entry_name(checkpoint.name, _key(inputs, options))
     with writing(Path(name)):
-        folder = private_cache_folder("weights") / name
+        folder = private_cache_folder(WEIGHTS) / name
+    note_use(folder, checkpoint.name)
     if not (quantised := _opened(folder)):
         checked_plan(checkpoint, options)
         with writing(folder):

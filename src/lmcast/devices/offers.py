@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from lmcast.devices.protocol import Device
-from lmcast.formats import MXFP4, Grouped, Paged
+from lmcast.formats import Grouped, Paged
 from lmcast.ir.graph import Graph, computed
 from lmcast.ir.leaves import Constant
 from lmcast.ir.ops import Matmul, matrix_of
@@ -33,8 +33,9 @@ def not_offered(device: Device, op: Tensor, may_round: bool) -> str | None:
     if not device.takes_every_op:
         if op.op.label not in MODEL_OPS:
             return "this device is not offered this op"
-        if any(x.format == MXFP4 for x in op.inputs):
-            return f"this device is not offered {MXFP4.name}"
+        for format in (x.format for x in op.inputs):
+            if isinstance(format, Grouped) and format.is_for_sources:
+                return f"this device is not offered {format.name}"
     return _against_arithmetic(device, op, may_round)
 
 

@@ -34,6 +34,10 @@ from lmcast.sources import Checkpoint
 # The fields in which configs count their experts.
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
+# Training for rewards adds these beside the output head, and they have no effect on it.
+_REWARD_HEADS = ("v_head.", "score.")
+_HEADS = ("lm_head", draft_head.PREFIX, *_REWARD_HEADS)
+
 # This bounds a tower's scratch memory, which is a few rows of its width for each patch.
 _MOST_PATCHES = 1 << 16
 
@@ -129,7 +133,10 @@ def renamed(checkpoint: Checkpoint, config: Config, items: Mapping[str, Item]) -
     """Rename a checkpoint's tensors or modules to the names that its family's graphs use."""
     model = VISION_MODELS.get(checkpoint.config["model_type"])
     layout = TEXT_MODELS[config.model_type].layout
-    return layout.renamed(multimodal.unnested(model, items) if model else items)
+    found = multimodal.unnested(model, items) if model else items
+    if any(name.startswith("layers.") for name in found):  # it was saved without its head
+        found = {("" if n.startswith(_HEADS) else "model.") + n: item for n, item in found.items()}
+    return layout.renamed(found)
 
 
 class Built(NamedTuple):
@@ -176,7 +183,7 @@ def build_graphs(
     if net.build_draft_head and limits.draft_head:
         with contextlib.suppress(SourceError):
             graphs[Entry.DRAFT] = net.build_draft_head()
-    weights.ignore(draft_head.PREFIX)
+    weights.ignore(draft_head.PREFIX, *_REWARD_HEADS)
     weights.check_all_used()
     return Built(graphs, parameters)
 

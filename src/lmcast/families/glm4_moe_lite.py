@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
@@ -16,7 +16,16 @@ from lmcast.families.model import TextModel
 from lmcast.formats import Array, Stored
 from lmcast.ir.ops import Add
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import ACTIVATIONS, WIDEST_HEAD, WIDEST_ROW, Activation, Config, Count, Size
+from lmcast.nn.config import (
+    ACTIVATIONS,
+    WIDEST_HEAD,
+    WIDEST_ROW,
+    Activation,
+    Config,
+    Count,
+    Size,
+    Sizes,
+)
 from lmcast.nn.decoder import decoder, mlp_block
 from lmcast.nn.experts import experts_block
 from lmcast.nn.latent import LatentInputs, head_columns, latent_attention
@@ -53,6 +62,8 @@ class GlmConfig(Config):
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 1.8
     num_nextn_predict_layers: int = Field(default=0, ge=0)  # draft heads; the first is used
+
+    default_sizes: ClassVar[Sizes] = Sizes(154_880, 2048, 10_240, 47, 20)
 
     @property
     def routing(self) -> Routing:

@@ -15,7 +15,16 @@ from lmcast.families.model import TextModel
 from lmcast.formats import Array, Stored
 from lmcast.ir.ops import Add, Clamp, Mul, Scale, Silu
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import FULL, SLIDING, AttentionType, Config, Count, Size, sliding_window_of
+from lmcast.nn.config import (
+    FULL,
+    SLIDING,
+    AttentionType,
+    Config,
+    Count,
+    Size,
+    Sizes,
+    sliding_window_of,
+)
 from lmcast.nn.decoder import decoder
 from lmcast.nn.experts import route, run_experts
 from lmcast.nn.layers import vector
@@ -47,6 +56,7 @@ class GptOssConfig(Config):
     swiglu_limit: PositiveFloat = 7.0
 
     default_theta: ClassVar[float] = 150_000.0
+    default_sizes: ClassVar[Sizes] = Sizes(201_088, 2880, 2880, 36, 64)
 
     @property
     def routing(self) -> Routing:
@@ -136,8 +146,21 @@ class _Layout(TensorLayout):
         return {f"{module}.{part}.bias": columns for part, columns in parts.items()}
 
 
+_OLLAMA_NAMES = {
+    r"^gptoss\.": "gpt-oss.",
+    r"\.attn_out\.": ".attn_output.",
+    r"\.attn_sinks$": ".attn_sinks.weight",
+    r"\.ffn_norm\.": ".post_attention_norm.",
+}
+
+
 def _correct(file: File) -> File:
-    """Give older files the published models' YaRN, for which GGUF then had no key."""
+    """Mend Ollama's names, and give older files the YaRN for which GGUF then had no key."""
+    if file.architecture == "gptoss":
+        names = {"general.architecture": "gpt-oss", "tokenizer.ggml.pre": "gpt-4o"}
+        file = file.renamed(_OLLAMA_NAMES).amended({"gpt-oss.rope.scaling.type": "yarn"}, names)
+        width = file.shape("blk.0.ffn_down_exps.weight", rank=3)[2]
+        file = file.amended({"gpt-oss.expert_feed_forward_length": width}, {})
     return file.amended({"gpt-oss.rope.scaling.yarn_truncate": False}, {})
 
 
@@ -172,6 +195,7 @@ GGUF = gguf.GgufMapping(
     activation=gguf.Rule(),
     has_biases=True,
     correct=_correct,
+    other_architectures=("gptoss",),
 )
 
 TEXT = TextModel(("gpt_oss",), GptOssConfig, build, GGUF, layout=_Layout())

@@ -1,6 +1,7 @@
 """LFM2-MoE, which is an LFM2 with mixtures of experts after its first few layers."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from pydantic import Field, PositiveFloat
 
@@ -8,7 +9,7 @@ from lmcast.families import gguf
 from lmcast.families.lfm2 import text as lfm2
 from lmcast.families.model import TextModel
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import Count, Size
+from lmcast.nn.config import Count, Size, Sizes
 from lmcast.nn.experts import experts_block
 from lmcast.nn.network import Network
 from lmcast.nn.routing import Routing
@@ -26,6 +27,8 @@ class Lfm2MoeConfig(lfm2.Lfm2Config):
     use_expert_bias: bool = True
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 1.0
+
+    default_sizes: ClassVar[Sizes] = Sizes(65_536, 2048, 7168, 32, 32)
 
     @property
     def mlp_width(self) -> int:

@@ -1,7 +1,7 @@
 """Ministral 3, a Mistral whose queries grow with their position, and the text of Mistral 3."""
 
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -10,10 +10,11 @@ from lmcast.families.model import TextModel, VisionModel
 from lmcast.ir.attention import ScaleByPosition
 from lmcast.ir.ops import Rope
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import Activation, Config, Count, Size
+from lmcast.nn.config import Activation, Config, Count, Size, Sizes
 from lmcast.nn.decoder import decoder, mlp_block
 from lmcast.nn.network import Network
 from lmcast.nn.rope import yarn_gain
+from lmcast.sources.gguf.file import File
 
 _STRENGTH = "llama_4_scaling_beta"  # which config.json keeps among RoPE's settings
 
@@ -38,6 +39,8 @@ class Ministral3Config(Config):
     hidden_act: Activation = "silu"
     sliding_window: Size | None = None
     llama_4_scaling_beta: float = 0.0
+
+    default_sizes: ClassVar[Sizes] = Sizes(131_072, 4096, 14_336, 34, 32)
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window
@@ -87,6 +90,19 @@ def _write_scales(config: Ministral3Config, export: gguf.Export) -> gguf.Values:
     }
 
 
+def _correct(file: File) -> File:
+    """Repair Ollama's older files, which have their own keys for RoPE, and no pre-tokenizer."""
+    file = file.renamed(
+        {
+            r"(?<=rope\.scaling\.)(?=beta_)": "yarn_",
+            r"(?<=rope\.scaling\.)mscale_all_dim$": "yarn_log_multiplier",
+            r"rope\.scaling_beta$": "attention.temperature_scale",
+        }
+    )
+    is_unnamed = file.get("tokenizer.ggml.pre", str, "") in ("", "default")
+    return file.amended({}, {"tokenizer.ggml.pre": "tekken"} if is_unnamed else {})
+
+
 _PERIOD_KEY = "rope.scaling.original_context_length"
 
 GGUF = gguf.GgufMapping(
@@ -94,6 +110,7 @@ GGUF = gguf.GgufMapping(
     "ministral3",
     keys=(gguf.Rule(_read_scales, _write_scales),),
     transforms=(gguf.INTERLEAVED_ROPE,),
+    correct=_correct,
 )
 
 TEXT = TextModel(("ministral3",), Ministral3Config, build, GGUF, tokenizer=mistral.TEXT.tokenizer)

@@ -8,7 +8,7 @@ from lmcast.families import llama
 from lmcast.families.layouts import TensorLayout
 from lmcast.families.model import TextModel
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import Activation, Config, Count, Size
+from lmcast.nn.config import Activation, Config, Count, Size, Sizes
 from lmcast.nn.decoder import attention_block, decoder
 from lmcast.nn.experts import experts_block
 from lmcast.nn.network import Network
@@ -28,6 +28,7 @@ class MixtralConfig(Config):
     num_experts_per_tok: Count = 2
 
     default_theta: ClassVar[float] = 1e6
+    default_sizes: ClassVar[Sizes] = Sizes(32_000, 4096, 14_336, 32, 32)
 
     @property
     def routing(self) -> Routing:

@@ -13,6 +13,7 @@ Item = TypeVar("Item")
 _TEXT_RENAMES = (
     (r"^(model\.language_model|model\.text_model|language_model\.model)\.", "model."),
     (r"^language_model\.(?=lm_head\b)", ""),
+    (r"^(language|text)_model\.", "model."),  # if the model was saved without its head
 )
 _TOWER_RENAME = r"(?<=^vision_tower\.)vision_model\.", ""
 

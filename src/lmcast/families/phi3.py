@@ -8,7 +8,7 @@ from lmcast.families import gguf
 from lmcast.families.model import TextModel
 from lmcast.ir.ops import Mul
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import ACTIVATIONS, Activation, Config, Size
+from lmcast.nn.config import ACTIVATIONS, Activation, Config, Size, Sizes
 from lmcast.nn.decoder import decoder, self_attention
 from lmcast.nn.network import Network
 from lmcast.sources.gguf.file import File
@@ -26,6 +26,7 @@ class Phi3Config(Config):
     sliding_window: Size | None = None
 
     partial_rope: ClassVar[bool] = True
+    default_sizes: ClassVar[Sizes] = Sizes(32_064, 3072, 8192, 32, 32)
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window

@@ -1,9 +1,19 @@
 """Qwen2 and 2.5, which have biases on Q, K and V, and perhaps a sliding window on later layers."""
 
+from typing import ClassVar
+
 from lmcast.families import gguf
 from lmcast.families.model import TextModel
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import Activation, AttentionType, Config, Count, Size, sliding_window_of
+from lmcast.nn.config import (
+    Activation,
+    AttentionType,
+    Config,
+    Count,
+    Size,
+    Sizes,
+    sliding_window_of,
+)
 from lmcast.nn.decoder import attention_block, decoder, mlp_block
 from lmcast.nn.network import Network
 from lmcast.sources.onnx.mapping import GenAiMapping
@@ -20,6 +30,8 @@ class Qwen2Config(Config):
     sliding_window: Size | None = 4096
     max_window_layers: int = 28  # the index of the first sliding layer
     layer_types: list[AttentionType] | None = None
+
+    default_sizes: ClassVar[Sizes] = Sizes(151_936, 4096, 22_016, 32, 32)
 
     def window(self, layer: int) -> int | None:
         window = self.sliding_window if self.use_sliding_window else None

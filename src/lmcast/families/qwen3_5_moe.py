@@ -1,7 +1,7 @@
 """Qwen3.5 with experts, whose MLPs are routed experts beside a shared one that has a gate."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from lmcast.families.qwen3_5.vision import VISION as _DENSE_VISION
 from lmcast.ir.experts import Sigmoid
 from lmcast.ir.ops import Add, Matmul, Mul, Reorder, Silu
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import Count, Size
+from lmcast.nn.config import Count, Size, Sizes
 from lmcast.nn.experts import experts_block
 from lmcast.nn.layers import vector
 from lmcast.nn.network import Network
@@ -30,6 +30,8 @@ class Qwen35MoeConfig(qwen3_5.Qwen35Config):
     moe_intermediate_size: Size = 512
     shared_expert_intermediate_size: Size = 512
     norm_topk_prob: Literal[True] = True
+
+    default_sizes: ClassVar[Sizes] = Sizes(248_320, 2048, 512, 40, 16)
 
     @property
     def routing(self) -> Routing:

@@ -1,11 +1,11 @@
 """Qwen3-MoE, which is a Qwen3 with a mixture of experts in place of all or some of its MLPs."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from lmcast.families import gguf, qwen2, qwen3
 from lmcast.families.model import TextModel
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import Count, Size
+from lmcast.nn.config import Count, Size, Sizes
 from lmcast.nn.decoder import decoder, mlp_block
 from lmcast.nn.experts import experts_block
 from lmcast.nn.network import Network
@@ -23,6 +23,8 @@ class Qwen3MoeConfig(qwen3.Qwen3Config):
     norm_topk_prob: bool = False
     decoder_sparse_step: Size = 1
     mlp_only_layers: tuple[int, ...] = ()
+
+    default_sizes: ClassVar[Sizes] = Sizes(151_936, 2048, 6144, 24, 32)
 
     @property
     def routing(self) -> Routing:

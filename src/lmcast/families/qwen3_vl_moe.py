@@ -10,7 +10,7 @@ from lmcast.families.model import TextModel, VisionModel
 from lmcast.families.qwen3_vl import text as dense
 from lmcast.families.qwen3_vl.vision import TOWER
 from lmcast.formats import Stored
-from lmcast.nn.config import Count, Size
+from lmcast.nn.config import Count, Size, Sizes
 
 
 class Qwen3VlMoeTextConfig(qwen3_moe.Qwen3MoeConfig):
@@ -24,6 +24,7 @@ class Qwen3VlMoeTextConfig(qwen3_moe.Qwen3MoeConfig):
     norm_topk_prob: Literal[True] = True
 
     default_theta: ClassVar[float] = 500_000.0
+    default_sizes: ClassVar[Sizes] = Sizes(151_936, 2048, 5632, 24, 16)
 
     def window(self, layer: int) -> None:
         return None

@@ -1,8 +1,10 @@
 """SmolLM3, which has Llama's layers, but leaves RoPE out of some of them."""
 
+from typing import ClassVar
+
 from lmcast.families import gguf, llama
 from lmcast.families.model import TextModel
-from lmcast.nn.config import AttentionType, Count, Size, sliding_window_of
+from lmcast.nn.config import AttentionType, Count, Size, Sizes, sliding_window_of
 
 
 class SmolLM3Config(llama.LlamaConfig):
@@ -16,6 +18,8 @@ class SmolLM3Config(llama.LlamaConfig):
     no_rope_layers: list[bool] | None = None  # despite its name, true for a layer that has RoPE
     no_rope_layer_interval: Size = 4
     default_theta = 2e6
+
+    default_sizes: ClassVar[Sizes] = Sizes(128_256, 2048, 11_008, 36, 16)
 
     def has_rope(self, layer: int) -> bool:
         if self.no_rope_layers is None:

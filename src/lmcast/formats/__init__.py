@@ -50,7 +50,7 @@ def weight_format(name: str, group: int = 32) -> WeightFormat | None:
 
 
 def every_weight_format() -> list[WeightFormat]:
-    """Return every weight format that a device may be offered, which is all but `MXFP4`."""
+    """Return every weight format that any device may be offered."""
     codes = [*(f"int{bits}" for bits in range(2, 9)), *(f"{name}4" for name in CODEBOOKS)]
     parts = codes, ("g16", "g32", "g64", "g128"), ("", "k"), ("", "m", "z"), ("", "-f32")
     spellings = *product(*parts), *product(codes, ("c", "cz"))

@@ -13,7 +13,7 @@ from typing import Literal, cast
 
 import numpy as np
 
-from lmcast.formats.levels import CODEBOOKS, FP4, Codebook, Levels
+from lmcast.formats.levels import CODEBOOKS, FP4, SOURCE_CODEBOOKS, Codebook, Levels
 from lmcast.formats.plain import E8M0, F16, F32, I8, U8, Array, Plain, join_rows, split_rows
 
 # The number of weights that share a float scale in a factored format, as in GGUF's K-quants.
@@ -71,14 +71,15 @@ class Grouped:
         if not (found := _NAME.fullmatch(name)):
             return None
         kind, bits, size, factored, offset, wide = found.groups()
-        if kind != "int" and (kind not in CODEBOOKS or bits != "4" or offset):
+        codebook = CODEBOOKS.get(kind) or SOURCE_CODEBOOKS.get(kind)
+        if kind != "int" and (not codebook or bits != "4" or offset):
             return None
         return cls(
             bits=int(bits),
             group=int(size or group),
             offset=cast(Literal["", "m", "z"], offset),
             factored=bool(factored),
-            codebook=CODEBOOKS.get(kind),
+            codebook=codebook,
             scale=F32 if wide else F16,
         )
 
@@ -91,6 +92,11 @@ class Grouped:
         kind = self.codebook.name if self.codebook else "int"
         suffix = "k" * self.factored + self.offset + "-f32" * (self.scale == F32)
         return f"{kind}{self.bits}g{self.group}{suffix}"
+
+    @property
+    def is_for_sources(self) -> bool:
+        """Whether it only serves to hold a source's values, so that few devices are offered it."""
+        return self.codebook in SOURCE_CODEBOOKS.values()
 
     @property
     def levels(self) -> Levels:

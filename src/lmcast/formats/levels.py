@@ -187,7 +187,21 @@ IQ = Codebook(
 # MXFP4's four-bit floats, doubled. Six bits let it share the kernels of the non-linear codebook.
 FP4 = Codebook(6, -32, "fp", (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 
+
+def _mirrored(bits: int, name: str, *sizes: int) -> Codebook:
+    """Return the codebook of some sizes with both signs. If they are few, the last is repeated."""
+    eight = (*sizes, *sizes[-1:] * (8 - len(sizes)))
+    return Codebook(bits, -(1 << bits - 1), name, (*(-size for size in eight[::-1]), *eight))
+
+
+# The levels that the lattices of GGUF's IQ1 and IQ3_S, of its IQ2 and of its IQ3_XXS are made of.
+ODD = _mirrored(6, "odd", 1, 3, 5, 7, 9, 11, 13, 15)
+IQ2 = _mirrored(8, "iqtwo", 8, 25, 43)
+IQ3 = _mirrored(8, "iqthree", 4, 12, 20, 28, 36, 44, 52, 62)
+
+# Every device is offered the first table. The others only hold the values of a source.
 CODEBOOKS = {codebook.name: codebook for codebook in (NL, IQ)}
+SOURCE_CODEBOOKS = {codebook.name: codebook for codebook in (FP4, ODD, IQ2, IQ3)}
 
 
 def inverse(numbers: Array) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,13 +15,20 @@ from lmcast.errors import SourceError
 from lmcast.formats.activations import BLOCK
 from lmcast.formats.grouped import Coded, Grouped
 from lmcast.formats.panels import PADDING
-from lmcast.formats.plain import Array, Plain, split_rows
+from lmcast.formats.plain import F16, F32, Array, Plain, split_rows
 
 # The number of values in a slab: 1 MiB of float32, so that NumPy's passes stay in the CPU's cache.
 _SLAB = 1 << 18
 
 # The number of rows that are sampled from a matrix of more than one slab.
 _SAMPLE = 32
+
+
+class Widened(NamedTuple):
+    """A source's number format that no kernel reads, and the `bits` that it takes for a weight."""
+
+    name: str
+    bits: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +43,7 @@ class Stored:
     format: Plain | Grouped | None = None  # a format that holds the values exactly, if known
     order: Array | None = None  # if set, column j of what `fetch` gives is column order[j]
     flat: Stored | None = None  # for a stack of matrices, their rows as one matrix, in its format
+    widened: Widened | None = None  # the source's own format, if no kernel reads that
 
     @classmethod
     def of(cls, values: Array) -> Stored:
@@ -60,7 +68,8 @@ class Stored:
             coded = [part for part in found if isinstance(part, Coded)]
             return Coded.joined(coded) if coded else np.concatenate(cast(list[Array], found))
 
-        return cls((starts[-1], *parts[0].shape[1:]), fetch, format)
+        widened = parts[0].widened if all(part.widened for part in parts) else None
+        return cls((starts[-1], *parts[0].shape[1:]), fetch, format, widened=widened)
 
     @classmethod
     def stack(cls, flat: Stored, count: int) -> Stored:
@@ -72,6 +81,11 @@ class Stored:
             return flat.read(slice(start * rows, stop * rows)).reshape(-1, rows, width)
 
         return cls((count, rows, width), fetch, flat=flat)
+
+    @property
+    def kept_format(self) -> Plain | Grouped:
+        """The format for keeping its values. Float16 rounds scaled FP8 by a 128th of its step."""
+        return self.format or (F16 if self.widened else F32)
 
     def matrices(self) -> list[Stored]:
         """Return each matrix of a stack, in its format."""
@@ -177,7 +191,20 @@ class Stored:
             }
             return Coded(found.format, found.codes.take(sources, axis=1), fields)
 
-        return Stored(self.shape, fetch, self.format)
+        return Stored(self.shape, fetch, self.format, widened=self.widened)
+
+    def scaled(self, factors: Array) -> Stored:
+        """Return a matrix with each row multiplied by its factor. Any codes stay as they are."""
+        format = replace(self.format, scale=F32) if isinstance(self.format, Grouped) else None
+
+        def fetch(rows: slice) -> Array | Coded:
+            if not isinstance(found := self.fetch(rows), Coded):
+                return np.asarray(found * factors[rows, None])
+            names = (f.name for f in found.format.fields if f.element == found.format.scale)
+            floats = {n: x * factors[rows, None] for n, x in zip(names, found.floats, strict=True)}
+            return Coded(cast(Grouped, format), found.codes, {**found.fields, **floats})
+
+        return replace(self, fetch=fetch, format=format)
 
     def reshaped(self, *shape: int) -> Stored:
         """Return a small tensor in another shape, as floats. Each read reads all of it.
@@ -190,7 +217,8 @@ class Stored:
     def transposed(self) -> Stored:
         """Return the transpose of a matrix. A read needs all of it, so the last few are cached."""
         format = self.format if isinstance(self.format, Plain) else None
-        return Stored(self.shape[::-1], lambda rows: _whole(self).T[rows].copy(), format)
+        shape, widened = self.shape[::-1], None if self.format else self.widened
+        return Stored(shape, lambda rows: _whole(self).T[rows].copy(), format, widened=widened)
 
     def padded(self, rows: int, width: int) -> Stored:
         """Return a matrix with zeros added below and to the right, up to this shape."""
@@ -204,7 +232,8 @@ class Stored:
             return values
 
         format = self.format if isinstance(self.format, Plain) else None
-        return self if self.shape == (rows, width) else Stored((rows, width), fetch, format)
+        padded = Stored((rows, width), fetch, format, widened=None if self.format else self.widened)
+        return self if self.shape == (rows, width) else padded
 
     def changed(self, change: Callable[[Array], Array], *shape: int) -> Stored:
         """Return a tensor whose rows are `change` of this one's, and whose shape may be another.

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+import pi_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lmcast.errors import UsageError
 from lmcast.files import expanded, refuse_lfs_pointer
@@ -19,7 +20,19 @@ MOST_PIXELS = 250_000_000
 LONGEST_SIDE = 1_000_000
 
 # Pillow knows others, and opens one of them by running Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+pi_heif.register_heif_opener()
+
+# For each of EXIF's orientations, what turns the stored pixels upright.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 _LIMIT_LOCK = threading.Lock()
 
@@ -43,7 +56,7 @@ def decode(source: object, most_pixels: int = MOST_PIXELS) -> Image.Image:
             if pixels > (Image.MAX_IMAGE_PIXELS or 0):  # some decoders check it again
                 held.enter_context(_no_pillow_limit())
             file.load()
-            return _on_white(ImageOps.exif_transpose(file))
+            return _on_white(_upright(file))
     except UsageError:
         raise
     except UnidentifiedImageError as cause:
@@ -100,6 +113,17 @@ def _no_pillow_limit() -> Iterator[None]:
             yield
         finally:
             Image.MAX_IMAGE_PIXELS = limit
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Return a copy that is turned as its EXIF says. As in a viewer, damaged EXIF says nothing.
+
+    Pillow's `exif_transpose` would also write the EXIF again, which fails on any one bad tag.
+    """
+    turn = None
+    with contextlib.suppress(Exception):
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.copy() if turn is None else image.transpose(turn)
 
 
 def _on_white(image: Image.Image) -> Image.Image:

@@ -94,8 +94,9 @@ class Session:
             prefer_huge_pages(self._buffers["state"])
 
     def close(self) -> None:
-        """Stop the library's threads."""
+        """Stop the library's threads, and free each buffer of which nobody holds a view."""
         self._close()
+        self._buffers.clear()
         if self._mapped:
             self._mapped.close()
 

@@ -1,6 +1,6 @@
 """The config fields that decoder families share, under the names and defaults of `transformers`."""
 
-from typing import Annotated, Any, ClassVar, Final, Literal, Self, TypeAlias, get_args
+from typing import Annotated, Any, ClassVar, Final, Literal, NamedTuple, Self, TypeAlias, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -70,6 +70,16 @@ class Fields(BaseModel):
         return fields
 
 
+class Sizes(NamedTuple):
+    """The sizes that every text model has."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+
+
 class Config(Fields):
     """The base of every text model's config, to which a family adds its own fields.
 
@@ -95,6 +105,8 @@ class Config(Fields):
     # Whether `transformers` lets this family rotate only a part of each head.
     partial_rope: ClassVar[bool] = False
     default_theta: ClassVar[float] = 10_000.0  # for a config that states no RoPE base
+    # For a config that leaves some out, as a `text_config` may. These are a Llama's.
+    default_sizes: ClassVar[Sizes] = Sizes(32_000, 4096, 11_008, 32, 32)
 
     @property
     def embedding_rows(self) -> int:
@@ -144,7 +156,8 @@ class Config(Fields):
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        fields = {"max_position_embeddings": cls.default("max_position_embeddings"), **fields}
+        longest = {"max_position_embeddings": cls.default("max_position_embeddings")}
+        fields = {**cls.default_sizes._asdict(), **longest, **fields}
         return fields | {"rope_parameters": gather_rope_fields(fields, cls.default_theta)}
 
     @classmethod

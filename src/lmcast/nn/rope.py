@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from lmcast.errors import UsageError
 from lmcast.formats import Array
 
 # How many of a head's pairs M-RoPE rotates by a row's position in time, in height and in width.
@@ -72,6 +73,14 @@ class RopeConfig(BaseModel):
         """The longest sequence that the model was made for. Turning YaRN on extends it."""
         extended = self.stretch * self.original_max_position_embeddings * (self.rope_type == "yarn")
         return max(self.max_position_embeddings, int(extended))
+
+    def require_context(self, context: int) -> None:
+        """Raise UsageError if sequences of this length need frequencies that lmcast lacks."""
+        if self.rope_type == "dynamic" and context > self.context:
+            raise UsageError(
+                f"past {self.context} tokens, this model's dynamic RoPE changes with every token, "
+                f"which is not supported; give a --context of at most {self.context}"
+            )
 
     def rotation(self, head_size: int) -> Rotation:
         """Return the frequencies and the scale for heads of this size."""
@@ -228,6 +237,7 @@ def _longrope(rope: RopeConfig, head_size: int) -> Rotation:
 # For each `rope_type`, the function that computes its rotation and the fields that it requires.
 _KINDS: Mapping[str, tuple[Callable[[RopeConfig, int], Rotation], tuple[str, ...]]] = {
     "default": (_default, ()),
+    "dynamic": (_default, ("factor",)),  # within the trained length; see `require_context`
     "linear": (_linear, ("factor",)),
     "proportional": (_proportional, ()),
     "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),

@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 import warnings
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeAlias, cast
@@ -14,7 +14,7 @@ from typing import TypeAlias, cast
 from lmcast.bundle.manifest import KEPT, Settings
 from lmcast.bundle.sizes import aligned
 from lmcast.errors import UsageError
-from lmcast.formats import F16, F32, FLOATS, Grouped, WeightFormat, weight_format
+from lmcast.formats import F16, F32, FLOATS, Grouped, Stored, WeightFormat, weight_format
 from lmcast.formats.arithmetic import UNSTATED, Arithmetic
 from lmcast.formats.panels import Panels
 from lmcast.formats.ranges import format_that_holds
@@ -23,6 +23,7 @@ from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Constant, RouterWeights, StackedWeights
 from lmcast.quantise import default_formats as choose
 from lmcast.quantise.default_formats import Formats
+from lmcast.units import in_units
 
 # For each matrix and the name of each format, the KL divergence that rounding to it adds.
 Costs: TypeAlias = Mapping[str, Mapping[str, float]]
@@ -79,7 +80,7 @@ def weight_formats(
     formats: Formats = {}
     for entry, graph in graphs.items():
         if settings.quant == KEPT:
-            formats |= {m: constants[m].stored.format or F32 for m in choose.matrices(graph)}
+            formats |= {m: constants[m].stored.kept_format for m in choose.matrices(graph)}
         else:
             for m, format in _DEFAULTS[entry](graph, settings).items():  # the first graph decides
                 formats.setdefault(m, _unless_wider(constants[m], format))
@@ -232,5 +233,22 @@ def warn_of_second_rounding(
         warnings.warn(
             f"{len(changed)} quantised matrices of the source are "
             f"{'widened to f32' if is_widened else 'rounded again'}; {remedy}",
+            stacklevel=1,
+        )
+
+
+def warn_of_widening(tensors: Iterable[Stored]) -> None:
+    """Warn, with the cost, if matrices that keep their values take more room than in the source."""
+    names, before, after = dict[str, None](), 0.0, 0.0
+    for matrix in (tensor.flat or tensor for tensor in tensors):
+        if matrix.widened:
+            names[matrix.widened.name], (count, width) = None, matrix.shape
+            before += count * width * matrix.widened.bits / 8
+            after += Panels(matrix.kept_format, width).size(count)
+    if after > 1.1 * before:
+        warnings.warn(
+            f"no kernel reads {', '.join(names)}, so those weights are widened from "
+            f"{in_units(int(before))} to {in_units(int(after))}, and decode is slower in "
+            "proportion; --quant or --size makes them smaller by rounding them again",
             stacklevel=1,
         )

@@ -12,7 +12,7 @@ from lmcast.errors import UsageError
 from lmcast.runtime.lengths import PromptTooLong
 from lmcast.runtime.prompts import TooManyImages
 from lmcast.runtime.requests import Generation, Piece, Result
-from lmcast.runtime.runner import Runner
+from lmcast.runtime.runner import OnWait, Runner
 from lmcast.runtime.sampling import Sampling
 from lmcast.text.template import Message
 
@@ -53,7 +53,13 @@ class Chat:
         """Forget every turn, and keep the system message."""
         self._turns.clear()
 
-    def ask(self, text: str, sampling: Sampling, images: Iterable[PromptImage] = ()) -> Turn:
+    def ask(
+        self,
+        text: str,
+        sampling: Sampling,
+        images: Iterable[PromptImage] = (),
+        on_wait: OnWait | None = None,
+    ) -> Turn:
         """Start the answer to a user's message.
 
         As much of the answer as the caller reads joins the conversation. If this call raises an
@@ -79,11 +85,13 @@ class Chat:
                     break
         generation = self.runner.generation(prompt, sampling)
         del self._turns[:dropped]
-        return Turn(self._answer(question, generation), generation, dropped)
+        pieces = self.runner.pieces(generation, on_wait)
+        return Turn(self._answer(question, pieces), generation, dropped)
 
-    def _answer(self, question: Message, generation: Generation) -> Generator[Piece, None, None]:
+    def _answer(
+        self, question: Message, pieces: Generator[Piece, None, None]
+    ) -> Generator[Piece, None, None]:
         read: list[Piece] = []
-        pieces = self.runner.pieces(generation)
         try:
             for piece in pieces:
                 read.append(piece)

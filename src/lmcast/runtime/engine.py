@@ -18,6 +18,7 @@ from lmcast.errors import LmcastError, UsageError
 from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, InputName, OutputName
 from lmcast.ir.filler import Conditioning, StepFiller, fill_cross, fill_tower
+from lmcast.runtime import forks
 from lmcast.runtime.executors import Executor, Outputs
 from lmcast.runtime.managers import open_manager
 from lmcast.runtime.scheduler import Scheduler, StepLimits
@@ -93,6 +94,14 @@ class _FairLock:
     def is_contended(self) -> bool:
         return self._queue.locked()
 
+    @property
+    def is_free(self) -> bool:
+        """Whether this thread could take the lock at once."""
+        if self.is_contended or not self._lock.acquire(blocking=False):
+            return False
+        self._lock.release()
+        return True
+
     def __enter__(self) -> None:
         with self._queue:
             self._lock.acquire()
@@ -118,7 +127,8 @@ class Engine:
         self._filler = StepFiller(executor.inputs(Entry.STEP), self.manifest.window, filler_token)
         self._requests: dict[Sequence, Request] = {}
         self._changed: deque[Request] = deque()
-        self._lock, self._is_open = _FairLock(), True
+        self._lock, self._why_closed = _FairLock(), ""
+        forks.watch(self)
         self._needs_reset = False  # Ctrl-C cut a change to the schedule short, or state holds NaN
 
     @property
@@ -137,7 +147,7 @@ class Engine:
 
     def close(self) -> None:
         with self._lock:
-            self._is_open = False
+            self._why_closed = "the model is closed"
             self.executor.close()
             if self._drafter:
                 self._drafter.close()
@@ -146,7 +156,7 @@ class Engine:
     def paused(self) -> Iterator[None]:
         """Wait for the current step to end, and let no other begin within the block."""
         with self._lock:
-            self._require_open()
+            self.require_open()
             yield
 
     def wrap_executor(self, wrapper: Callable[[Executor], AnyExecutor]) -> AnyExecutor:
@@ -162,7 +172,7 @@ class Engine:
         it costs microseconds.
         """
         with self._lock:
-            self._require_open()
+            self.require_open()
             if self._needs_reset:
                 self._reset()
             self._needs_reset = True
@@ -303,6 +313,15 @@ class Engine:
             for rows in fill_cross(self.executor.inputs(Entry.CROSS), slot, conditioning):
                 self.executor.run(Entry.CROSS, rows, 0, frozenset())
 
-    def _require_open(self) -> None:
-        if not self._is_open:
-            raise UsageError("the model is closed")
+    def require_open(self) -> None:
+        if self._why_closed:
+            raise UsageError(self._why_closed)
+
+    def after_fork(self) -> None:
+        """In a child, give up if a step was cut in half, or if a device's threads are missing."""
+        if not (self._lock.is_free and self.manifest.runs_alone):
+            self._lock = _FairLock()
+            self._why_closed = self._why_closed or (
+                "this process was forked while the model was in use, or it runs on a device; "
+                "load the model again here, or start processes with the method 'spawn'"
+            )

@@ -17,6 +17,7 @@ from lmcast.images import read_tiler
 from lmcast.images.decode import LONGEST_SIDE, decode
 from lmcast.images.tiler import Layout, Run, with_attention_inputs
 from lmcast.ir.entry_points import Entry, InputName
+from lmcast.runtime import forks
 from lmcast.runtime.embeddings import EmbeddingSource, EncodedImage, checked_rows, digest_of
 
 # The latest images' results are cached, up to this many bytes: 130 photos for SmolVLM-256M.
@@ -61,6 +62,10 @@ class ImageEncoder:
             .inputs.keys()
             .isdisjoint({InputName.ADAPTERS, InputName.WANTED_ADAPTERS})
         )
+        self._lock = threading.Lock()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
 
     def open(self, source: object, low_detail: bool = False) -> PromptImage:

@@ -4,7 +4,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
 from lmcast.chat.conversation import Conversation, read_tool_use
-from lmcast.errors import UsageError
+from lmcast.errors import UsageError, naming
 from lmcast.formats import Array
 from lmcast.runtime.embeddings import EncodedImage
 from lmcast.runtime.prompts import EncodedPrompt, Prompt, is_messages
@@ -150,10 +150,11 @@ class Model:
         if len(adapters) != len(prompts):
             raise UsageError(f"there are {len(adapters)} adapters for {len(prompts)} prompts")
         sampling, chat = _separated(options)
-        generations = [
-            self._runner.generation(self._encode(prompt, chat | {"adapter": name}), sampling)
-            for prompt, name in zip(prompts, adapters, strict=True)
-        ]
+        generations = []
+        for index, (prompt, name) in enumerate(zip(prompts, adapters, strict=True)):
+            with naming(f"prompts[{index}]" if len(prompts) > 1 else None):
+                encoded = self._encode(prompt, chat | {"adapter": name})
+            generations.append(self._runner.generation(encoded, sampling))
         self._runner.finish(generations)
         return [generation.result() for generation in generations]
 
@@ -185,6 +186,7 @@ class Model:
     def _runner(self) -> Runner:
         if self._open is None:
             raise UsageError("the model is closed")
+        self._open.engine.require_open()
         return self._open
 
 

@@ -9,8 +9,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
+from lmcast.bundle.configs import own_sampling
 from lmcast.bundle.fitting import NO_SIZES, DeviceRoom, SizeOptions, fit
 from lmcast.bundle.manifest import DeviceEntry, Manifest
 from lmcast.bundle.read import Bundle, open_bundle
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from lmcast.runtime.grammars import Constraint, Grammars
 
 MOST_THREADS = 1024
+
+OnWait: TypeAlias = Callable[[Generation], None]
 
 # Decoding from memory-mapped weights is slower. By this step it has lost about as much time as it
 # takes to copy them into memory.
@@ -148,7 +151,7 @@ class Runner:
         self.threads = self.local.session.threads
         for note in (*fitted.notes, *self._mapping_notes(loading.mmap, free)):
             warnings.warn(note, stacklevel=1)
-        self.tokenizer = bundle.tokenizer()
+        self.tokenizer, self.own_sampling = bundle.tokenizer(), own_sampling(bundle)
         self.local.session.finish_checks()
         drafter = self._drafter(loading)
         cache_tokens = (
@@ -260,8 +263,13 @@ class Runner:
                 while not request.done:
                     self.engine.step()
 
-    def pieces(self, generation: Generation) -> Generator[Piece, None, None]:
-        """Run a request, and yield its pieces. Closing the generator cancels the request."""
+    def pieces(
+        self, generation: Generation, on_wait: OnWait | None = None
+    ) -> Generator[Piece, None, None]:
+        """Run a request, and yield its pieces. Closing the generator cancels the request.
+
+        `on_wait` is called after each step that gives no piece, as those of a long prompt do.
+        """
         with self._running([generation]):
             steps = 0
             while not generation.done or generation.pieces:
@@ -269,8 +277,8 @@ class Runner:
                     yield generation.pieces.popleft()
                 elif (steps := steps + 1) == _UNMAP_AT_STEP:
                     self.unmap_weights()
-                else:
-                    self.engine.step()
+                elif self.engine.step() and on_wait and not generation.pieces:
+                    on_wait(generation)
         if generation.error:
             raise generation.error
 

@@ -157,7 +157,7 @@ def _started(row: Row, runner: Runner, name: str) -> Reply:
     body = POST_ROUTES[row.url].model_validate_json(compact(row.body))
     assert isinstance(body, Completion)
     adapter = body.model if body.model in runner.manifest.settings.lora else None
-    job = prepare(runner, body.task(), name, adapter, b"")
+    job = prepare(runner, body.with_defaults(runner.own_sampling).task(), name, adapter, b"")
     for generation in job.generations:
         runner.engine.add(generation)
     return body.reply(replace(job, ids=random.Random(row.id)))

@@ -100,6 +100,7 @@ class Exchange(Response):
 
     async def _run(self, body: Completion, model: ServedModel, adapter: str | None) -> bytes:
         """Run a request's task. Return its whole reply, or nothing if it has been streamed."""
+        body = body.with_defaults(model.own_sampling)
         task = await self._for_json(body.task)
         reply = await self._for_json(body.reply, Job(adapter or model.name))
         if task.prompts and body.stream:

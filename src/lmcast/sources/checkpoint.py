@@ -29,6 +29,8 @@ class Checkpoint:
     end_tokens: tuple[int, ...]
     open_tensors: Callable[[], Mapping[str, Stored] | None]
     weight_files: Callable[[], Sequence[SourceFile]] = tuple  # a call downloads those of the hub
+    # The name of each weight file on the hub, with a text that its content decides.
+    weight_tags: Callable[[], Sequence[tuple[str, str]]] = tuple
     other_files: Sequence[SourceFile] = ()  # those that gave the config and the tokenizer
     suppressed_tokens: tuple[int, ...] = ()  # that must never be sampled
     processor: Mapping[str, Any] = field(default_factory=dict)  # the image processor's settings
@@ -59,9 +61,9 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """A key that changes whenever the content of a file does. It fetches no weights."""
-        files = self.other_files if self.revision else self.files
+        files, tags = (self.other_files, self.weight_tags()) if self.revision else (self.files, ())
         finished = [file.entry.xxh3 for file in self.quantised.files] if self.quantised else []
-        return key_of(self.revision, digests(files), *finished)
+        return key_of(tags, digests(files), *finished)
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -78,7 +80,10 @@ class Checkpoint:
     @property
     def local_paths(self) -> list[Path]:
         """The user's own files and folders, whose permissions say who may read the model."""
-        paths = [] if self.revision else [file.path for file in self.files]
+        if self.revision:  # only a tower may be the user's own
+            paths = [Path(self.mmproj)] if self.mmproj and self.revision not in self.mmproj else []
+        else:
+            paths = [file.path for file in self.files]
         finished = self.quantised.local_paths if self.quantised else ()
         return [*{path.parent for path in paths}, *paths, *finished]
 

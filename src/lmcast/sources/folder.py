@@ -36,6 +36,10 @@ class Folder:
     def files(self, names: list[str]) -> list[SourceFile]:
         return [self.file(name) for name in names]
 
+    def tag_of(self, name: str) -> str:
+        """Return a text that changes whenever a file's content does."""
+        return self.file(name).digest
+
     def text(self, name: str) -> str:
         return read_text(self.file(name).path, SourceError)
 

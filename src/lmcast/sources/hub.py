@@ -1,7 +1,7 @@
 """Presents a repository on the Hugging Face hub, or on a mirror of it, as a folder.
 
-`config.json` is fetched first, and all other files come from the same commit. A mirror may be
-unable to list that commit's files, and then each file is requested by name.
+The commit is settled first, by fetching `config.json` if there is one, and all other files come
+from it. A mirror may be unable to list that commit's files, and then each is requested by name.
 """
 
 import contextlib
@@ -15,11 +15,12 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from lmcast.cache import key_of
-from lmcast.errors import SourceError
+from lmcast.errors import SourceError, Unreachable
 from lmcast.files import cache_folder
 from lmcast.sources.checkpoint import CONFIG_FILE
 from lmcast.sources.file import SourceFile
 from lmcast.sources.folder import Folder
+from lmcast.sources.hub_names import HubName
 
 _PARALLEL_DOWNLOADS = 8
 
@@ -27,13 +28,45 @@ _PARALLEL_DOWNLOADS = 8
 class HubFolder(Folder):
     """A repository whose files are downloaded into the hub client's cache on first use."""
 
-    def __init__(self, repository: str, revision: str | None) -> None:
+    def __init__(self, name: HubName, preferred: str | None = None) -> None:
+        """Open the name's revision or else, if that is still served, the `preferred` commit."""
+        revision = name.revision or preferred
         try:
-            path = _fetch_config(repository, revision).parent
+            # Some mirrors serve only the main branch, which may be the commit that is wanted.
+            path = _snapshot(name.repository, revision) if revision else None
+            is_found, path = bool(path), path or _snapshot(name.repository, None)
         except Exception as cause:  # the client passes on its HTTP library's errors too
-            raise SourceError(_why_not_opened(repository, cause)) from cause
-        super().__init__(path, repository, path.name)
-        self._listing = _list_files(repository, path.name)
+            raise _error(_why_not_opened(name.repository, cause), cause) from cause
+        assert path
+        if name.revision and not (is_found or path.name.startswith(name.revision)):
+            raise SourceError(f"{name.repository} has no branch, tag or commit {name.revision}")
+        super().__init__(path, name.repository, path.name)
+        self._listing = _list_files(name.repository, path.name)
+
+    @property
+    def is_listed(self) -> bool:
+        return self._listing is not None
+
+    def tag_of(self, name: str) -> str:
+        """Return a text that changes whenever a file's content does, without downloading it.
+
+        That is its ETag, by which the client's cache names the file that a snapshot links to.
+        """
+        if (path := self.path / name).is_symlink():
+            return path.readlink().name
+        if path.exists():
+            return self.file(name).digest
+        for revision in (self.revision, "main"):
+            try:
+                found = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, name, revision=revision))
+            except Exception as cause:
+                if _status(cause) == 404:
+                    continue
+                raise _error(_why_not_fetched(self.name, name, cause), cause) from cause
+            if found.commit_hash != self.revision:
+                raise SourceError(f"{self.name} changed while it was being fetched; try again")
+            return str(found.etag or self.revision)
+        raise SourceError(f"{self.name} should have {name}, but the hub does not serve it")
 
     def has(self, name: str) -> bool:
         return (
@@ -77,7 +110,7 @@ class HubFolder(Folder):
                     continue
                 if _status(cause) is None and absence_marker.exists():  # there is no network
                     return False
-                raise SourceError(_why_not_fetched(self.name, name, cause)) from cause
+                raise _error(_why_not_fetched(self.name, name, cause), cause) from cause
             if commit != self.revision:
                 raise SourceError(f"{self.name} changed while it was being fetched; try again")
             return True
@@ -87,24 +120,46 @@ class HubFolder(Folder):
         return False
 
 
-def _fetch_config(repository: str, revision: str | None) -> Path:
-    """Download `config.json` at a revision or, if that gives a 404, from the main branch."""
+def download_sizes() -> dict[str, int]:
+    """Return the bytes that each model takes in the hub client's cache, by its repository."""
+    try:
+        repositories = hub.scan_cache_dir().repos
+    except errors.CacheNotFound:
+        return {}
+    return {r.repo_id: r.size_on_disk for r in repositories if r.repo_type == "model"}
+
+
+def _snapshot(repository: str, revision: str | None) -> Path | None:
+    """Return the cache's folder for a revision, or None if one is given and the hub lacks it."""
     try:
         path = hub.hf_hub_download(
             repository, CONFIG_FILE, revision=revision, tqdm_class=_SilentBar
         )
+        return Path(path).parent
     except Exception as cause:
+        if _status(cause) not in (None, 404):
+            raise
+        with contextlib.suppress(Exception):  # a repository of GGUF files may have no config
+            return _listed_snapshot(repository, revision)
         if revision and _status(cause) == 404:
-            return _fetch_config(repository, None)
+            return None
         raise
-    return Path(path)
+
+
+def _listed_snapshot(repository: str, revision: str | None) -> Path:
+    """Settle a revision's commit, and keep its listing in the cache, which later serves offline."""
+    return Path(
+        hub.snapshot_download(
+            repository, revision=revision, allow_patterns=[CONFIG_FILE], tqdm_class=_SilentBar
+        )
+    )
 
 
 def _request(repository: str, name: str, revision: str | None, download: bool) -> str:
     """Request a file, and return the commit that the hub serves it from."""
     if not download:
         return hub.hf_hub_download(repository, name, revision=revision, dry_run=True).commit_hash
-    bar = None if name.endswith(".safetensors") else _SilentBar
+    bar = None if name.endswith((".safetensors", ".gguf")) else _SilentBar
     path = hub.hf_hub_download(repository, name, revision=revision, tqdm_class=bar)
     return Path(path).parents[name.count("/")].name
 
@@ -126,10 +181,7 @@ def _list_files(repository: str, commit: str) -> frozenset[str] | None:
         try:
             return cached()
         except errors.CachedRepoTreeNotFoundError:
-            # A snapshot keeps its listing in the cache, which later serves without a network.
-            hub.snapshot_download(
-                repository, revision=commit, allow_patterns=[CONFIG_FILE], tqdm_class=_SilentBar
-            )
+            _listed_snapshot(repository, commit)
             return cached()
     except Exception:  # whatever the cause, fetching by name will succeed or report it
         return None
@@ -140,6 +192,12 @@ def _status(error: BaseException | None) -> int | None:
     while error is not None and not isinstance(error, errors.HfHubHTTPError):
         error = error.__cause__
     return None if error is None else int(error.response.status_code)
+
+
+def _error(message: str, cause: Exception) -> SourceError:
+    """Return the error for a failed request. A hub that is down or busy is `Unreachable` too."""
+    status = _status(cause) or 500
+    return (Unreachable if status == 429 or status >= 500 else SourceError)(message)
 
 
 def _why_not_opened(repository: str, cause: Exception) -> str:

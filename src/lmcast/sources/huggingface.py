@@ -1,6 +1,5 @@
 """Reads a checkpoint in the Hugging Face layout, from a folder or from the hub."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,8 @@ from lmcast.sources import lora
 from lmcast.sources.checkpoint import CONFIG_FILE, Checkpoint
 from lmcast.sources.file import SourceFile
 from lmcast.sources.folder import Folder
-from lmcast.sources.packed import Packing, read_packing, unpacked
+from lmcast.sources.packed import Packing, read_packing
+from lmcast.sources.packed.gptq import Gptq
 from lmcast.sources.safetensors import TensorView, open_safetensors
 from lmcast.sources.tokenizer import end_tokens, read_tokenizer
 from lmcast.sources.tokenizer.classes import AutoTokenizerRules
@@ -22,17 +22,13 @@ _GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def open_huggingface(
-    source: str | Path, with_tokenizer: bool, revision: str | None, rules: AutoTokenizerRules
-) -> Checkpoint:
-    """Open a checkpoint by its path or hub id. The weights are not fetched until they are used.
+def open_huggingface(folder: Folder, with_tokenizer: bool, rules: AutoTokenizerRules) -> Checkpoint:
+    """Open the checkpoint in a folder. The weights are not fetched until they are used.
 
     Without `with_tokenizer`, the tokenizer of a hub repository is not fetched.
     """
-    folder = _find_folder(source, revision)
     if not folder.has(CONFIG_FILE):
         raise SourceError(
             f"{folder.name} has no config.json, so it is neither a checkpoint nor a bundle"
@@ -41,7 +37,7 @@ def open_huggingface(
     _refuse_adapter(folder)
     reads_tokenizer = with_tokenizer or not folder.revision
     tokenizer = read_tokenizer(folder, config, rules) if reads_tokenizer else None
-    packing = _packing(folder, config)
+    packing = read_packing(folder, config)
     configs = {folder.path / n: folder.json(n) for n in (CONFIG_FILE, _GENERATION)}
     processor = _processor(folder) if "vision_config" in config else {}
 
@@ -49,9 +45,13 @@ def open_huggingface(
     def weight_files() -> list[SourceFile]:
         return folder.files(_weight_names(folder, config, packing))
 
+    @cache
+    def weight_tags() -> list[tuple[str, str]]:
+        return [(name, folder.tag_of(name)) for name in _weight_names(folder, config, packing)]
+
     def open_tensors() -> Mapping[str, Stored]:
         views = _read_weights(weight_files())
-        return unpacked(views, packing) if packing else {k: v.stored() for k, v in views.items()}
+        return packing.unpacked(views) if packing else {k: v.stored() for k, v in views.items()}
 
     return Checkpoint(
         name=folder.name,
@@ -61,6 +61,7 @@ def open_huggingface(
         end_tokens=end_tokens(configs, tokenizer),
         open_tensors=open_tensors,
         weight_files=weight_files,
+        weight_tags=weight_tags,
         other_files=list(folder.used.values()),
         suppressed_tokens=_suppressed_tokens(folder),
         processor=processor,
@@ -70,8 +71,8 @@ def open_huggingface(
     )
 
 
-def _find_folder(source: str | Path, revision: str | None) -> Folder:
-    """Return the folder at a path, or else the hub repository with that id."""
+def local_folder(source: str | Path) -> Folder:
+    """Return the folder at a path, or raise SourceError."""
     path = expanded(source)
     if path.is_dir() and str(source):
         return Folder(path, str(path.resolve()))
@@ -79,12 +80,7 @@ def _find_folder(source: str | Path, revision: str | None) -> Folder:
         raise SourceError(
             f"{path} is a file, and not a GGUF; give the folder that holds config.json"
         )
-    if isinstance(source, Path) or not _HUB_ID.fullmatch(source):
-        raise SourceError(f"there is no folder {str(source)!r}, and it is not a Hugging Face id")
-    # Imported here because the hub's client is slow to import, and a folder needs none of it.
-    from lmcast.sources.hub import HubFolder
-
-    return HubFolder(source, revision)
+    raise SourceError(f"there is no folder {str(source)!r}, and it is not a Hugging Face id")
 
 
 def _suppressed_tokens(folder: Folder) -> tuple[int, ...]:
@@ -102,17 +98,6 @@ def _processor(folder: Folder) -> dict[str, Any]:
     nested = newer.get("image_processor")
     image = nested if isinstance(nested, dict) else folder.json("preprocessor_config.json")
     return {name: value for name, value in (newer | image).items() if value is not None}
-
-
-def _packing(folder: Folder, config: dict[str, Any]) -> Packing | None:
-    """Return the GPTQ or AWQ settings, or None if the checkpoint is not quantised.
-
-    They are removed from `config`, which then describes the unquantised model.
-    """
-    if (fields := config.pop("quantization_config", None)) is not None:
-        return read_packing(fields, "config.json's quantization_config")
-    older = next(filter(folder.has, ("quantize_config.json", "quant_config.json")), None)
-    return read_packing(folder.json(older), older) if older else None
 
 
 def _refuse_adapter(folder: Folder) -> None:
@@ -141,7 +126,7 @@ def _weight_names(folder: Folder, config: Mapping[str, Any], packing: Packing | 
         return [_WEIGHTS]
     if folder.has(_INDEX):
         return _shard_names(folder, _INDEX)
-    if packing:
+    if isinstance(packing, Gptq):
         usual = f"gptq_model-{packing.bits}bit-{packing.group_size}g.safetensors"
         found = [usual] if folder.has(usual) else folder.matching("gptq_model-*.safetensors")
         if len(found) == 1:

@@ -9,7 +9,7 @@ import numpy as np
 from lmcast.errors import SourceError
 from lmcast.formats import Array, Grouped, Stored
 from lmcast.sources.checkpoint import CONFIG_FILE, Checkpoint
-from lmcast.sources.huggingface import open_huggingface
+from lmcast.sources.huggingface import local_folder, open_huggingface
 from lmcast.sources.names import model_label
 
 # The names that trainers give to folders. One identifies nothing without the folder above it.
@@ -59,7 +59,7 @@ def _has_weights_of(checkpoint: Checkpoint, folder: Path) -> bool | None:
     """
     if not (folder / CONFIG_FILE).is_file():
         return None
-    other = open_huggingface(folder, with_tokenizer=False, revision=None, rules={})
+    other = open_huggingface(local_folder(folder), with_tokenizer=False, rules={})
     if other.name == checkpoint.name:
         return True
     ours, theirs = checkpoint.tensors or {}, other.tensors or {}

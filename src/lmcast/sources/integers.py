@@ -18,7 +18,10 @@ def unpack_bits(packed: Array, bits: int) -> Array:
     if 8 % bits == 0:
         parts = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
         return np.stack(parts, axis=2).reshape(len(data), -1)
-    stream = np.unpackbits(data, axis=1, bitorder="little").reshape(len(data), -1, bits)
+    whole = data.shape[1] * 8 // bits * bits
+    stream = np.unpackbits(data, axis=1, count=whole, bitorder="little").reshape(
+        len(data), -1, bits
+    )
     return np.packbits(stream, axis=2, bitorder="little")[..., 0]
 
 
@@ -56,3 +59,11 @@ def integer_matrix(
         return Coded(format, found if order is None else found[:, order], fields)
 
     return Stored(shape, fetch, format, order)
+
+
+def column_order(name: str, groups: Array, width: int, group: int) -> Array | None:
+    """Return the columns sorted by their `groups`, or None if they are in order already."""
+    plain = np.arange(width) // group
+    if groups.shape != plain.shape or not np.array_equal(np.sort(groups), plain):
+        raise SourceError(f"{name} does not put {width} inputs into groups of {group}")
+    return None if np.array_equal(groups, plain) else np.argsort(groups, kind="stable")

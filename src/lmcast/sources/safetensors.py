@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from io import BufferedReader
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -14,8 +15,12 @@ from lmcast.files import refuse_lfs_pointer
 from lmcast.formats import FLOATS, Array, Stored
 from lmcast.sources.file import FileArray, SourceFile
 
-_FLOATS = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "u2"}
-_INTEGERS = {"I64": "i8", "I32": "i4", "I16": "i2", "U8": "u1"}
+_FLOATS: dict[str, Any] = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "u2"} | {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+_INTEGERS = {"I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U32": "u4", "U8": "u1"}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -36,7 +41,10 @@ class TensorView:
 
     def flattened(self, axes: int) -> "TensorView":
         """Return the tensor as a matrix, whose rows are its first `axes` axes."""
-        return replace(self, shape=(math.prod(self.shape[:axes]), math.prod(self.shape[axes:])))
+        return self.reshaped(math.prod(self.shape[:axes]), math.prod(self.shape[axes:]))
+
+    def reshaped(self, *shape: int) -> "TensorView":
+        return replace(self, shape=shape)
 
     def floats(self, part: slice | tuple[slice, slice]) -> Array:
         """Read a part of a floating-point tensor, as float32."""
@@ -50,7 +58,7 @@ class TensorView:
         """Read a part of an integer tensor."""
         return self._array(_INTEGERS)[part]
 
-    def _array(self, types: dict[str, str]) -> FileArray:
+    def _array(self, types: dict[str, Any]) -> FileArray:
         if self.dtype not in types:
             raise SourceError(
                 f"{self.name} is stored as {self.dtype}; lmcast reads {', '.join(types)}"

@@ -56,6 +56,14 @@ class ChatTemplate:
                 message["content"] = [{"type": "text", "text": message["content"]}]
         return self._render(plain, variables or {})
 
+    def fault(self) -> str | None:
+        """Return why the template cannot render even one question, or None if it can."""
+        try:
+            self.render([{"role": "user", "content": "Hello"}], takes_parts=True)
+        except UsageError as error:
+            return str(error)
+        return None
+
     @cached_property
     def _needs_parts(self) -> bool:
         """Whether the template reads only lists of parts, and fails on or drops a string."""
@@ -74,6 +82,8 @@ class ChatTemplate:
             raise
         except Exception as cause:  # a template is a program, and can fail in any way
             reason = str(cause) or type(cause).__name__
+            if isinstance(cause, jinja2.TemplateSyntaxError):
+                reason = f"its line {cause.lineno} cannot be parsed: {cause.message}"
             raise TemplateFailed(f"the chat template failed: {reason:.1000}") from cause
         finally:
             BUDGET.reset(outer)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lmcast.files import save_array
 from lmcast.formats import Array, Coded, Grouped, Plain, Stored
 from lmcast.ir.leaves import Constant
 from lmcast.ir.tensor import Tensor
@@ -42,7 +43,7 @@ class Spool:
         with self._lock:
             start = self._file.seek(0, 2)
             for array in (slab.codes, *slab.fields.values()):
-                np.save(self._file, array)
+                save_array(self._file, array)
 
         def fetch(rows: slice) -> Coded:
             with self._lock:

@@ -30,6 +30,7 @@ from lmcast.outputs.sealed import check_destination, replacing
 from lmcast.quantise.weight_formats import require_rounding, warn_of_second_rounding
 from lmcast.runtime.calibration_text import sample
 from lmcast.sources import Checkpoint
+from lmcast.sources.gguf.chat import sampling_metadata
 
 # The file type that each value of --quant stands for.
 _BY_QUANT = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
@@ -73,6 +74,7 @@ def export_gguf(
     metadata |= vocabulary_metadata(
         checkpoint, config.vocab_size, mapping.tokenizer.byte_fallback_style, model.padding_token
     )
+    metadata |= sampling_metadata(checkpoint.generation)
     differences = model.differences + prompt_differences(checkpoint, metadata)
     _require_same(differences + (tower.export.differences if tower else []), inexact)
 

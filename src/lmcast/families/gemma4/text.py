@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from lmcast.families import gguf
 from lmcast.families.gemma3 import text as gemma3
+from lmcast.families.gemma4 import ollama
 from lmcast.families.gguf.rope import FACTORS, INFINITE_FACTOR, stored_factors
 from lmcast.families.model import TextModel
 from lmcast.ir.experts import Pick
@@ -31,7 +32,6 @@ from lmcast.nn.decoder import sandwich_layer, stack
 from lmcast.nn.experts import gated_by, route, run_experts
 from lmcast.nn.network import Cache, Network
 from lmcast.nn.routing import Routing
-from lmcast.sources.gguf.file import File
 from lmcast.sources.gguf.vocabulary import Style, TokenizerQuirks
 from lmcast.sources.rope import partial_rotation
 
@@ -268,15 +268,6 @@ def _write_layers(config: Gemma4Config, export: gguf.Export) -> gguf.Values:
     }
 
 
-def _correct(file: File) -> File:
-    """Repair Ollama's files, which call the tokenizer SentencePiece but mean its merges."""
-    has_merges = bool(file.get_list("tokenizer.ggml.merges", str, []))
-    is_misnamed = has_merges and file.get("tokenizer.ggml.model", str, "") == Style.SENTENCEPIECE
-    defaults = {"gemma4.rope.freq_base": 1e6, "tokenizer.ggml.add_space_prefix": False}
-    changes = {"tokenizer.ggml.model": Style.BYTE_FALLBACK.value} if is_misnamed else {}
-    return gemma3.correct_tokenizer_style(file.amended(defaults, changes))
-
-
 _NAMES = gguf.layer_names(
     "per_layer_input_gate=inp_gate per_layer_projection=proj post_per_layer_input_norm=post_norm",
     "layer_scalar=layer_output_scale.weight pre_feedforward_layernorm_2=pre_ffw_norm_2",
@@ -300,7 +291,7 @@ GGUF = gguf.GgufMapping(
     names=gemma3.GEMMA_NAMES + _NAMES + gguf.expert_names("experts", "router.proj"),
     rope=gguf.Rule(_read_rope, _write_rope),
     activation=gemma3.GEMMA_ACTIVATION,
-    correct=_correct,
+    correct=ollama.correct,
     tokenizer=TokenizerQuirks(byte_fallback_style=Style.BYTE_FALLBACK),
 )
 

@@ -46,8 +46,7 @@ class Keys:
 
     def has(self, key: str, kind: type = object) -> bool:
         """Return whether the file has the key, with a value of this type."""
-        metadata, name = self.file.metadata, self._prefix + key
-        return name in metadata and isinstance(metadata[name], kind)
+        return self.file.has(self._prefix + key, kind)
 
     def fail(self, finding: str) -> NoReturn:
         """Refuse the file, by raising SourceError with a clause about its metadata."""

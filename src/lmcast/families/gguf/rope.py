@@ -49,6 +49,7 @@ class Rope:
 
     def write(self, config: Config, export: Export) -> Values:
         rope, (*_, head_size) = config.rope_parameters, config.heads(config.num_hidden_layers - 1)
+        rope.require_context(export.context)
         rotated = 2 * len(rope.rotation(head_size).frequencies)
         scaling = self._write_scaling(rope, head_size, export)
         section = self.mrope_section and (rope.mrope_section or self.mrope_section)
@@ -62,7 +63,7 @@ class Rope:
     def _write_scaling(self, rope: RopeConfig, head_size: int, export: Export) -> Values:
         """Return the keys under `rope.scaling`, and add any tensors of factors to the export."""
         rotation, original = rope.rotation(head_size), rope.original_max_position_embeddings
-        if rope.rope_type == "default":
+        if rope.rope_type in ("default", "dynamic"):
             return {}
         if rope.rope_type == "linear":
             return {"type": "linear", "factor": float(rope.factor)}

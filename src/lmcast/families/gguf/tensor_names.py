@@ -32,6 +32,10 @@ class Names:
         """Return the name in `transformers` for a GGUF name, or None if no pair matches."""
         return _translate(name, self._from_gguf)
 
+    def lists(self, name: str) -> bool:
+        """Return whether a pair names this GGUF tensor itself, and not only its module."""
+        return _LAYER.sub("#", name) in self._from_gguf
+
     @cached_property
     def _to_gguf(self) -> dict[str, str]:
         return dict(reversed(self.pairs))

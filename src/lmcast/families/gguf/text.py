@@ -12,6 +12,7 @@ from lmcast.families.gguf.rope import FACTOR_TENSORS, Rope
 from lmcast.families.gguf.rules import SIZES, WINDOW_KEY, DraftLayers, FixedActivation
 from lmcast.families.gguf.tensor_names import DECODER_NAMES, Names
 from lmcast.families.gguf.transforms import Transform, tensor_to_gguf, tensors_from_gguf
+from lmcast.families.gguf.variants import with_qkv_as_in_family, with_scales_folded
 from lmcast.formats import Stored
 from lmcast.nn.config import Config
 from lmcast.sources.gguf.file import File
@@ -52,8 +53,9 @@ class GgufMapping:
     tokenizer: TokenizerQuirks = field(default_factory=TokenizerQuirks)
 
     def corrected(self, file: File) -> File:
-        """Return the file with the known mistakes of converters put right."""
-        return self.correct(file) if self.correct else file
+        """Return the file in the usual layout, with the known mistakes of converters put right."""
+        file = with_scales_folded(self.correct(file) if self.correct else file, self._all_names)
+        return with_qkv_as_in_family(file, self._all_names)
 
     def read_config(self, file: File) -> Values:
         """Return the fields of the model's config.json, or raise SourceError."""

@@ -11,9 +11,10 @@ from lmcast.families.model import TextModel
 from lmcast.formats import Stored
 from lmcast.ir.ops import Mul, Silu
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import FULL, Config, Count, Size
+from lmcast.nn.config import FULL, Config, Count, Size, Sizes
 from lmcast.nn.decoder import Block, decoder, self_attention
 from lmcast.nn.network import Network
+from lmcast.sources.gguf.chat import CHATML
 from lmcast.sources.gguf.file import File
 from lmcast.sources.onnx.mapping import GenAiMapping, Mixer, product
 
@@ -33,6 +34,7 @@ class Lfm2Config(Config):
     full_attn_idxs: list[int] | None = None
 
     default_theta: ClassVar[float] = 1e6
+    default_sizes: ClassVar[Sizes] = Sizes(65_536, 2560, 12_288, 32, 32)
 
     @property
     def mlp_width(self) -> int:
@@ -134,14 +136,15 @@ _NAMES = gguf.names(
 
 
 def _correct(file: File) -> File:
-    """Repair Ollama's files, which may give the unadjusted MLP width, and no pre-tokenizer."""
+    """Repair Ollama's files, which may have the unadjusted MLP width, and lack some keys."""
     changes: gguf.Values = {}
     if "blk.0.ffn_gate.weight" in file.tensors:
         changes["lfm2.feed_forward_length"] = file.shape("blk.0.ffn_gate.weight")[0]
     is_from_ollama = "output_norm.weight" in file.tensors
     if is_from_ollama or file.get("tokenizer.ggml.pre", str, "") in ("", "default"):
         changes["tokenizer.ggml.pre"] = "lfm2"
-    return file.amended({}, changes)
+    template = {"tokenizer.chat_template": "{{ bos_token }}" + CHATML} if is_from_ollama else {}
+    return file.amended(template, changes)
 
 
 GGUF = gguf.GgufMapping(

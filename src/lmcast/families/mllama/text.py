@@ -7,7 +7,7 @@ from pydantic import Field
 from lmcast.families import gguf
 from lmcast.families.model import TextModel
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import Activation, Config, Count, Size
+from lmcast.nn.config import Activation, Config, Count, Size, Sizes
 from lmcast.nn.decoder import attention_block, decoder, mlp_block
 from lmcast.nn.network import Network
 from lmcast.nn.state import Limits
@@ -27,6 +27,7 @@ class MllamaTextConfig(Config):
     cross_attention_layers: tuple[int, ...] = (3, 8, 13, 18, 23, 28, 33, 38)
 
     default_theta: ClassVar[float] = 500_000.0
+    default_sizes: ClassVar[Sizes] = Sizes(128_256, 4096, 14_336, 40, 32)
 
     @property
     def embedding_rows(self) -> int:

@@ -1,6 +1,6 @@
 """The model of Nemotron-H. A layer is one block, attention has no RoPE, and MLPs have no gate."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -18,6 +18,7 @@ from lmcast.nn.config import (
     Config,
     Count,
     Size,
+    Sizes,
     Width,
     without_rope,
 )
@@ -70,6 +71,8 @@ class NemotronHConfig(Config):
     topk_group: Count = 1
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 1.0
+
+    default_sizes: ClassVar[Sizes] = Sizes(131_072, 4096, 21_504, 4, 32)
 
     @property
     def routing(self) -> Routing | None:

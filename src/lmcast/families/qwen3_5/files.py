@@ -12,6 +12,7 @@ import numpy as np
 
 from lmcast.families import gguf
 from lmcast.families.gguf import recurrent
+from lmcast.families.gguf.variants import cut
 from lmcast.formats import Array, Stored
 from lmcast.nn.config import FULL, LINEAR
 from lmcast.nn.recurrent import LENGTH_EPS
@@ -73,35 +74,22 @@ def _value_heads(
     return gguf.Transform(pattern, read, write)
 
 
-def _unfused(file: File) -> File:
-    """Return the file with those projections apart that newer converters store as one matrix."""
-    keys, tensors = gguf.TextKeys(file), dict[str, Stored]()
-    kv_width = keys.head_size * max(keys.by_layer("attention.head_count_kv", keys.heads))
-    # For each such matrix: its first part, and the rows of each of the other parts.
+def _correct(file: File) -> File:
+    """Cut apart what newer converters store as one matrix, and mend a name of Ollama's."""
+    file = file.renamed({r"\.ssm_dt$": ".ssm_dt.bias"})
+    keys, tensors = gguf.TextKeys(file), dict(file.tensors)
+    # For each such matrix: its two parts, and the rows of the second.
     fusions = {
-        "attn_qkv_gate": ("attn_qkv", {"attn_gate": keys.integer("ssm.inner_size")}),
-        "ssm_beta_alpha": ("ssm_beta", {"ssm_alpha": keys.integer("ssm.time_step_rank")}),
-        "attn_qkv": ("attn_q", {"attn_k": kv_width, "attn_v": kv_width}),
+        "attn_qkv_gate": ("attn_qkv", "attn_gate", keys.integer("ssm.inner_size")),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", keys.integer("ssm.time_step_rank")),
     }
-    for name, tensor in file.tensors.items():
+    for name in file.tensors:
         match name.split("."):
-            # In a recurrent layer, attn_qkv is one module of the checkpoint too.
-            case ["blk", layer, module, kind] if module in fusions and (
-                module != "attn_qkv" or f"blk.{layer}.ssm_a" not in file.tensors
-            ):
-                first, others = fusions[module]
-                start = 0
-                for part, rows in (
-                    {first: tensor.shape[0] - sum(others.values())} | others
-                ).items():
-                    if rows <= 0:
-                        file.fail(f"the sizes leave no rows of {name} for {part}")
-                    tensors[f"blk.{layer}.{part}.{kind}"] = tensor.sliced(
-                        range(start, start + rows)
-                    )
-                    start += rows
-            case _:
-                tensors[name] = tensor
+            case ["blk", layer, module, kind] if module in fusions:
+                *parts, rows = fusions[module]
+                first, second = (f"blk.{layer}.{part}.{kind}" for part in parts)
+                tensors |= cut(file, name, first, {second: rows})
+                del tensors[name]
     return replace(file, tensors=tensors)
 
 
@@ -125,6 +113,6 @@ GGUF = gguf.GgufMapping(
         _value_heads(r"\.ssm_out\.weight$", Stored.permuted, axis=1),
     ),
     rope=gguf.Rope(mrope_section=(11, 11, 10)),
-    correct=_unfused,
+    correct=_correct,
     draft_layers="mtp_num_hidden_layers",
 )

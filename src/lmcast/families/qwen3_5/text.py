@@ -11,7 +11,7 @@ from lmcast.families.qwen3_5.files import GGUF
 from lmcast.ir.experts import Sigmoid
 from lmcast.ir.ops import Add, Mul, Reorder
 from lmcast.ir.tensor import Tensor
-from lmcast.nn.config import FULL, Config, Count, Size
+from lmcast.nn.config import FULL, Config, Count, Size, Sizes
 from lmcast.nn.decoder import Block, mlp_block, self_attention, stack
 from lmcast.nn.layers import vector
 from lmcast.nn.network import Network
@@ -39,6 +39,7 @@ class Qwen35Config(Config):
     mtp_num_hidden_layers: int = 0
 
     partial_rope: ClassVar[bool] = True
+    default_sizes: ClassVar[Sizes] = Sizes(248_320, 4096, 12_288, 32, 16)
 
     @property
     def scan_sizes(self) -> ScanSizes:

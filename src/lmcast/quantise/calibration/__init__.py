@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from lmcast.cache import compiler_digest, key_of
+from lmcast.cache import TUNING, compiler_digest, key_of, note_use
 from lmcast.files import private_cache_folder
 from lmcast.formats import Array, Grouped, WeightFormat
 from lmcast.formats.arithmetic import UNSTATED, Arithmetic
@@ -72,5 +72,6 @@ class Tuner:
 def open_tuner(checkpoint: Checkpoint, text: Text, workers: Workers) -> Iterator[Tuner]:
     """Yield a tuner whose journal is in the cache, where it finds what earlier runs have left."""
     key = key_of(checkpoint.name, checkpoint.fingerprint, text.digest, compiler_digest())
-    with open_journal(private_cache_folder("tuning") / key) as journal:
+    note_use(folder := private_cache_folder(TUNING) / key, checkpoint.name)
+    with open_journal(folder) as journal:
         yield Tuner(checkpoint, text, journal, workers)

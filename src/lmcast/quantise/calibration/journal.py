@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from lmcast.files import path_in_errors
+from lmcast.files import path_in_errors, save_array
 from lmcast.formats import Array
 
 
@@ -34,7 +34,7 @@ class Journal:
         (draft := self.folder / "draft").mkdir(parents=True)
         for key, array in arrays.items():
             with path_in_errors(draft), (draft / key).open("wb") as file:
-                np.save(file, array)
+                save_array(file, array)
                 file.flush()
                 os.fsync(file.fileno())
         draft.rename(self.folder / entry)

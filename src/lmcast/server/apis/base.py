@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -45,6 +45,11 @@ class ApiObject(BaseModel):
             if fields.get(name) not in (None, *harmless):
                 raise ValueError(f"{name} is not supported; leave it out")
         return {name: value for name, value in fields.items() if value is not None}
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> Self:
+        """Return a copy that has these values for the fields that the request has left out."""
+        left_out = (defaults.keys() & type(self).model_fields.keys()) - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in left_out})
 
 
 class Body(ApiObject):

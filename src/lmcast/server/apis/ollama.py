@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import re
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
@@ -75,6 +76,9 @@ class Request(Completion):
     @property
     def unloads_model(self) -> bool:
         return bool(re.fullmatch(r"0+(\.0+)?(ms|s|m|h)?", str(self.keep_alive)))
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> Self:
+        return self.model_copy(update={"options": self.options.with_defaults(defaults)})
 
     def task_for(self, *prompts: Prompt) -> Task:
         """Return the task for one prompt or, if the request only loads the model, for none."""

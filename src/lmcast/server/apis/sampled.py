@@ -1,7 +1,8 @@
 """The sampling fields that OpenAI's and Anthropic's routes share, with llama.cpp's and vLLM's."""
 
 import contextlib
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field, field_validator
 
@@ -73,6 +74,12 @@ class Sampled(Completion):
         if "tools" in variables:
             raise ValueError("tools cannot be set in chat_template_kwargs; use the field tools")
         return variables
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> Self:
+        has_penalty = self.repetition_penalty is not None
+        return super().with_defaults(
+            {k: v for k, v in defaults.items() if not (has_penalty and k.startswith("repeat_"))}
+        )
 
     def sampling(self, max_tokens: int | None, **overrides: object) -> Sampling:
         """Return the request's sampling settings. An override of None changes nothing."""

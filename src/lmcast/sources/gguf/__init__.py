@@ -1,15 +1,15 @@
 """Opens a GGUF file as a checkpoint, with its splits and the mmproj file of its image tower."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from lmcast.errors import SourceError
 from lmcast.sources.checkpoint import Checkpoint
-from lmcast.sources.gguf.chat import end_tokens
+from lmcast.sources.gguf.chat import end_tokens, sampling_of
 from lmcast.sources.gguf.file import MAGIC, SPLIT, File, read_file
-from lmcast.sources.gguf.pairing import projector_of, reader_for, tower_beside
+from lmcast.sources.gguf.pairing import projector_of, reader_for, tower_among
 from lmcast.sources.gguf.readers import Readers
 from lmcast.sources.gguf.vocabulary import read_vocabulary
 
@@ -42,11 +42,16 @@ def find_gguf(path: Path) -> Path | None:
 
 
 def open_gguf(
-    path: Path, mmproj: Path | None, readers: Readers, read: Callable[[Path], File] = read_file
+    path: Path,
+    mmproj: Path | None,
+    readers: Readers,
+    read: Callable[[Path], File] = read_file,
+    towers: Iterable[Path] | None = None,
 ) -> Checkpoint:
     """Open a model with the reader of its architecture.
 
-    Without an `mmproj`, its tower is looked for beside it. `read` parses each file.
+    Without an `mmproj`, its tower is looked for among `towers`, which are by default the files
+    beside it. `read` parses each file.
     """
     file = read(path)
     if file.get("general.type", str, "") in ("mmproj", "projector") or file.architecture == "clip":
@@ -62,7 +67,8 @@ def open_gguf(
     config, tokenizer = reader.read_config(file), read_vocabulary(file, reader.tokenizer)
     stored = {n: t for n, t in file.tensors.items() if not n.startswith(OLLAMA_TOWER_PREFIXES)}
     tensors, processor = reader.read_tensors(stored, config), dict[str, Any]()
-    tower = read(mmproj) if mmproj else tower_beside(file, readers)
+    towers = path.parent.glob("*mmproj*.gguf") if towers is None else towers
+    tower = read(mmproj) if mmproj else tower_among(towers, file, readers)
     if not tower and len(stored) < len(file.tensors):
         tower = _tower_within(file, readers)
     if tower:
@@ -88,6 +94,7 @@ def open_gguf(
         suppressed_tokens=tuple(file.get_list("tokenizer.ggml.suppress_tokens", int, [])),
         processor=processor,
         config_name=f"the metadata of {path.name}",
+        generation=sampling_of(file),
         is_converted=True,
         original_name=file.get("general.name", str, ""),
         mmproj=str(mmproj_file.paths[0].absolute()) if mmproj_file else None,

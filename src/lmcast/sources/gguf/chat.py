@@ -1,7 +1,9 @@
-"""Reads a GGUF file's chat template, and finds the tokens that end an answer."""
+"""Reads what a GGUF file says about chatting: its template, its end tokens and its sampling."""
 
 import re
+from collections.abc import Mapping
 
+from lmcast.bundle.configs import advised_sampling
 from lmcast.sources.gguf.file import File
 from lmcast.text.template import with_tool_template
 from lmcast.text.tokenizer import Tokenizer
@@ -14,13 +16,19 @@ _ENDS = (
     *("<|return|>", "<|call|>", "<EOT>", "▁<EOT>", "<\uff5cend▁of▁sentence\uff5c>"),
 )
 
-# In place of a template, a file may give the name of one.
-_BY_NAME = {
-    "chatml": r"""
+CHATML = r"""
 {%- for message in messages %}
     {{- '<|im_start|>' ~ message.role ~ '\n' ~ message.content ~ '<|im_end|>\n' }}
 {%- endfor %}
-{{- '<|im_start|>assistant\n' if add_generation_prompt else '' }}""",
+{{- '<|im_start|>assistant\n' if add_generation_prompt else '' }}"""
+
+# In place of a template, a file may give the name of one.
+_BY_NAME = {"chatml": CHATML}
+
+# For each key under `general.sampling`, its name in generation_config.json.
+_SAMPLING_KEYS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"} | {
+    "penalty_repeat": "repetition_penalty",
+    "penalty_last_n": "repeat_last_n",
 }
 
 # What goes before and after a template, to make its result begin with exactly one BOS.
@@ -42,6 +50,10 @@ def template_source(file: File, bos: str | None) -> str | None:
         _source(file, f"tokenizer.chat_template{ending}") for ending in ("", ".tool_use")
     )
     source = with_tool_template(default, for_tools) if default else for_tools
+    # Ollama keeps a template outside the file. The tokens tell if it is the commonest kind.
+    is_blob = file.paths[0].name.startswith("sha256-") if file.parts else False
+    if not source and is_blob and "<|im_start|>" in file.get_list("tokenizer.ggml.tokens", str):
+        source = CHATML
     if not source or not bos:
         return source
     if source.startswith((bos, _WITH_BOS[0])) or _BEGINS_WITH_BOS.match(source):
@@ -74,3 +86,25 @@ def end_tokens(file: File, tokenizer: Tokenizer | None) -> tuple[int, ...]:
         found = map(tokenizer.token_id, (*texts, tokenizer.special_tokens.get("eos_token", "")))
         ids += [id for id in found if id is not None]
     return tuple(sorted({id for id in ids if 0 <= id < 2**31}))
+
+
+def sampling_of(file: File) -> dict[str, float]:
+    """Return the sampling that the file advises, as generation_config.json would have it."""
+    keys = {name: f"general.sampling.{key}" for key, name in _SAMPLING_KEYS.items()}
+    found = {name: file.get(key, float) for name, key in keys.items() if file.has(key)}
+    window = {"repeat_last_n": 64} if "repetition_penalty" in found else {}  # as in llama.cpp
+    return window | {name: round(value, 6) for name, value in found.items()}
+
+
+def sampling_metadata(generation: Mapping[str, object]) -> dict[str, float]:
+    """Return the keys that state a generation config's sampling."""
+    found = advised_sampling(generation)
+    if "repeat_penalty" in found:
+        found["repetition_penalty"] = found["repeat_penalty"]
+    return {
+        f"general.sampling.{key}": (int if key in ("top_k", "penalty_last_n") else float)(
+            found[name]
+        )
+        for key, name in _SAMPLING_KEYS.items()
+        if found.get(name, -1) >= 0
+    }

@@ -8,25 +8,31 @@ import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from lmcast.errors import SourceError
 from lmcast.files import refuse_lfs_pointer
 from lmcast.formats import Array, Coded, Stored
+from lmcast.formats.stored import Widened
 from lmcast.sources.file import FileArray, SourceFile
 from lmcast.sources.gguf.blocks import TYPES, TensorType, type_name
+from lmcast.sources.gguf.recoded import RECODED, Recoded
 
 MAGIC = b"GGUF"
 SPLIT = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 
 # These limits are many times what the largest vocabularies need.
 _LARGEST_HEADER = 1 << 28
-_LONGEST_LIST = 1 << 23
+_LONGEST_LIST, _LONGEST_USED_LIST = 1 << 23, 1 << 21
+_MOST_ENTRIES = 1 << 17  # of keys, and of tensors
+
+_Type: TypeAlias = TensorType | Recoded
+_TYPES: Mapping[int, _Type] = {**TYPES, **RECODED}
 
 # The `struct` code of each numeric type of value, by its number in a file.
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -34,6 +40,26 @@ _STRING, _LIST = 8, 9
 _REQUIRED: Any = object()
 
 Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class _List:
+    """A list's bytes. As Python's objects it takes many times as much, so that waits for a use."""
+
+    kind: int
+    count: int
+    data: bytes
+
+    @cached_property
+    def items(self) -> list[Any]:
+        if self.kind != _STRING:
+            return list(struct.unpack(f"<{self.count}{_NUMBERS[self.kind]}", self.data))
+        texts, end = [], 0
+        for _ in range(self.count):
+            start = end + 8
+            end = start + int.from_bytes(self.data[end:start], "little")
+            texts.append(self.data[start:end].decode(errors="replace"))
+        return texts
 
 
 @dataclass(frozen=True)
@@ -57,9 +83,17 @@ class File:
         value = self.metadata.get(key, default)
         if value is _REQUIRED:
             self.fail(f"{key} is missing")
+        if isinstance(value, _List):
+            if value.count > _LONGEST_USED_LIST:
+                self.fail(f"{key} has more than the limit of {_LONGEST_USED_LIST:,} items")
+            value = value.items
         if not isinstance(value, int | float if kind is float else kind):
             self.fail(f"{key} is {value!r:.60}, and not of type {kind.__name__}")
         return cast(Value, value)
+
+    def has(self, key: str, kind: type = object) -> bool:
+        """Return whether the file has a key, with a value of this type."""
+        return key in self.metadata and isinstance(self.get(key, object), kind)
 
     def get_list(
         self, key: str, kind: type[Value], default: list[Value] = _REQUIRED
@@ -79,6 +113,17 @@ class File:
     def amended(self, defaults: Mapping[str, Any], changes: Mapping[str, Any]) -> "File":
         """Return the file with `defaults` for keys that it lacks, and `changes` over its own."""
         return replace(self, metadata={**defaults, **self.metadata, **changes})
+
+    def renamed(self, renames: Mapping[str, str]) -> "File":
+        """Return the file with each regular expression replaced in its keys and tensors' names."""
+
+        def rename(name: str) -> str:
+            for pattern, replacement in renames.items():
+                name = re.sub(pattern, replacement, name)
+            return name
+
+        metadata = {rename(key): value for key, value in self.metadata.items()}
+        return File(self.parts, metadata, {rename(n): t for n, t in self.tensors.items()})
 
     def fail(self, finding: str) -> NoReturn:
         """Raise SourceError with a clause about the metadata."""
@@ -123,7 +168,7 @@ def _parse(source: SourceFile, header: "_Header") -> File:
     if (version := header.numbers("I", 2)[1]) not in (2, 3):
         kind = "big-endian" if version >> 16 else f"of version {version}"
         raise SourceError(f"{path} is a GGUF {kind}; lmcast reads little-endian versions 2 and 3")
-    tensors, keys = header.count(24), header.count(13)
+    tensors, keys = header.count(24, _MOST_ENTRIES), header.count(13, _MOST_ENTRIES)
     metadata = {header.text(): header.value(header.numbers("I")[0]) for _ in range(keys)}
     entries = [header.tensor() for _ in range(tensors)]
 
@@ -146,17 +191,19 @@ def _parse(source: SourceFile, header: "_Header") -> File:
     return File((source,), metadata, found)
 
 
-def _stored(data: FileArray, type: TensorType, shape: tuple[int, ...]) -> Stored:
+def _stored(data: FileArray, type: _Type, shape: tuple[int, ...]) -> Stored:
     """Return the tensor in some bytes. A matrix keeps its format, and so does a stack of them."""
     if len(shape) == 3:
         return Stored.stack(_stored(data, type, (shape[0] * shape[1], shape[2])), shape[0])
     rows = data.reshape(shape[0], data.size // shape[0])
-    return Stored(
-        shape, partial(_fetch, rows, type, shape), type.format if len(shape) == 2 else None
-    )
+    fetch = partial(_fetch, rows, type, shape)
+    if len(shape) != 2:
+        return Stored(shape, fetch)
+    widened = Widened(type.name, 8 * type.length / type.size) if isinstance(type, Recoded) else None
+    return Stored(shape, fetch, type.format, widened=widened)
 
 
-def _fetch(data: FileArray, type: TensorType, shape: tuple[int, ...], rows: slice) -> Array | Coded:
+def _fetch(data: FileArray, type: _Type, shape: tuple[int, ...], rows: slice) -> Array | Coded:
     if len(shape) == 2:
         return type.unpack(data[rows])
     found = type.unpack(data[rows])
@@ -190,10 +237,10 @@ class _Header:
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(f"<{code}")))
 
-    def count(self, least: int) -> int:
+    def count(self, least: int, most: int = _LONGEST_LIST) -> int:
         """Read a number of items, each of which takes at least `least` bytes."""
         self.require(least * (count := int.from_bytes(self.take(8), "little")))
-        if count > _LONGEST_LIST:
+        if count > most:
             self.fail(f"it claims a list of {count:,} items")
         return count
 
@@ -204,28 +251,38 @@ class _Header:
         if kind == _LIST:
             (kind,) = self.numbers("I")
             if kind in _NUMBERS:
-                return list(self.numbers(_NUMBERS[kind], self.count(1)))
+                count = self.count(size := struct.calcsize(f"<{_NUMBERS[kind]}"))
+                return _List(kind, count, self.take(count * size))
             if kind == _STRING:
-                return [self.text() for _ in range(self.count(8))]
+                return self._texts()
         elif kind in _NUMBERS:
             return self.numbers(_NUMBERS[kind])[0]
         elif kind == _STRING:
             return self.text()
         self.fail(f"its metadata has a value of type {kind} at byte {self.at:,}")
 
-    def tensor(self) -> tuple[str, tuple[int, ...], TensorType, int]:
+    def _texts(self) -> _List:
+        count, start = self.count(8), self.at
+        for _ in range(count):
+            self.take(int.from_bytes(self.take(8), "little"))
+        self.file.seek(start)
+        return _List(_STRING, count, self.file.read(self.at - start))
+
+    def tensor(self) -> tuple[str, tuple[int, ...], _Type, int]:
         """Read a tensor's name, shape, type and offset."""
         name, (rank,) = self.text(), self.numbers("I")
         if rank > 4:
             self.fail(f"{name:.80} claims {rank} axes")
         shape = self.numbers("Q", rank)[::-1] or (1,)
         (id,), (offset,) = self.numbers("I"), self.numbers("Q")
-        if id not in TYPES:
-            known = ", ".join(type.name for type in TYPES.values())
+        if id not in _TYPES:
+            known = ", ".join(type.name for type in _TYPES.values())
             raise SourceError(
                 f"in {self.path}, {name:.80} has the type {type_name(id)}, which is not "
                 f"supported; lmcast reads {known}"
             )
-        if not all(shape) or shape[-1] % TYPES[id].size or (rank == 1 and TYPES[id].size > 1):
-            self.fail(f"{name:.80} has the shape {list(shape)}, which {TYPES[id].name} cannot hold")
-        return name, shape, TYPES[id], offset
+        if not all(shape) or shape[-1] % _TYPES[id].size or (rank == 1 and _TYPES[id].size > 1):
+            self.fail(
+                f"{name:.80} has the shape {list(shape)}, which {_TYPES[id].name} cannot hold"
+            )
+        return name, shape, _TYPES[id], offset

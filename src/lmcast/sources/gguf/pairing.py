@@ -1,6 +1,7 @@
 """Finds the mmproj file, among those beside a model, that holds the model's image tower."""
 
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 from lmcast.errors import SourceError
@@ -24,10 +25,10 @@ def reader_for(tower: File, model: File, readers: Readers) -> TowerReader | None
     return readers.towers.get((projector_of(tower), model.architecture))
 
 
-def tower_beside(model: File, readers: Readers) -> File | None:
+def tower_among(paths: Iterable[Path], model: File, readers: Readers) -> File | None:
     """Return the smallest mmproj that suits the model, unless it seems to be for another one."""
     model_path, width = model.paths[0], model.get(f"{model.architecture}.embedding_length", int)
-    found = (path for path in model_path.parent.glob("*mmproj*.gguf") if path.is_file())
+    found = (path for path in paths if path.is_file())
     labels = "", model_label(model_path.name)
     named = (path for path in found if path != model_path and model_label(path.name) in labels)
     doubts = []

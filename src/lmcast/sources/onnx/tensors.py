@@ -6,7 +6,7 @@ import numpy as np
 
 from lmcast.formats import FLOATS, Array, Stored
 from lmcast.sources.file import FileArray
-from lmcast.sources.integers import integer_matrix, unpack_bits
+from lmcast.sources.integers import column_order, integer_matrix, unpack_bits
 from lmcast.sources.onnx.graph import Graph, Node
 from lmcast.sources.onnx.mapping import GenAiMapping, renamed
 
@@ -16,6 +16,7 @@ NORMS = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
 # These turn the builder's names into those of a Llama in `transformers`.
 _RENAMES = {
     r"\.(MatMul|Add|layernorm)\.(weight|bias).*": r".\2",
+    r"\.MatMulNBits\.qweight": ".weight",  # if the builder was given GPTQ or AWQ
     r"layers\.\d+\.final_norm_layernorm": "norm",
     r"\.attn\.": ".self_attn.",
 }
@@ -81,9 +82,11 @@ def _quantised(graph: Graph, node: Node) -> Stored:
         isinstance(n, int) and n > 0 for n in (width, count, group)
     ):
         graph.refuse(f"{node.name} has {bits} bits in groups of {group}, for {count} × {width}")
-    if any(node.inputs[4:]):
-        graph.refuse(f"{node.name} has a bias or a column order of its own")
-    groups = -(-width // group)
+    if any(node.inputs[5:]):
+        graph.refuse(f"{node.name} has a bias of its own")
+    groups, order = -(-width // group), None
+    if indices := node.input(4):
+        order = column_order(indices, graph.constant(indices), width, group)
 
     def rows(index: int, length: int, are_codes: bool = True) -> Array | FileArray:
         values = graph.weights(node.input(index))
@@ -101,6 +104,7 @@ def _quantised(graph: Graph, node: Node) -> Stored:
         lambda r: unpack_bits(codes[r], bits),
         lambda r: scales[r].astype(np.float32),
         None if zeros is None else lambda r: unpack_bits(zeros[r], bits)[:, :groups],
+        order,
     )
 
 

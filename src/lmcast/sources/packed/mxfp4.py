@@ -6,18 +6,22 @@
 
 from collections.abc import Mapping
 
+from pydantic import BaseModel
+
 from lmcast.errors import SourceError
 from lmcast.formats import MXFP4, Coded, Stored
 from lmcast.sources.integers import unpack_bits
 from lmcast.sources.safetensors import TensorView
 
 
-def unpacked_mxfp4(views: Mapping[str, TensorView]) -> dict[str, Stored]:
-    """Return a checkpoint's tensors, with each packed stack as one tensor named `NAME.weight`."""
-    names = [name.removesuffix("_blocks") for name in views if name.endswith("_blocks")]
-    taken = {f"{name}_{part}" for name in names for part in ("blocks", "scales")}
-    tensors = {name: view.stored() for name, view in views.items() if name not in taken}
-    return tensors | {f"{name}.weight": _stack(name, views) for name in names}
+class Mxfp4(BaseModel):
+    """The settings of such a checkpoint, none of which is needed."""
+
+    def unpacked(self, views: Mapping[str, TensorView]) -> dict[str, Stored]:
+        names = [name.removesuffix("_blocks") for name in views if name.endswith("_blocks")]
+        taken = {f"{name}_{part}" for name in names for part in ("blocks", "scales")}
+        tensors = {name: view.stored() for name, view in views.items() if name not in taken}
+        return tensors | {f"{name}.weight": _stack(name, views) for name in names}
 
 
 def _stack(name: str, views: Mapping[str, TensorView]) -> Stored:
