@@ -20,7 +20,7 @@ def checked_calibration(folder):
     plain, expected = lower(source, options), reference_logits(folder, ids[-1])
     with open_tuner(source, FileText(ids[:-1]), Workers(2)) as tuner:
         costs = tuner.costs(size_candidates(32), calibrated=False)
-        with tuner.calibrated(plain.formats) as (values, _):
+        with tuner.calibrated(plain.formats) as (values, *_):
             graphs = plain.graphs["step"], lower(source, options, Tuning({}, values)).graphs["step"]
             before, after = (abs(interpreted_logits(g, ids[-1]) - expected).mean() for g in graphs)
     assert after < before

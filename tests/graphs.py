@@ -28,7 +28,7 @@ def rows(name, *inner, format=F32):
 def lowered(folder, **options):
     """Return a checkpoint's graph of a step after all the passes, by default in float32."""
     options = read_options({"quant": "f32", "batch": 1, **options})
-    return lower(open_source(folder), options).graphs["step"]
+    return lower(open_source(folder, base=options.base), options).graphs["step"]
 
 
 def constants_of(source, mmproj=None):

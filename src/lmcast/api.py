@@ -12,7 +12,7 @@ from lmcast.bundle.fixed import listed, needs_rebuild, with_auto_implied
 from lmcast.bundle.index import has_index
 from lmcast.bundle.manifest import AUTO, NATIVE, Manifest
 from lmcast.bundle.read import Bundle, DamagedBundle, looks_like_bundle, open_bundle
-from lmcast.errors import Unsuited, UsageError
+from lmcast.errors import Unsuited
 from lmcast.files import expanded
 from lmcast.runtime.calibration_text import sample
 from lmcast.runtime.model import Model
@@ -20,7 +20,6 @@ from lmcast.runtime.runner import Loading, Runner
 
 if TYPE_CHECKING:
     from lmcast.compiler.implicit import Failure
-    from lmcast.sources import Checkpoint
 
 
 def compile(
@@ -33,11 +32,13 @@ def compile(
 ) -> Path:
     """Compile a model into the bundle folder `output`, and return that folder's path.
 
-    `source` is a Hugging Face id, a checkpoint folder, a GGUF file or an ONNX folder. The bundle
-    appears whole or not at all. It replaces an existing bundle, but never any other folder.
+    `source` is a Hugging Face id, a checkpoint folder, a GGUF file or an ONNX folder. It may be a
+    PEFT adapter, which is merged into its base model. The bundle appears whole or not at all. It
+    replaces an existing bundle, but never any other folder.
 
     `source` may also be a bundle, which is rebuilt with no checkpoint. It keeps its weights, and
-    every option that is not given. An option that would change the weights is refused.
+    every option that is not given. `lora` adds adapters, and any other option that would change the
+    weights is refused.
 
     - `options` are those of `lmcast compile`, with `_` for `-` and `jobs` for `-j`, such as
       `quant="int4"` or `context=2048`.
@@ -54,7 +55,7 @@ def compile(
     from lmcast.compiler.parts import COMPILE
     from lmcast.compiler.pipeline import compile_bundle
     from lmcast.compiler.rebuild import rebuild_inputs, rebuild_options
-    from lmcast.families.opening import open_outline
+    from lmcast.families.opening import open_outline, open_source
 
     bundle = _as_bundle(source)
     chosen = rebuild_options(bundle, options) if bundle else read_options(options)
@@ -62,11 +63,11 @@ def compile(
     if chosen.makes_bundle:
         check_bundle_destination(destination, chosen.recipe)
     if bundle:
-        inputs = rebuild_inputs(bundle)
+        inputs = rebuild_inputs(bundle, chosen)
     elif chosen.stop_after not in (None, COMPILE):  # the early stages need no weights
-        inputs = Inputs.of(open_outline(_name(source), chosen.mmproj), chosen)
+        inputs = Inputs.of(open_outline(_name(source), chosen.mmproj, chosen.base), chosen)
     else:
-        inputs = Inputs.of(checkpoint_of(source, chosen.mmproj), chosen)
+        inputs = Inputs.of(open_source(_name(source), chosen.mmproj, chosen.base), chosen)
     compile_bundle(inputs, destination, chosen, progress, sample, force)
     return destination
 
@@ -209,22 +210,15 @@ def manifest_of(model: str | os.PathLike[str], options: Mapping[str, object]) ->
 
     chosen = rebuild_options(bundle, options) if bundle else read_options(options)
     checkpoint = (
-        rebuild_inputs(bundle).checkpoint if bundle else open_outline(_name(model), chosen.mmproj)
+        rebuild_inputs(bundle, chosen).checkpoint
+        if bundle
+        else open_outline(_name(model), chosen.mmproj, chosen.base)
     )
     chosen.require_whole()
     if chosen.size:
         message = "a plan spreads --size evenly; compile measures where the bytes help most"
         warnings.warn(message, stacklevel=1)
     return describe(checkpoint, plan_within_memory(checkpoint, chosen))
-
-
-def checkpoint_of(source: str | os.PathLike[str], mmproj: Path | None) -> "Checkpoint":
-    """Open a source with its weights. Raise UsageError if it is a bundle."""
-    from lmcast.families.opening import open_source
-
-    if looks_like_bundle(expanded(source)):
-        raise UsageError(f"{source} is a bundle already; give the checkpoint that it came from")
-    return open_source(_name(source), mmproj)
 
 
 def _as_bundle(model: str | os.PathLike[str]) -> Bundle | None:

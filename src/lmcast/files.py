@@ -6,7 +6,7 @@ import errno
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import numpy as np
 
 BACKSLASH_HINT = "; put a path with backslashes in single quotes"
+
+_BLOCK_CHARACTERS = 1 << 15
 
 # UTF-32 comes first, because its little-endian byte-order mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = {
@@ -70,6 +72,42 @@ def read_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
             yield from map(_without_nul, iter(text.readline, ""))
     finally:
         text.detach()  # or it would close the stream
+
+
+class TextFile(NamedTuple):
+    """A text file of any size, which is read piece by piece and decoded as by `read_text`."""
+
+    path: Path
+    name: str  # what errors call it
+
+    def lines(self) -> Iterator[str]:
+        return self._pieces(io.TextIOWrapper.readline)
+
+    def blocks(self) -> Iterator[str]:
+        return self._pieces(lambda text: text.read(_BLOCK_CHARACTERS))
+
+    def _pieces(self, read: Callable[[Any], str]) -> Iterator[str]:
+        with self.path.open("rb") as stream, _decoding(self.name, UsageError):
+            refuse_lfs_pointer(self.path, head := stream.peek(64), UsageError)
+            with io.TextIOWrapper(stream, _encoding(head)) as text:
+                yield from map(_without_nul, iter(lambda: read(text), ""))
+
+
+@contextlib.contextmanager
+def text_file(path: Path) -> Iterator[TextFile]:
+    """Yield a file that can be read again and again. What comes through a pipe is saved first."""
+    import shutil
+    import tempfile
+
+    try:
+        stream = path.open("rb")
+    except OSError as cause:
+        raise UsageError(f"cannot read {path}: {cause.strerror}") from cause
+    with stream, tempfile.NamedTemporaryFile(prefix="lmcast-") as copy:
+        if not path.is_file():
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+        yield TextFile(path if path.is_file() else Path(copy.name), str(path))
 
 
 def _encoding(head: bytes) -> str:

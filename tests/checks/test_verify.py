@@ -11,13 +11,18 @@ from lmcast import SourceError
 from lmcast.bundle.origin import find_origin
 from lmcast.bundle.read import open_bundle
 from lmcast.bundle.write import describe
-from lmcast.checks.verify import verify
+from lmcast.checks import verify as tool
+from lmcast.checks.origin import Sought
 from lmcast.export.gguf import export_gguf
 from lmcast.runtime.runner import Runner
 from lmcast.sources.gguf import file as gguf_file
 from tests.checkpoints import editing_json, editing_tensors
 
 TEXT = "Some text to run. " * 9
+
+
+def verify(runner, text, source, tolerance):
+    return tool.verify(runner, text, Sought(source), tolerance)
 
 
 @pytest.mark.parametrize("case", ["gemma4-small", "lfm2", "phi3"])

@@ -1,5 +1,6 @@
 """LoRA adapters: their results against merged models, and the adapters that are refused."""
 
+import json
 import shutil
 
 import numpy as np
@@ -8,19 +9,28 @@ from safetensors.numpy import load_file, save_file
 
 import lmcast
 from lmcast import SourceError, UsageError
+from lmcast.api import manifest_of
+from lmcast.bundle.index import read_index
+from lmcast.bundle.read import open_bundle
+from lmcast.checks.origin import Sought
+from lmcast.checks.verify import verify
+from lmcast.checks.verify_device import verify_device
 from lmcast.ir.entry_points import OutputName
 from lmcast.runtime.requests import Scoring
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
 from tests.adapters import merged_logits, write_adapter
 from tests.checkpoints import (
+    divergence,
     editing_json,
+    editing_tensors,
     random_ids,
     reference_logits,
     relative_error,
     write_llama,
 )
 from tests.graphs import interpreted_logits, lowered, planned
+from tests.native import unoptimised
 from tests.vision import asking, processed, random_image
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -170,11 +180,13 @@ def test_a_quantised_base_takes_saved_copies_of_its_head_but_no_trained_one(quan
 @pytest.mark.parametrize(
     ("config", "tensors", "cause"),
     [
-        ({"use_dora": True}, {}, "use_dora"),
+        ({"use_dora": True}, {}, "do not agree with use_dora"),
+        ({"trainable_token_indices": [3]}, {}, "trainable_token_indices.*merges it"),
         ({"peft_type": "IA3"}, {}, "IA3"),
         ({"init_lora_weights": "pissa"}, {}, "pissa"),
         ({"lora_alpha": "high"}, {}, "lora_alpha"),
-        ({}, {"model.norm.bias": (72,)}, "nothing uses: base_model.model.model.norm.bias"),
+        ({}, {"model.norm.bias": (72,)}, "it replaces model.norm.bias"),
+        ({}, {"model.norm.lora_E.weight": (72,)}, "nothing uses: .*model.norm.lora_E"),
         ({}, {"model.norm.weight": (72,)}, "other weights for model.norm"),
         ({}, {"lm_head.base_layer.weight": (301, 72)}, "other weights for lm_head"),
         ({}, {"model.layers.0.mlp.up_proj.lora_A.weight": (3, 72)}, "not a pair"),
@@ -208,3 +220,68 @@ def test_the_command_line_and_a_recipe_name_adapters(cli, tiny, adapters, adapte
     assert planned(tiny, recipe=tmp_path / "recipe.toml").manifest.settings.lora == ["near"]
     with pytest.raises(UsageError, match="NAME=PATH"):
         planned(tiny, lora=[str(tmp_path)])
+
+
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_adapters_that_are_added_to_a_bundle_equal_those_compiled_with_it(
+    checkpoint, tmp_path, calibrate
+):
+    """The matrices are rescaled before rounding, by calibration or for their faint columns."""
+    with editing_tensors(checkpoint) as tensors:
+        tensors["model.layers.0.mlp.down_proj.weight"][:, :5] /= 20
+    (text := tmp_path / "text.txt").write_text("Some words to calibrate on. " * 9)
+    lora = {n: write_adapter(checkpoint, tmp_path / n, **c) for n, c in CONFIGS.items()}
+    options = {"quant": "int4", "calibrate": calibrate and text}
+    expected = merged_logits(checkpoint, lora["wide"], IDS)
+    with unoptimised():
+        both = lmcast.compile(checkpoint, tmp_path / "both", lora=lora, **options)
+        bundle = lmcast.compile(checkpoint, tmp_path / "one", lora={"odd": lora["odd"]}, **options)
+        shutil.rmtree(checkpoint)
+        lmcast.compile(bundle, bundle, lora={"wide": lora["wide"]})
+    assert read_index(open_bundle(bundle)).contents.rescalings
+    with lmcast.load(both) as whole, lmcast.load(bundle) as grown:
+        assert grown.adapters == ["odd", "wide"]
+        for name in (None, *lora):
+            assert np.array_equal(grown.logits(IDS, adapter=name), whole.logits(IDS, adapter=name))
+        assert divergence(grown.logits(IDS, adapter="wide"), expected) < 0.1
+
+
+def test_an_adapter_of_the_same_name_replaces_a_bundles_own(tiny, adapters, adapted, tmp_path):
+    for seed in (1, 2):  # the second has the path and the shapes of the first
+        write_adapter(tiny, tmp_path, seed, **CONFIGS["odd"])
+        with lmcast.load(adapted, lora={"odd": tmp_path}) as model:
+            found = {name: model.logits(IDS, adapter=name) for name in model.adapters}
+        assert relative_error(found["odd"], merged_logits(tiny, tmp_path, IDS)) < 1e-4
+    assert relative_error(found["wide"], merged_logits(tiny, adapters["wide"], IDS)) < 1e-4
+
+
+def test_a_bundle_refuses_an_adapter_that_brings_a_trained_head(adapters, compiled, tmp_path):
+    lora = shutil.copytree(adapters["odd"], tmp_path / "lora")
+    assert manifest_of(compiled(), {"lora": {"a": lora}}).settings.lora == ["a"]
+    tensors = load_file(adapters["odd"] / "adapter_model.safetensors")
+    tensors["base_model.model.lm_head.base_layer.weight"][7] *= 2
+    save_file(tensors, lora / "adapter_model.safetensors")
+    with pytest.raises(SourceError, match=r"other weights for lm_head.*merges it"):
+        manifest_of(compiled(), {"lora": {"a": lora}})
+
+
+def test_verify_and_bench_take_an_adapter(cli, adapters, adapted):
+    runner, text = Runner(adapted), "Some text to run. " * 3
+    report = verify(runner, text, Sought(adapter="odd"), None)
+    assert report.passed and "the adapter odd" in report.checked
+    wrong = Sought(adapter="odd", adapter_path=str(adapters["wide"]))
+    assert not verify(runner, text, wrong, None).passed
+    assert "no adapter 'thin'" in cli("verify", adapted, "--adapter", "thin").stderr
+    assert "--adapter odd=PATH" in cli("verify", adapted, "--adapter", "odd=gone").stderr
+    timed = cli("bench", adapted, "-p", 8, "-n", 2, "--adapter", "odd", "--json")
+    assert json.loads(timed.stdout)["adapter"] == "odd"
+
+
+def test_a_device_is_checked_with_an_adapter(tiny, adapters, tmp_path):
+    with unoptimised():
+        bundle = lmcast.compile(tiny, tmp_path, quant="f32", lora=adapters, device="onnx")
+    plain, with_odd = (
+        verify_device(Runner(bundle), None, Sought(adapter=name), None, [])
+        for name in (None, "odd")
+    )
+    assert with_odd.passed and with_odd.ops > plain.ops

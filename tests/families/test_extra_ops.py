@@ -204,7 +204,7 @@ def test_an_expert_that_the_text_never_reaches_is_calibrated_to_finite_values(fa
     formats = lower(source, Options(quant="int4")).formats
     with (
         open_tuner(source, FileText([[5]]), Workers(1)) as tuner,
-        tuner.calibrated(formats) as (values, _),
+        tuner.calibrated(formats) as (values, *_),
     ):
         for name, op in stacks_of(lowered(family("gpt-oss"))).items():
             assert values[name].format == formats[name]

@@ -96,7 +96,7 @@ def test_calibration_lowers_the_divergence_on_other_text(family, case):
     # The tables stay exact: a row that is looked up has no inputs to suit.
     mix = {"quant": "int5", "formats": {"*embed_tokens*": "f32"}}
     formats = lower(open_source(source), Options(**EXACT, **mix)).formats
-    with tuner_on(source) as tuner, tuner.calibrated(formats) as (constants, _):
+    with tuner_on(source) as tuner, tuner.calibrated(formats) as (constants, *_):
         assert any("norm" in name for name in constants)
         tuned = logits_with(source, ids, Tuning({}, constants), **mix)
     plain = logits_with(source, ids, Tuning(), **mix)
@@ -124,7 +124,7 @@ def test_an_interrupted_run_resumes_at_its_layer(checkpoint, monkeypatch, tmp_pa
         with tuner_on(checkpoint) as tuner:
             if module is sensitivity:
                 return tuner.costs(size_candidates(32), calibrated=True)
-            with tuner.calibrated(formats) as (constants, _):
+            with tuner.calibrated(formats) as (constants, *_):
                 return {name: stored.read().tobytes() for name, stored in constants.items()}
 
     def interrupted(run, stage, *others, real=getattr(module, work)):  # noqa: B008

@@ -9,6 +9,7 @@ import pytest
 
 import lmcast
 from lmcast import EncodedImage, UsageError
+from lmcast.checks.origin import Sought
 from lmcast.checks.verify import verify
 from lmcast.reports.bench import bench
 from lmcast.runtime.chat import Chat
@@ -59,7 +60,9 @@ def test_f32_matches_transformers_from_images_to_logits(family, exact, case):
 def test_verify_follows_an_answer_about_two_images(exact, tmp_path, case):
     for name, image in {"a.png": WIDE, "b.png": SMALL}.items():
         image.save(tmp_path / name)
-    report = verify(Runner(exact(case)), None, None, None, [tmp_path / "a.png", tmp_path / "b.png"])
+    report = verify(
+        Runner(exact(case)), None, Sought(), None, [tmp_path / "a.png", tmp_path / "b.png"]
+    )
     assert report.passed and report.kl < 1e-7 and report.top1 == 1
 
 

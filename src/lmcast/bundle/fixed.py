@@ -9,7 +9,7 @@ from lmcast.errors import UsageError
 
 # The manifest does not record these options as they were given, so none can agree with it.
 _UNRECORDED = (
-    *("calibrate", "size", "recipe", "mmproj", "lora", "lora_base"),
+    *("calibrate", "size", "recipe", "mmproj", "base", "lora", "lora_base"),
     *("only", "stop_after", "sample_prompt"),
 )
 

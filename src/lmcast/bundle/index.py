@@ -23,7 +23,7 @@ INDEX_FILE = "weights.json"
 
 # Raise this when a constant keeps its name and its shape but changes its meaning or its packing.
 # Older weights are then quantised again in the cache, and refused by `lmcast compile BUNDLE`.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 
 
 class ConstantEntry(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -43,6 +43,21 @@ class FactorsEntry(Record, frozen=True, kw_only=True):
     is_table: bool
 
 
+class AdapterEntry(Record, frozen=True, kw_only=True):
+    """An unmerged adapter, with a digest of its files and the shapes of its factors by module."""
+
+    digest: str
+    modules: dict[str, FactorsEntry]
+
+
+class Rescaling(Record, frozen=True, kw_only=True):
+    """Factors by which some matrices were rescaled before rounding, which later adapters need."""
+
+    gains: bytes  # in float32, one for each value of an input that the `columns` share
+    columns: list[str]  # the matrices whose columns were multiplied by the gains
+    rows: list[str]  # those that make the input, and whose rows were divided by them
+
+
 class Contents(Record, frozen=True, kw_only=True):
     """All that quantising has decided, apart from the values themselves."""
 
@@ -50,7 +65,8 @@ class Contents(Record, frozen=True, kw_only=True):
     settings: dict[str, Any]  # the fields of the manifest's settings that describe the weights
     constants: dict[str, ConstantEntry]
     gains: dict[str, list[float]]  # of each head, in the caches that are rescaled unless float32
-    adapters: list[dict[str, FactorsEntry]]
+    adapters: dict[str, AdapterEntry]  # by name; `settings` has their order
+    rescalings: list[Rescaling]
     static_inputs: dict[str, StaticInput] = msgspec.field(default_factory=dict)  # by matrix
 
 

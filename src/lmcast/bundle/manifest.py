@@ -81,6 +81,7 @@ class Source(Record, frozen=True, kw_only=True):
     mmproj: str | None
     revision: str | None
     family: str
+    base: str | None = None  # for a merged adapter, the name of its base model
     digests: dict[str, str] = {}  # the SHA-256 of each file of weights, and of the config
     calibration: str | None = None  # the SHA-256 of the text that `--calibrate` was given
     quantised_by: str | None = None  # the release that made the weights, if it is recorded

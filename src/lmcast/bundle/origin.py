@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from lmcast.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE, DeviceEntry, Manifest
+from lmcast.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE, DeviceEntry, Manifest, Record
 from lmcast.bundle.read import Bundle, looks_like_bundle
 from lmcast.cache import key_of
 from lmcast.files import cache_folder, private_cache_folder
@@ -18,12 +18,14 @@ from lmcast.files import cache_folder, private_cache_folder
 _NOTES = "sources"
 
 
-class Origin(msgspec.Struct, frozen=True):
+class Origin(Record, frozen=True):
     """What a bundle was compiled from, as it would be given to `lmcast compile`."""
 
     source: str
     mmproj: str | None = None
     device: str | None = None
+    base: str | None = None
+    adapters: dict[str, str] = msgspec.field(default_factory=dict)  # each unmerged one's path
 
     def device_of(self, entry: DeviceEntry) -> str:
         """Return the bundle's `--device`, with the whole path if its argument names a file.
@@ -57,7 +59,7 @@ def find_origin(bundle: Bundle, given: str | None) -> Origin | None:
     paths, the source's name beside the bundle, and that name in the current folder.
     """
     source, noted = bundle.manifest.source, _noted(bundle)
-    device = next((origin.device for origin in noted), None)
+    known = next(iter(noted), Origin(source.name))
     if given or source.revision:
         found = given or source.name
     else:
@@ -67,12 +69,13 @@ def find_origin(bundle: Bundle, given: str | None) -> Origin | None:
         if not (found := str(next(sources, ""))):
             return None
     if not source.mmproj:
-        return Origin(found, None, device)
+        return known.changed(source=found, mmproj=None)
     beside = (
         Path(found, source.mmproj) if Path(found).is_dir() else Path(found).parent / source.mmproj
     )
     towers = [*(Path(origin.mmproj) for origin in noted if origin.mmproj), beside]
-    return Origin(found, next((str(path) for path in towers if path.exists()), None), device)
+    tower = next((str(path) for path in towers if path.exists()), None)
+    return known.changed(source=found, mmproj=tower)
 
 
 def _noted(bundle: Bundle) -> list[Origin]:

@@ -1,6 +1,7 @@
 """Runs a bundle's source in float32 with `transformers`, as the reference for `lmcast verify`."""
 
 import contextlib
+import copy
 import importlib.util
 import json
 import math
@@ -61,7 +62,7 @@ class Reference:
             import transformers
             from transformers.initialization import no_init_weights
         name, first_file = checkpoint.name, checkpoint.weight_files()[0].path
-        if find_gguf(first_file):
+        if not checkpoint.base and find_gguf(first_file):
             mmproj = Path(checkpoint.mmproj) if checkpoint.mmproj else None
             checkpoint = open_gguf(first_file, mmproj, GGUF_READERS, _read_with_package)
         filler = _Filler(checkpoint)
@@ -78,9 +79,11 @@ class Reference:
                 with no_init_weights():
                     model = kind.from_config(config, **plain).eval()
                 model.tie_weights()
+                filler.untie(model)
                 filler.fill_by_layer(model)
-            elif checkpoint.is_converted:  # which `transformers` cannot load
+            elif checkpoint.is_converted or checkpoint.base:  # which `transformers` cannot load
                 model = kind.from_config(config, **plain).eval()
+                filler.untie(model)
                 filler.fill(model.state_dict())
             else:
                 model = kind.from_pretrained(
@@ -164,6 +167,13 @@ class _Filler:
     def fits_memory(self) -> bool:
         """Whether all the values fit the free memory in float32, with room to spare."""
         return 5 * sum(math.prod(t.shape) for t in self._stored.values()) <= host.free_memory()
+
+    def untie(self, model: Any) -> None:
+        """Give a tied output head weights of its own, if the source has them beside its table."""
+        head, table = model.get_output_embeddings(), model.get_input_embeddings()
+        has_both = {"lm_head.weight", "model.embed_tokens.weight"} <= self._stored.keys()
+        if has_both and head.weight is table.weight:
+            head.weight = copy.deepcopy(head.weight)
 
     def fill(self, parameters: Mapping[str, Any]) -> None:
         """Fill some of the model's parameters, which are given under their names in it."""

@@ -51,7 +51,10 @@ def text_reference(checkpoint: Checkpoint) -> TextReference | None:
     """Return the reference for a checkpoint, or None if it has no tokenizer."""
     if not (tokenizer := checkpoint.tokenizer):
         return None
-    if not checkpoint.other_files:
+    if checkpoint.base and tokenizer is checkpoint.base.tokenizer:
+        return text_reference(checkpoint.base)
+    names = {file.path.name for file in checkpoint.other_files}
+    if not names or (checkpoint.base and names.isdisjoint(("tokenizer.json", "vocab.json"))):
         tokens = {text: id for id in range(tokenizer.size) if (text := tokenizer.token(id))}
         return TextReference(
             "the source's vocabulary", tokens, tokenizer.encode, _renderer(tokenizer)

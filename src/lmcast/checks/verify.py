@@ -18,6 +18,7 @@ from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling, log_softmax
 
 if TYPE_CHECKING:
+    from lmcast.checks.origin import Sought
     from lmcast.checks.reference import Trace
     from lmcast.sources import Checkpoint
 
@@ -101,7 +102,7 @@ class _Case:
 def verify(
     runner: Runner,
     text: str | None,
-    source: str | None,
+    sought: "Sought",
     tolerance: float | None,
     images: Sequence[str] = (),
 ) -> Report:
@@ -111,16 +112,17 @@ def verify(
     alone do not fail the bundle.
     """
     # Imported here, so that importing this module loads no model family.
-    from lmcast.checks.origin import find_source, open_origin
+    from lmcast.checks.origin import find_source, open_origin, with_adapters
     from lmcast.checks.reference import Reference, Trace
 
-    manifest = runner.manifest
-    checkpoint = open_origin(find_source(open_bundle(runner.folder), source), manifest.source)
+    manifest, adapter = runner.manifest, runner.prompts.adapter(sought.adapter)
+    origin = find_source(open_bundle(runner.folder), sought)
+    checkpoint = open_origin(origin, manifest.source)
     if images:
-        cases = [_image_case(runner, text or QUESTION, images)]
+        cases = [_image_case(runner, text or QUESTION, images, sought.adapter)]
     else:
-        cases = [_Case(EncodedPrompt(window)) for window in windows_of(runner, text)]
-    reference = Reference(checkpoint)
+        cases = [_Case(EncodedPrompt(ids, adapter=adapter)) for ids in windows_of(runner, text)]
+    reference = Reference(with_adapters(checkpoint, origin))
     results = runner.layers(cases[0].prompt)
     if reference.shape != (manifest.vocabulary, results.shape[2], len(results) - 1):
         raise SourceError(
@@ -161,8 +163,8 @@ def verify(
         layers=layers,
         layer_tolerance=allowed.layer,
         first_bad_layer=bad,
-        checked=list(differences),
-        left_out=_left_out(manifest, bool(images)),
+        checked=[*differences, *(f"the adapter {name}" for name in origin.adapters)],
+        left_out=_left_out(manifest, bool(images), sought.adapter),
         findings=findings,
         passed=not findings,
     )
@@ -206,11 +208,11 @@ def _sampling_difference(manifest: Manifest, checkpoint: "Checkpoint") -> str | 
     return None
 
 
-def _left_out(manifest: Manifest, has_images: bool) -> list[str]:
+def _left_out(manifest: Manifest, has_images: bool, adapter: str | None) -> list[str]:
     """Return the names of the bundle's parts that this run does not compare."""
     parts = {
         "digests": not manifest.source.digests,
-        "adapters": manifest.settings.lora,
+        "adapters": set(manifest.settings.lora) - {adapter},
         "tower": manifest.images and not has_images,
     }
     return [name for name, is_left_out in parts.items() if is_left_out]
@@ -271,19 +273,22 @@ def divergences(expected: Array, found: Array) -> list[float]:
     return [float(np.exp(p) @ (p - q)) for p, q in pairs]
 
 
-def question_about(runner: Runner, question: str, paths: Sequence[str]) -> EncodedPrompt:
+def question_about(
+    runner: Runner, question: str, paths: Sequence[str], adapter: str | None
+) -> EncodedPrompt:
     """Encode a question about some image files, with the chat template if there is one."""
     content = with_images(question, paths)
     has_template = runner.tokenizer and runner.tokenizer.template
-    return runner.encode([{"role": "user", "content": content}] if has_template else content)
+    prompt = [{"role": "user", "content": content}] if has_template else content
+    return runner.encode(prompt, adapter)
 
 
-def _image_case(runner: Runner, question: str, paths: Sequence[str]) -> _Case:
+def _image_case(runner: Runner, question: str, paths: Sequence[str], adapter: str | None) -> _Case:
     """Have the bundle answer a question about images, and return that sequence as a case."""
     from lmcast.checks.reference_images import image_inputs
     from lmcast.images.decode import decode
 
-    prompt = question_about(runner, question, paths)
+    prompt = question_about(runner, question, paths, adapter)
     room = runner.manifest.settings.context - len(prompt.tokens)
     if not room:
         raise UsageError(

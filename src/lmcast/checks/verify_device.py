@@ -4,22 +4,23 @@ The interpreter stands for the CPU, since `compile` checks each of the CPU's ker
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lmcast.bundle.manifest import KEPT, MIXED, PLUGIN, Manifest
 from lmcast.bundle.read import open_bundle
-from lmcast.checks.origin import find_source, open_origin, source_difference
+from lmcast.checks.origin import Sought, find_source, open_origin, source_difference
 from lmcast.checks.trial import OpResult, TrialGraph, start_trial
 from lmcast.checks.verify import QUESTION, divergences, question_about, windows_of
 from lmcast.compiler.lowering import Lowered, Tuning, float_model, lower
 from lmcast.compiler.options import Options
 from lmcast.devices.registry import spec_of
 from lmcast.errors import SourceError, UsageError
+from lmcast.files import expanded
 from lmcast.formats import Array, Grouped
-from lmcast.ir.entry_points import Entry, OutputName
+from lmcast.ir.entry_points import Entry, InputName, OutputName
 from lmcast.ir.graph import Graph, Region, computed
 from lmcast.ir.interpreter import empty_state, interpret
 from lmcast.ir.leaves import Constant, Input, Transient
@@ -33,12 +34,19 @@ from lmcast.runtime.executors.recording import RecordedRun, RecordingExecutor
 from lmcast.runtime.prompts import EncodedPrompt
 from lmcast.runtime.runner import Runner
 from lmcast.sources import Checkpoint
+from lmcast.sources.lora import open_adapter
 
 # The interpreter takes seconds for each hundred million weights, so the text is short.
 _TOKENS = 48
 
 # The KL divergence allowed, in nats. Two correct runs with int8 activations differ by about 0.003.
 _MAX_KL = {"int8": 0.03, "float": 1e-3}
+
+_ADAPTER_INPUTS = {
+    entry.tensor_name(name)
+    for entry in Entry
+    for name in (InputName.ADAPTERS, InputName.WANTED_ADAPTERS)
+}
 
 # A device and the interpreter soon round different values, so the KL divergence between them is up
 # to twice that which the rounding gives each. This many times it are allowed too.
@@ -65,7 +73,7 @@ class DeviceReport:
 def verify_device(
     runner: Runner,
     text: str | None,
-    source: str | None,
+    sought: Sought,
     tolerance: float | None,
     images: Sequence[str],
 ) -> DeviceReport:
@@ -80,18 +88,20 @@ def verify_device(
         raise UsageError(
             "this bundle runs on the CPU alone; --against cpu is for one with a --device"
         )
-    origin = find_source(bundle := open_bundle(runner.folder), source)
+    origin = find_source(bundle := open_bundle(runner.folder), sought)
     checkpoint = open_origin(origin, manifest.source)
     if difference := source_difference(manifest.source, checkpoint):
         raise SourceError(f"{difference}; give the right one with --source")
     noted = None if manifest.device.name == PLUGIN else origin.device_of(manifest.device)
     device = spec_of(bundle, runner.device or noted)
-    lowered = _lowered(manifest, checkpoint, device)
+    lowered = _lowered(manifest, checkpoint, device, origin.adapters)
     assert lowered.device
     if images:
-        prompt = question_about(runner, text or QUESTION, images)
+        prompt = question_about(runner, text or QUESTION, images, sought.adapter)
     else:
-        prompt = EncodedPrompt(windows_of(runner, text)[0][:_TOKENS])
+        prompt = EncodedPrompt(
+            windows_of(runner, text)[0][:_TOKENS], adapter=runner.prompts.adapter(sought.adapter)
+        )
     runs = runner.engine.wrap_executor(RecordingExecutor).runs
     logits = runner.logits(prompt)
     runner.engine.close()
@@ -158,14 +168,20 @@ def _max_kl(manifest: Manifest) -> float:
     return _MAX_KL[manifest.settings.activations if has_integers else "float"]
 
 
-def _lowered(manifest: Manifest, checkpoint: Checkpoint, device: str) -> Lowered:
-    """Build the bundle's graphs again from its source, without its adapters."""
+def _lowered(
+    manifest: Manifest, checkpoint: Checkpoint, device: str, adapter: Mapping[str, str]
+) -> Lowered:
+    """Build the bundle's graphs again from its source, with at most one of its adapters."""
     settings = manifest.settings.plain("size", "lora", "shards")
     matrices = (item for item in manifest.all_tensors if item[1].buffer == "weights")
     formats = {n: t.format for n, t in matrices if len(t.shape) == 2 and ".lora_" not in n}
     if settings["quant"] in (KEPT, MIXED):
         del settings["quant"]
     known = {name: value for name, value in settings.items() if name in Options.model_fields}
+    bases = [
+        open_adapter(n, expanded(p)).config.base_model_name_or_path for n, p in adapter.items()
+    ]
+    known |= {"lora": adapter, "lora_base": bases}  # the compile has accepted it already
     options = Options.model_validate(known | {"device": device, "formats": formats})
     tuning = Tuning(raises_faint_columns=manifest.source.quantised_by is not None)
     with warnings.catch_warnings(action="ignore"):
@@ -177,7 +193,8 @@ def _lowered(manifest: Manifest, checkpoint: Checkpoint, device: str) -> Lowered
         if static := manifest.device and manifest.device.static_inputs:
             step = float_model(checkpoint, options).graphs[Entry.STEP]
             raisings = smoothed_columns(step, {m: found.smoothing for m, found in static.items()})
-            tuning = Tuning({}, raised_constants(raisings), static, raises_faint_columns=False)
+            records = [raising.record for raising in raisings]
+            tuning = Tuning({}, raised_constants(raisings), static, records, False)
         lowered = lower(checkpoint, options, tuning)
     if lowered.graphs[Entry.STEP].outputs[OutputName.LOGITS].width != manifest.vocabulary:
         raise SourceError("the source has another vocabulary than the bundle")
@@ -191,6 +208,8 @@ def _inputs_of(run: RecordedRun, graph: Graph) -> dict[str, Array]:
         if isinstance(tensor.op, Input):
             values = run.inputs[run.entry.short_name(tensor.op.name)]
             inputs[tensor.op.name] = values[: counts.of(tensor)] if tensor.rows else values
+    for name in inputs.keys() & _ADAPTER_INPUTS:  # here, the graph has only the one that is checked
+        inputs[name] = inputs[name].clip(max=1)
     return inputs
 
 

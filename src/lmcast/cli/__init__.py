@@ -32,11 +32,12 @@ COMMANDS = (
     "plan",
     "verify",
     "bench",
+    "eval",
     "export",
     "devices",
     "npu",
 )
-_MPI_COMMANDS = ("run", "serve", "batch", "bench")
+_MPI_COMMANDS = ("run", "serve", "batch", "bench", "eval")
 
 
 def application(commands: Iterable[str]) -> typer.Typer:

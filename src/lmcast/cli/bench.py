@@ -32,6 +32,7 @@ def bench(
     ] = 3,
     image_files: shared.ImageFiles = None,
     image_max_tokens: shared.ImageMaxTokens = None,
+    adapter: shared.Adapter = None,
     threads: shared.Threads = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -40,11 +41,13 @@ def bench(
     loading = Loading(shared.none_if_minus_one(threads), image_max_tokens)
     runner = api.open_runner(name, loading, True, options)
     watch_ranks(runner)
-    report = tool.bench(runner, prompt, new, depth, repetitions, image_files or ())
+    report = tool.bench(runner, prompt, new, depth, repetitions, image_files or (), adapter)
     if as_json:
         print(json.dumps(asdict(report)))
         return
     print(f"{report.cpu}, {report.target}, {report.quant}, {report.threads} threads, depth {depth}")
+    if report.adapter:
+        print(f"with the adapter {report.adapter}")
     if report.device:
         print(report.device)
     for phase, speed in (("prefill", report.prefill), ("decode", report.decode)):

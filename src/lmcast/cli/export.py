@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from lmcast.cli.shared import Force, Only, SamplePrompt, SourceArgument, note, with_compile_options
+from lmcast.cli.shared import Force, Only, SamplePrompt, note, with_compile_options
 from lmcast.errors import UsageError
 from lmcast.files import expanded
 from lmcast.units import in_units
@@ -14,7 +14,14 @@ from lmcast.units import in_units
 @with_compile_options
 def export(
     options: dict[str, object],
-    source: SourceArgument,
+    source: Annotated[
+        str,
+        Argument(
+            metavar="SOURCE",
+            help="A Hugging Face id, a model folder or a GGUF file. Or a bundle, whose own values "
+            "are written exactly.",
+        ),
+    ],
     output: Annotated[
         Path,
         Option("-o", "--output", metavar="PATH", help="The GGUF file or the ONNX folder to write."),
@@ -24,7 +31,8 @@ def export(
         str | None,
         Option(
             help="The type of a GGUF file's weights: F32, F16, BF16, Q8_0, Q4_0 or Q4_K_M. "
-            "Default: Q8_0 under 1B parameters, else Q4_K_M."
+            "Default: Q8_0 under 1B parameters, else Q4_K_M; a bundle's matrices each get a type "
+            "that holds them."
         ),
     ] = None,
     only: Only = None,

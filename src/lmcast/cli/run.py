@@ -126,9 +126,7 @@ def run(
     ] = None,
     reasoning_effort: shared.ReasoningEffort = None,
     reasoning_budget: shared.ReasoningBudget = -1,
-    adapter: Annotated[
-        str | None, Option(metavar="NAME", help="Use the adapter that --lora gave this name.")
-    ] = None,
+    adapter: shared.Adapter = None,
     chat_template_kwargs: Annotated[
         str,
         Option(

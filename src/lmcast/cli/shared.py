@@ -88,6 +88,9 @@ ReasoningEffort = Annotated[
 ReasoningBudget = Annotated[
     int, Option(min=-1, metavar="N", help="End a thought after N tokens. -1 sets no limit.")
 ]
+Adapter = Annotated[
+    str | None, Option(metavar="NAME", help="Use the adapter that --lora gave this name.")
+]
 Only = Annotated[
     list[str] | None,
     Option(
@@ -159,11 +162,19 @@ _COMPILE_OPTIONS = {
             help="The file with a GGUF model's image tower. Default: the one in the same folder.",
         ),
     ],
+    "base": Annotated[
+        str | None,
+        Option(
+            metavar="SOURCE",
+            help="For a PEFT adapter, the model to merge it into. Default: the one that it names.",
+        ),
+    ],
     "lora": Annotated[
         list[str] | None,
         Option(
             metavar="NAME=PATH",
-            help="Include a PEFT LoRA adapter, which requests select by NAME. May be repeated.",
+            help="Include a PEFT LoRA adapter unmerged, which requests select by NAME. May be "
+            "repeated.",
         ),
     ],
     "lora_base": Annotated[

@@ -14,9 +14,11 @@ from lmcast.cli import shared
 from lmcast.errors import BundleError, DeviceError, LmcastError, UsageError
 from lmcast.files import read_text
 from lmcast.native import host
+from lmcast.runtime.prompts import adapter_number
 from lmcast.runtime.runner import Loading, Runner
 
 if TYPE_CHECKING:
+    from lmcast.checks.origin import Sought
     from lmcast.checks.verify import Report
 
 
@@ -40,6 +42,17 @@ def verify(
     ] = None,
     source: Annotated[
         str | None, Option(help="Where the bundle's checkpoint is now, if it has moved.")
+    ] = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="Where a merged adapter's base model is, if it has moved."),
+    ] = None,
+    adapter: Annotated[
+        str | None,
+        Option(
+            metavar="NAME[=PATH]",
+            help="Check the bundle with this unmerged adapter. Give its PATH if it has moved.",
+        ),
     ] = None,
     tolerance: Annotated[
         float | None,
@@ -69,15 +82,19 @@ def verify(
         print(json.dumps(found) if as_json else f"The checksums of {len(files)} files match.")
         return
     shared.note(f"The checksums of {len(files)} files match.")
-    _require_comparable(opened, against, source)
+    from lmcast.checks.origin import Sought  # late: it loads every model family
+
+    name, _, path = (adapter or "").partition("=")
+    sought = Sought(source, base, name or None, path)
+    _require_comparable(opened, against, sought)
     content = read_text(text, UsageError) if text else None
     max_tokens = image_max_tokens or (1 if against == "cpu" else None)  # one tile runs every op
     loading = Loading(shared.none_if_minus_one(threads), max_tokens)
     runner = api.open_runner(bundle, loading, False, {"device": device})
     if against == "cpu":
-        _against_cpu(runner, content, source, tolerance, image_files or [], as_json)
+        _against_cpu(runner, content, sought, tolerance, image_files or [], as_json)
         return
-    report = tool.verify(runner, content, source, tolerance, image_files or ())
+    report = tool.verify(runner, content, sought, tolerance, image_files or ())
     print(json.dumps(asdict(report)) if as_json else "\n".join(_report_lines(report)))
     if not report.passed:
         raise LmcastError(
@@ -86,7 +103,7 @@ def verify(
         )
 
 
-def _require_comparable(bundle: Bundle, against: str | None, source: str | None) -> None:
+def _require_comparable(bundle: Bundle, against: str | None, sought: "Sought") -> None:
     """Raise an error if the comparison cannot run here, before time is spent loading a model."""
     from lmcast.checks.origin import find_source
     from lmcast.checks.reference import require_transformers
@@ -99,13 +116,14 @@ def _require_comparable(bundle: Bundle, against: str | None, source: str | None)
         )
     if against != "cpu":
         require_transformers()
-    find_source(bundle, source)
+    adapter_number(bundle.manifest, sought.adapter)
+    find_source(bundle, sought)
 
 
 def _against_cpu(
     runner: Runner,
     text: str | None,
-    source: str | None,
+    sought: "Sought",
     tolerance: float | None,
     image_files: list[str],
     as_json: bool,
@@ -113,7 +131,7 @@ def _against_cpu(
     """Compare the bundle's device with the CPU, print the report, and raise if they differ."""
     from lmcast.checks.verify_device import verify_device  # late: it loads the whole compiler
 
-    report = verify_device(runner, text, source, tolerance, image_files)
+    report = verify_device(runner, text, sought, tolerance, image_files)
     kl = "not measured" if report.kl is None else f"{report.kl:.3g}"
     lines = [
         f"device         {report.device}",

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from lmcast.bundle.index import ConstantEntry, Contents, FactorsEntry
+from lmcast.bundle.index import AdapterEntry, ConstantEntry, Contents, FactorsEntry, Rescaling
 from lmcast.bundle.manifest import Settings, StaticInput
+from lmcast.compiler.adapters import Unmerged
 from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array, Stored
 from lmcast.ir.graph import Graph
@@ -14,6 +13,7 @@ from lmcast.ir.leaves import Constant
 from lmcast.ir.memory import shape_of
 from lmcast.ir.ops import Matmul, Reorder, matrix_of
 from lmcast.ir.tensor import Tensor, Type
+from lmcast.passes.adapt import adapters_in, is_for_adapters
 from lmcast.passes.quantise import ORDER_SUFFIX
 from lmcast.sources.lora import Factors
 from lmcast.sources.quantised import Quantised
@@ -26,7 +26,8 @@ def contents_of(
     quant: str,
     settings: Settings,
     gains: Mapping[str, Array],
-    adapters: Sequence[Mapping[str, Factors]],
+    adapters: Mapping[str, Unmerged],
+    rescalings: Sequence[Rescaling],
     static_inputs: Mapping[str, StaticInput],
 ) -> Contents:
     """Return the index's record of some graphs whose constants have their final formats."""
@@ -43,39 +44,41 @@ def contents_of(
             if isinstance(t.op, Constant)
         },
         gains={name: values.tolist() for name, values in gains.items()},
-        adapters=[{name: _entry(pair) for name, pair in each.items()} for each in adapters],
+        adapters={
+            name: AdapterEntry(
+                digest=a.digest, modules={m: _entry(f) for m, f in a.modules.items()}
+            )
+            for name, a in adapters.items()
+        },
+        rescalings=list(rescalings),
         static_inputs=dict(static_inputs),
     )
 
 
-def recorded_gains(contents: Contents) -> dict[str, Array]:
-    """Return the caches' gains, which were estimated from the weights before they were rounded."""
-    return {name: np.array(values) for name, values in contents.gains.items()}
+def recorded_adapters(quantised: Quantised) -> dict[str, Unmerged]:
+    """Return the adapters that some quantised weights hold, in their order."""
+    contents = quantised.index.contents
+    entries = {name: contents.adapters[name] for name in contents.settings["lora"]}
+    shapes = [entry.modules for entry in entries.values()]
+    return {
+        name: Unmerged(entry.digest, modules)
+        for (name, entry), modules in zip(
+            entries.items(), adapters_in(quantised.constants, shapes), strict=True
+        )
+    }
 
 
-def recorded_adapters(contents: Contents) -> list[dict[str, Factors]]:
-    """Return adapters of the recorded shapes. Their factors are zeros until they are `restored`."""
-    return [
-        {
-            name: Factors(
-                down=_zeros(entry.rank, entry.inputs),
-                up=_zeros(entry.outputs, entry.rank),
-                is_table=entry.is_table,
-            )
-            for name, entry in adapter.items()
-        }
-        for adapter in contents.adapters
-    ]
-
-
-def restored(graph: Graph, quantised: Quantised) -> Graph:
+def restored(graph: Graph, quantised: Quantised, has_new_adapters: bool) -> Graph:
     """Return a graph with the values and the formats that its constants were quantised to.
 
-    A constant that is not stored must follow from the config. Otherwise UsageError is raised.
+    With new adapters, the stacks of all adapters' factors are made anew. Any other constant
+    that is not stored must follow from the config, or else UsageError is raised.
     """
 
     def rule(tensor: Tensor, _: tuple[Tensor, ...]) -> Tensor | None:
         if not isinstance(op := tensor.op, Constant):
+            return None
+        if has_new_adapters and is_for_adapters(op):
             return None
         stored = quantised.constants.get(op.name)
         if stored and stored.format and stored.shape == op.stored.shape:
@@ -102,10 +105,6 @@ def _order_of(matmul: Tensor) -> str | None:
 def _entry(factors: Factors) -> FactorsEntry:
     (rank, inputs), (outputs, _) = factors.down.shape, factors.up.shape
     return FactorsEntry(rank=rank, inputs=inputs, outputs=outputs, is_table=factors.is_table)
-
-
-def _zeros(rows: int, columns: int) -> Stored:
-    return Stored.of(np.broadcast_to(np.float32(0), (rows, columns)))
 
 
 def _is_readable(stored: Stored) -> bool:

@@ -49,7 +49,8 @@ def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str]
     return Manifest(
         producer=f"lmcast {__version__}",
         source=entries.Source(
-            name=checkpoint.name if checkpoint.revision else Path(checkpoint.name).name,
+            name=checkpoint.short_name,
+            base=checkpoint.base.short_name if checkpoint.base else None,
             mmproj=checkpoint.mmproj and Path(checkpoint.mmproj).name,
             revision=checkpoint.revision,
             family=family,

@@ -13,7 +13,7 @@ from lmcast.bundle.read import Bundle, open_bundle
 from lmcast.cache import BUNDLES, compiler_digest, entry_name, key_of, note_use
 from lmcast.compiler.dividing import division
 from lmcast.compiler.hub_bundles import HubRequest, Known
-from lmcast.compiler.inputs import Inputs
+from lmcast.compiler.inputs import Inputs, adapter_files, paths_of
 from lmcast.compiler.options import Options, read_options
 from lmcast.compiler.pipeline import compile_bundle
 from lmcast.compiler.rebuild import rebuild_inputs, rebuild_options
@@ -29,7 +29,6 @@ from lmcast.quantise.calibration.text import Sampler
 from lmcast.sources import Checkpoint
 from lmcast.sources.file import SourceFile
 from lmcast.sources.hub_names import hub_name
-from lmcast.sources.lora import open_adapter
 
 # Why a bundle could not be loaded: its files, or that it does not suit the device's hardware.
 Failure: TypeAlias = Literal["damaged", "unsuited"]
@@ -61,8 +60,10 @@ def cached_bundle(
     request = HubRequest(name, _asked_for(options))
     known, builder = None if failures else request.known(), key_of(machine)
     try:
-        # A model on a device may be divided anew, and a size beyond its limits needs a build.
-        if not (known and known.builder == builder and options.device == CPU) or (
+        # A model on a device may be divided anew, an adapter's `--base` may have changed, and a
+        # size beyond a bundle's limits needs a build.
+        is_settled = options.device == CPU and not options.base
+        if not (known and known.builder == builder and is_settled) or (
             not _takes_sizes(known.folder, given) or known.commit != HubFolder(name).revision
         ):
             folder, checkpoint = build()
@@ -79,7 +80,7 @@ def _asked_for(options: Options) -> object:
     """Return the options that shape a bundle, with the content of the files that they name."""
     sizes = set(SIZE_OPTIONS) if options.is_resizable else set()
     paths = (path for path in (options.calibrate, options.mmproj) if isinstance(path, Path))
-    adapters = (open_adapter(name, path).files for name, path in options.lora.items())
+    adapters = adapter_files(options).values()
     files = [*map(SourceFile.at, paths), *(file for files in adapters for file in files)]
     plain = options.model_dump(mode="json", exclude={"jobs", "recipe", *sizes})
     return plain, list(options.formats), [file.digest for file in files]
@@ -107,7 +108,7 @@ def _from_source(
 ) -> tuple[Path, Checkpoint]:
     """Open a source, and return its cached bundle, which is built if there is none."""
     options = asked = read_options(given)
-    checkpoint = open_source(source, options.mmproj)
+    checkpoint = open_source(source, options.mmproj, options.base)
     config = read_config(checkpoint)  # a refusal comes before the weights are read for their digest
     if options.is_resizable:
         options = _without_load_sizes(read_options, given, config.rope_parameters.context)
@@ -141,13 +142,21 @@ def cached_rebuild(
     if options.is_resizable and limits and not (limits.memory or limits.kv_tokens):
         options = _without_load_sizes(partial(rebuild_options, bundle), given, limits.own_context)
     machine, path = _machine_key(options), str(bundle.folder.resolve())
-    model = path, bundle.manifest.source.plain(), [f.xxh3 for f in bundle.manifest.files.values()]
+    checksums = [file.xxh3 for file in bundle.manifest.files.values()]
+    adapters = [file for files in adapter_files(options).values() for file in files]
+    model = path, bundle.manifest.source.plain(), checksums, [file.digest for file in adapters]
     build = partial(compile_bundle, show=show, sample=sample)
     folder = _built(
-        path, (model, machine), partial(rebuild_inputs, bundle), options, asked, failures, build
+        path,
+        (model, machine),
+        partial(rebuild_inputs, bundle, options),
+        options,
+        asked,
+        failures,
+        build,
     )
     with contextlib.suppress(OSError):
-        restrict(folder, bundle.local_paths)
+        restrict(folder, [*bundle.local_paths, *paths_of(adapters)])
     return folder
 
 

@@ -1,5 +1,6 @@
 """The files that a compile or an export reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +21,7 @@ class Inputs:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: Options) -> "Inputs":
-        adapters = {name: open_adapter(name, path) for name, path in options.lora.items()}
-        return cls(checkpoint, {name: list(adapter.files) for name, adapter in adapters.items()})
+        return cls(checkpoint, adapter_files(options))
 
     @property
     def fingerprint(self) -> object:
@@ -32,8 +32,8 @@ class Inputs:
     @property
     def local_paths(self) -> list[Path]:
         """The files and folders whose permissions decide who may read the output."""
-        adapters = (file.path for files in self.adapter_files.values() for file in files)
-        return self.checkpoint.local_paths + [p for path in adapters for p in (path, path.parent)]
+        adapters = (file for files in self.adapter_files.values() for file in files)
+        return self.checkpoint.local_paths + paths_of(adapters)
 
     def require_unchanged(self) -> None:
         """Raise an error if one of the files has changed since it was opened.
@@ -45,3 +45,13 @@ class Inputs:
                 file.require_unchanged()
         for packed in self.checkpoint.quantised.files if self.checkpoint.quantised else ():
             packed.require_unchanged()
+
+
+def adapter_files(options: Options) -> dict[str, list[SourceFile]]:
+    """Return the files of each `--lora` adapter, by its name."""
+    return {name: list(open_adapter(name, path).files) for name, path in options.lora.items()}
+
+
+def paths_of(files: Iterable[SourceFile]) -> list[Path]:
+    """Return the paths of some files and of their folders."""
+    return [path for file in files for path in (file.path, file.path.parent)]

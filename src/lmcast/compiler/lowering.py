@@ -13,16 +13,18 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from lmcast.bundle.index import Contents
+import numpy as np
+
+from lmcast.bundle.index import Contents, Rescaling
 from lmcast.bundle.manifest import KEPT, MIXED, Images, Parameters, Settings, StaticInput
-from lmcast.compiler.adapters import read_adapters
-from lmcast.compiler.contents import contents_of, recorded_adapters, recorded_gains, restored
+from lmcast.compiler.adapters import Unmerged, read_adapters
+from lmcast.compiler.contents import contents_of, recorded_adapters, restored
 from lmcast.compiler.device_formats import formats_to_choose_from, static_inputs
 from lmcast.compiler.offload import divide
 from lmcast.compiler.options import DEFAULT_CHUNK, Options
 from lmcast.devices.protocol import Device
 from lmcast.families import Vision, build_graphs, read_config, read_vision
-from lmcast.formats import F16, F32, Stored
+from lmcast.formats import F16, F32, Array, Stored
 from lmcast.ir.check import check_graph
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.ir.graph import Graph, computed
@@ -30,6 +32,7 @@ from lmcast.ir.greedy import Greedy
 from lmcast.ir.patterns import DeviceKernel
 from lmcast.ir.tensor import Capacity, Tensor
 from lmcast.nn.config import Config
+from lmcast.nn.originals import Original
 from lmcast.nn.state import Limits
 from lmcast.passes.adapt import adapt
 from lmcast.passes.narrow import narrow
@@ -45,7 +48,7 @@ from lmcast.passes.rescale_caches import estimate_gains, rescale_caches
 from lmcast.passes.shard import shard
 from lmcast.passes.split import residual_after_last_mixer
 from lmcast.quantise.default_formats import Formats, matrices
-from lmcast.quantise.rescaling import faint_columns, raised_adapter, raised_constants
+from lmcast.quantise.rescaling import faint_columns, raised_constants, rescaled_adapter
 from lmcast.quantise.weight_formats import Costs, warn_of_widening, weight_formats
 from lmcast.sources import Checkpoint
 from lmcast.sources.quantised import Quantised
@@ -67,6 +70,7 @@ class Tuning:
     costs: Costs = field(default_factory=dict)
     constants: Mapping[str, Stored] = field(default_factory=dict)
     static_inputs: Mapping[str, StaticInput] = field(default_factory=dict)
+    rescalings: Sequence[Rescaling] = ()  # those that gave the `constants`
     raises_faint_columns: bool = True  # False gives the weights of a bundle of format 1
 
 
@@ -105,6 +109,7 @@ class FloatModel:
     limits: Limits
     graphs: Mapping[Entry, Graph]
     parameters: Parameters
+    originals: Mapping[str, Original]
 
     @property
     def image_attention(self) -> Literal["causal", "bidirectional", "cross"]:
@@ -149,19 +154,26 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     vision, limits = model.vision, model.limits
     settings = options.resolve(limits, model.parameters.total, checkpoint.keeps_values)
     has_weights, quant = checkpoint.tensors is not None, settings.quant
+    held, rescalings = {}, tuning.rescalings
     if finished := _finished_weights(checkpoint, options):
         recorded = finished.index.contents
         settings, quant = settings.changed(**recorded.settings), recorded.quant
-        adapters, gains = recorded_adapters(recorded), recorded_gains(recorded)
-    else:
-        adapters = read_adapters(options, checkpoint, model.graphs.values())
-        gains = estimate_gains(model.graphs) if has_weights else {}
+        held, rescalings = recorded_adapters(finished), recorded.rescalings
+    gains = _cache_gains(model, finished, has_weights)
     plain = rescale_caches(model.graphs, gains)
+    added = read_adapters(options, checkpoint, model.graphs.values(), held)
+    settings = settings.changed(lora=list(held | added))
+
+    def adapters() -> dict[str, Unmerged]:
+        return held | {
+            name: replace(new, modules=rescaled_adapter(plain[Entry.STEP], rescalings, new.modules))
+            for name, new in added.items()
+        }
 
     def narrowed(whole: Tensor | None) -> dict[Entry, Graph]:
         graphs = {**plain, Entry.STEP: narrow(plain[Entry.STEP], whole)}
-        format = F32 if quant == "f32" else F16
-        graphs = {n: adapt(n, g, adapters, format) if adapters else g for n, g in graphs.items()}
+        format, factors = F32 if quant == "f32" else F16, [a.modules for a in adapters().values()]
+        graphs = {n: adapt(n, g, factors, format) if factors else g for n, g in graphs.items()}
         # A draft head runs without the adapters. That may cost drafts, but changes no answer.
         return graphs | {n: narrow(g) for n, g in plain.items() if n is Entry.DRAFT}
 
@@ -178,15 +190,15 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
         if quant == KEPT and checkpoint.tensors:
             warn_of_widening(checkpoint.tensors.values())
         if has_weights and tuning.raises_faint_columns and not (options.calibrate or values):
-            raisings = faint_columns(step := narrow(plain[Entry.STEP]), formats)
-            adapters = [raised_adapter(step, raisings, adapter) for adapter in adapters]
+            raisings = faint_columns(narrow(plain[Entry.STEP]), formats)
+            rescalings = [raising.record for raising in raisings]
             graphs, values = narrowed(None), raised_constants(raisings)
     if options.formats or options.size:
         settings = settings.changed(quant=MIXED)
     if options.split:  # after the formats are chosen, so that a split changes no weight
         graphs = narrowed(residual_after_last_mixer(plain[Entry.STEP]))
     if finished:
-        graphs = {name: restored(graph, finished) for name, graph in graphs.items()}
+        graphs = {name: restored(graph, finished, bool(added)) for name, graph in graphs.items()}
         stored = {m: finished.constants[m] for graph in graphs.values() for m in matrices(graph)}
         formats = {name: matrix.format or F32 for name, matrix in stored.items()}
     graphs = {n: quantise(substitute(g, values), formats) for n, g in graphs.items()}
@@ -196,7 +208,7 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     graphs = {n: with_input_scales(g, scales) if scales else g for n, g in graphs.items()}
     if Entry.DRAFT in graphs:
         graphs[Entry.DRAFT] = share_constants(graphs[Entry.DRAFT], graphs[Entry.STEP])
-    contents = contents_of(graphs.values(), quant, settings, gains, adapters, static)
+    contents = contents_of(graphs.values(), quant, settings, gains, adapters(), rescalings, static)
 
     images = vision and Images(
         placeholder=vision.config.image_token_id,
@@ -209,6 +221,15 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     return Lowered(
         graphs, sizes, settings, images or None, formats, contents, model.parameters, suppressed
     )
+
+
+def _cache_gains(
+    model: FloatModel, finished: Quantised | None, has_weights: bool
+) -> dict[str, Array]:
+    """Return the caches' gains, which are estimated from the weights before they are rounded."""
+    if finished:
+        return {name: np.array(values) for name, values in finished.index.contents.gains.items()}
+    return estimate_gains(model.graphs) if has_weights else {}
 
 
 def _calibrated_matrices(checkpoint: Checkpoint, options: Options) -> list[str]:

@@ -76,6 +76,12 @@ def _file(name: object) -> Path:
     return expanded(name).absolute()
 
 
+def _source(name: object) -> str:
+    """Return a source's whole path or, if there is no such file, its name as it was given."""
+    path = _file(name)
+    return name if isinstance(name, str) and not (name and path.exists()) else str(path)
+
+
 def _adapter_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.:/@+-]{0,127}", name):
         raise ValueError("expected a name of letters, digits and . : / @ + - _")
@@ -116,6 +122,7 @@ class Options(BaseModel):
     size: Bytes | None = None
     formats: dict[str, Annotated[str, AfterValidator(_known_format)]] = {}  # from a recipe
     mmproj: File | None = None
+    base: Annotated[str, PlainValidator(_source)] | None = None
     lora: dict[Annotated[str, AfterValidator(_adapter_name)], File] = Field(
         default={}, max_length=256
     )

@@ -83,8 +83,9 @@ def compile_bundle(
             _require_room(folder, size, destination)
             manifest = _write_bundle(checkpoint, planned, options, folder, workers, linked)
             inputs.require_unchanged()
-    origin = inputs.origin or Origin(checkpoint.name, checkpoint.mmproj)
-    remember(destination, manifest, Origin(origin.source, origin.mmproj, options.device))
+    origin = inputs.origin or Origin(checkpoint.name, checkpoint.mmproj, base=options.base)
+    adapters = origin.adapters | {name: str(path) for name, path in options.lora.items()}
+    remember(destination, manifest, origin.changed(device=options.device, adapters=adapters))
 
 
 def quantise_into(
@@ -142,8 +143,7 @@ def tuned(
                 tuning = Tuning(tuner.costs(candidates, bool(options.calibrate)))
             if options.calibrate:
                 formats = lower(checkpoint, options, tuning).formats
-                # An adapter was trained on unscaled activations, so with one nothing is rescaled.
-                calibrating = tuner.calibrated(formats, not options.lora, options.arithmetic)
+                calibrating = tuner.calibrated(formats, options.arithmetic)
                 tuning = Tuning(tuning.costs, *stack.enter_context(calibrating))
             planned = plan_within_memory(checkpoint, options, tuning)
         yield planned, tuning

@@ -33,6 +33,8 @@ def link_weights(
     linked: dict[str, PackedFile] = {}
     if not quantised or planned.others:
         return planned, linked
+    if planned.lowered.contents.adapters != quantised.index.contents.adapters:
+        return planned, linked
 
     def linked_offsets(name: str, least: int, most: int) -> Mapping[str, int] | None:
         needed = _offsets(planned)[name].keys()

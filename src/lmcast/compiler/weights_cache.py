@@ -42,10 +42,7 @@ def with_cached_weights(inputs: Inputs, options: Options, show: bool, sample: Sa
         with writing(folder):
             _store(inputs, folder, options, show, sample)
         quantised = Quantised(folder, _read_index(folder))
-    finished = replace(checkpoint, open_tensors=lambda: None, quantised=quantised)
-    if checkpoint.revision:  # so that the hub's weights, which may be gone, are not fetched again
-        finished = replace(finished, weight_files=tuple)
-    return replace(inputs, checkpoint=finished)
+    return replace(inputs, checkpoint=checkpoint.with_quantised(quantised))
 
 
 def _key(inputs: Inputs, options: Options) -> str:

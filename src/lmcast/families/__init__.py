@@ -25,6 +25,7 @@ from lmcast.ir.graph import Graph
 from lmcast.nn import draft_head
 from lmcast.nn.config import Config
 from lmcast.nn.network import PLAIN_IMAGE_ROWS, Network
+from lmcast.nn.originals import Original
 from lmcast.nn.state import Limits
 from lmcast.nn.tower import Tower
 from lmcast.nn.vision_config import VisionConfig
@@ -133,7 +134,7 @@ def renamed(checkpoint: Checkpoint, config: Config, items: Mapping[str, Item]) -
     """Rename a checkpoint's tensors or modules to the names that its family's graphs use."""
     model = VISION_MODELS.get(checkpoint.config["model_type"])
     layout = TEXT_MODELS[config.model_type].layout
-    found = multimodal.unnested(model, items) if model else items
+    found = multimodal.unnested(items, model.towers) if model else items
     if any(name.startswith("layers.") for name in found):  # it was saved without its head
         found = {("" if n.startswith(_HEADS) else "model.") + n: item for n, item in found.items()}
     return layout.renamed(found)
@@ -144,6 +145,7 @@ class Built(NamedTuple):
 
     graphs: dict[Entry, Graph]
     parameters: Parameters
+    originals: Mapping[str, Original]  # by the name of each of the checkpoint's tensors
 
 
 def build_graphs(
@@ -185,7 +187,7 @@ def build_graphs(
             graphs[Entry.DRAFT] = net.build_draft_head()
     weights.ignore(draft_head.PREFIX, *_REWARD_HEADS)
     weights.check_all_used()
-    return Built(graphs, parameters)
+    return Built(graphs, parameters, weights.originals)
 
 
 @contextlib.contextmanager

@@ -77,3 +77,8 @@ class VisionModel:
     tied: bool = False  # the default of `tie_word_embeddings`, which the outer config decides
     # The tokenizer rule of each of the `model_types` that does not have the default one.
     tokenizers: AutoTokenizerRules = field(default_factory=dict)
+
+    @property
+    def towers(self) -> tuple[str, ...]:
+        """All the top-level modules beside the text model."""
+        return self.image_modules + self.unused_modules

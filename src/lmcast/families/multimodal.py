@@ -1,7 +1,7 @@
 """Finds the text model in a multimodal checkpoint, which holds towers as well."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from lmcast.errors import SourceError
@@ -41,10 +41,21 @@ def placeholders(fields: Mapping[str, Any], vocabulary: int) -> list[int]:
     return sorted({id for id in ids if isinstance(id, int) and 0 <= id < vocabulary})
 
 
-def unnested(model: VisionModel, items: Mapping[str, Item]) -> dict[str, Item]:
+def is_nested(names: Iterable[str]) -> bool:
+    """Return whether some names are those of a text model within a multimodal one."""
+    return any(re.match(pattern, name) for name in names for pattern, _ in _TEXT_RENAMES)
+
+
+def text_items(items: Mapping[str, Item], towers: Collection[str]) -> dict[str, Item]:
+    """Return only the text model's items, named as if it stood alone."""
+    inside, found = tuple(f"{tower}." for tower in towers), unnested(items, towers)
+    return {name: item for name, item in found.items() if not f"{name}.".startswith(inside)}
+
+
+def unnested(items: Mapping[str, Item], towers: Iterable[str]) -> dict[str, Item]:
     """Rename the text model's items as if it stood alone, and move each tower to the top level."""
-    towers = "|".join(map(re.escape, model.image_modules + model.unused_modules))
-    renames = (*_TEXT_RENAMES, (rf"^model\.(?=(?:{towers})\.)", ""), _TOWER_RENAME)
+    any_tower = "|".join(map(re.escape, towers))
+    renames = (*_TEXT_RENAMES, (rf"^model\.(?=(?:{any_tower})(?:\.|$))", ""), _TOWER_RENAME)
 
     def rename(name: str) -> str:
         for pattern, replacement in renames:

@@ -47,7 +47,9 @@ class Layers:
 
     def rms_norm(self, name: str, x: Tensor, eps: float, offset: float = 0) -> Tensor:
         """Normalise each row, or each head if `x` has heads. `offset` is added to the weights."""
-        weight = self.weights.take(f"{name}.weight", x.dim(-1), change=lambda w: w + offset)
+        weight = self.weights.changed(
+            f"{name}.weight", x.dim(-1), lambda w: w + offset, lambda w: w - offset
+        )
         return ops.RmsNorm(eps)(x, weight)
 
     def unweighted_rms_norm(self, name: str, x: Tensor, eps: float) -> Tensor:
@@ -79,7 +81,7 @@ class Layers:
 
     def tanh_gate(self, name: str, x: Tensor) -> Tensor:
         """Multiply `x` by the tanh of the one number that is stored under `name`."""
-        return ops.Mul()(x, self.weights.spread(name, x.width, change=np.tanh))
+        return ops.Mul()(x, self.weights.spread(name, x.width, change=np.tanh, undo=np.arctanh))
 
 
 def angles_by_axis(name: str, angles: Sequence[Tensor], axes: Array) -> Tensor:

@@ -117,8 +117,7 @@ def mamba2(
         steps = Clamp()(steps, *(_filled(net, sizes.heads, limit) for limit in finite))
     y = _scan(net, name, Scan(is_delta=False), (q, k, v), _decays(net, name, steps), steps)
 
-    stored = net.weights.whole(f"{name}.D", sizes.heads)
-    skip = net.weights.derive(f"{name}.D", (v.width,), lambda: stored().repeat(sizes.value_size))
+    skip = net.weights.moved(f"{name}.D", (sizes.heads,), lambda d: d.repeat(sizes.value_size))
     y = Mul()(Add()(y.reshape(v.width), Mul()(v, skip)), Silu()(gate))
     group = v.width // sizes.key_heads
     y = RmsNorm(eps)(y.reshape(sizes.key_heads, group), _filled(net, group, 1.0)).reshape(v.width)
@@ -153,7 +152,9 @@ def _steps(net: Network, name: str, x: Tensor) -> Tensor:
 
 def _decays(net: Network, name: str, steps: Tensor) -> Tensor:
     """Return the share of its state that each head keeps over its time step."""
-    rates = net.weights.take(f"{name}.A_log", steps.width, change=lambda logs: -np.exp(logs))
+    rates = net.weights.changed(
+        f"{name}.A_log", steps.width, lambda a: -np.exp(a), lambda a: np.log(-a)
+    )
     return Exp()(Mul()(steps, rates))
 
 

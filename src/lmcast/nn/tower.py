@@ -42,8 +42,8 @@ class Tower(Layers):
 
     def convolve_patches(self, name: str, side: int, width: int) -> Tensor:
         """Embed the patches with a convolution whose stride is its size, and so with a matmul."""
-        stored = self.weights.whole(f"{name}.weight", width, 3, side, side)
-        matrix = self.weights.derive(f"{name}.weight", (width, 3 * side**2), stored)
+        shape = width, 3, side, side
+        matrix = self.weights.moved(f"{name}.weight", shape, lambda w: w.reshape(width, -1))
         return ops.Matmul()(self.rows(InputName.PIXELS, matrix.width), matrix)
 
     def attend(

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from operator import itemgetter
 
@@ -15,6 +15,7 @@ from lmcast.formats import Array, Stored
 from lmcast.ir.experts import padded
 from lmcast.ir.leaves import RouterWeights, StackedWeights, constant
 from lmcast.ir.tensor import Tensor, Type
+from lmcast.nn.originals import Change, Original, moved_back, unstacked
 
 
 class Weights:
@@ -27,6 +28,7 @@ class Weights:
     def __init__(self, stored: Mapping[str, Stored] | None, finished: Container[str] = ()) -> None:
         self._stored, self._finished = stored, finished
         self._sizes: dict[str, int] = {}  # of each tensor that has been taken
+        self.originals: dict[str, Original] = {}  # of those whose constants can be turned back
         self._idle = 0  # the parameters of the experts that a token skips
         # Older checkpoints saved RoPE's frequencies. `transformers` follows the config instead.
         self._unused = {name for name in stored or () if not name.endswith("rotary_emb.inv_freq")}
@@ -37,25 +39,31 @@ class Weights:
         total = sum(self._sizes.values())
         return Parameters(total=total, active=total - self._idle)
 
-    def take(
-        self, name: str, *shape: int, change: Callable[[Array], Array] | None = None
-    ) -> Tensor:
-        """Return a tensor as a constant, with `change` applied to its rows.
+    def take(self, name: str, *shape: int) -> Tensor:
+        """Return a tensor as a constant.
 
         Raises SourceError if the checkpoint lacks it, or has it in another shape.
         """
-        stored = self._find(name, shape)
-        return constant(name, stored.changed(change) if change else stored)
+        self.originals[name] = Original(shape, (name,))
+        return constant(name, self._find(name, shape))
+
+    def changed(self, name: str, width: int, change: Change, undo: Change) -> Tensor:
+        """Return a vector with a function applied to its values. `undo` is the inverse."""
+        self.originals[name] = Original((width,), (name,), lambda parts: parts[0].changed(undo))
+        return constant(name, self._find(name, (width,)).changed(change))
 
     def split(self, name: str, counts: Sequence[int], *inner: int) -> list[Tensor]:
         """Cut a tensor along its first axis, into parts with `counts` rows of shape `inner`."""
         if len(counts) == 1:
             return [self.take(name, *counts, *inner)]
         stored, bounds = self._find(name, (sum(counts), *inner)), pairwise([0, *accumulate(counts)])
-        return [constant(f"{name}[{a}:{b}]", stored.picked(np.arange(a, b))) for a, b in bounds]
+        parts = {f"{name}[{a}:{b}]": stored.picked(np.arange(a, b)) for a, b in bounds}
+        self.originals[name] = Original(stored.shape, tuple(parts))
+        return [constant(*part) for part in parts.items()]
 
     def router(self, name: str, experts: int, width: int) -> Tensor:
         """Return the matrix that scores a layer's experts."""
+        self.originals[name] = Original((experts, width), (name,))
         return RouterWeights(name, Type((experts, width)), self._find(name, (experts, width)))()
 
     def stack(self, name: str, shape: tuple[int, int, int], depth: int, active: int) -> Tensor:
@@ -65,6 +73,7 @@ class Weights:
         """
         count, rows, width = shape
         self._idle += (count - active) * rows * width
+        self.originals[name] = Original(shape, (name,), partial(unstacked, shape))
         parts = self._find(name, shape).matrices()
         stored = Stored.joined([part.padded(padded(rows), depth) for part in parts])
         return StackedWeights(name, Type(stored.shape), stored)()
@@ -72,6 +81,11 @@ class Weights:
     def stacked_bias(self, name: str, count: int, width: int, active: int) -> Tensor:
         """Return the biases that go with a `stack`, as one vector."""
         self._idle += (count - active) * width
+        self.originals[name] = Original(
+            (count, width),
+            (name,),
+            lambda parts: Stored.of(parts[0].read().reshape(count, -1)[:, :width]),
+        )
         stored = self._find(name, (count, width)).padded(count, padded(width))
         return self.derive(name, (count * padded(width),), stored.read)
 
@@ -81,26 +95,49 @@ class Weights:
 
     def split_taps(self, name: str, widths: Sequence[int], count: int) -> list[list[Tensor]]:
         """Return the `taps` for each of some adjacent parts of a convolution's channels."""
-        stored = self._find(name, (sum(widths), 1, count))
-
-        def vector(start: int, stop: int, tap: int) -> Tensor:
-            values = stored.changed(itemgetter((..., 0, tap)), sum(widths))
+        moves: dict[str, Change] = {}
+        for start, stop in pairwise([0, *accumulate(widths)]):
             channels = f"{start}:{stop}" if len(widths) > 1 else ":"
-            return constant(f"{name}[{channels},0,{tap}]", values.picked(np.arange(start, stop)))
-
-        bounds = pairwise([0, *accumulate(widths)])
-        return [[vector(start, stop, tap) for tap in range(count)] for start, stop in bounds]
+            for tap in range(count):
+                moves[f"[{channels},0,{tap}]"] = itemgetter((slice(start, stop), 0, tap))
+        vectors = self.moved_parts(name, (sum(widths), 1, count), moves)
+        return [vectors[first : first + count] for first in range(0, len(vectors), count)]
 
     def spread(
         self,
         name: str,
         width: int,
         shape: tuple[int, ...] = (1,),
-        change: Callable[[Array], Array] = lambda x: x,
+        change: Change = np.asarray,
+        undo: Change = np.asarray,
     ) -> Tensor:
         """Return one stored number, repeated as a vector of `width` values."""
-        stored = self.whole(name, *shape)
-        return self.derive(name, (width,), lambda: change(stored()).repeat(width))
+        return self.moved_parts(name, shape, {"": lambda x: x.repeat(width)}, change, undo)[0]
+
+    def moved(self, name: str, shape: tuple[int, ...], move: Change) -> Tensor:
+        """Return a small tensor with its values in other places, as after a transposition."""
+        return self.moved_parts(name, shape, {"": move})[0]
+
+    def moved_parts(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        moves: Mapping[str, Change],
+        change: Change = np.asarray,
+        undo: Change = np.asarray,
+    ) -> list[Tensor]:
+        """Return the parts that some functions pick from a small tensor, with `change` applied.
+
+        Each function may only move, repeat or drop values. Its key ends its constant's name.
+        """
+        read, blank = self.whole(name, *shape), np.broadcast_to(False, shape)
+        restore = partial(moved_back, shape, list(moves.values()), undo)
+        self.originals[name] = Original(shape, tuple(name + key for key in moves), restore)
+
+        def part(key: str, move: Change) -> Tensor:
+            return self.derive(name + key, move(blank).shape, lambda: change(move(read())))
+
+        return [part(*item) for item in moves.items()]
 
     def whole(self, name: str, *shape: int) -> Callable[[], Array]:
         """Return a function that reads all of a tensor, for use in `derive`."""
@@ -126,7 +163,7 @@ class Weights:
         one, other = self._find(first, shape), self._find(second, shape)
         if not all(np.array_equal(one.read(rows), other.read(rows)) for rows in one.slabs()):
             return a, b
-        del self._sizes[second]
+        del self._sizes[second], self.originals[second]
         return a, a
 
     def has(self, name: str, default: bool) -> bool:

@@ -1,17 +1,20 @@
 """Adds LoRA adapters to a graph, unmerged. An input says which adapter each row takes, if any."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
+from lmcast.bundle.index import FactorsEntry
 from lmcast.formats import I32, Plain, Stored
 from lmcast.formats.panels import PANEL
 from lmcast.formats.ranges import format_that_holds
 from lmcast.ir.entry_points import Entry, InputName
 from lmcast.ir.graph import Graph
-from lmcast.ir.leaves import AdapterWeights, Input, constant
+from lmcast.ir.leaves import AdapterWeights, Constant, Input, constant
 from lmcast.ir.ops import Adapt, Add, Choose, Embed, Matmul, matrix_of
 from lmcast.ir.tensor import Rows, Tensor, Type
 from lmcast.sources.lora import Factors
@@ -84,6 +87,39 @@ def adapt(
         return Add()(tensor.op(*inputs), update)
 
     return graph.rewrite(rule)
+
+
+def is_for_adapters(constant: Constant) -> bool:
+    """Return whether `adapt` has made a constant."""
+    return isinstance(constant, AdapterWeights) or constant.name.endswith(".lora_zeros")
+
+
+def adapters_in(
+    constants: Mapping[str, Stored], adapters: Sequence[Mapping[str, FactorsEntry]]
+) -> list[dict[str, Factors]]:
+    """Return the adapters of these shapes from which `adapt` has made some constants."""
+    starts: defaultdict[str, list[int]] = defaultdict(list)  # of the parts of each module's outputs
+    for found in filter(None, (re.fullmatch(r"(.+)\.lora_B\[(\d+):\]", n) for n in constants)):
+        starts[found[1]].append(int(found[2]))
+
+    def part(name: str, index: int, rows: int, width: int) -> Stored:
+        first = index * (constants[name].shape[0] // len(adapters))
+        chosen = constants[name].sliced(range(first, first + rows))
+        return chosen.changed(lambda values: values[:, :width], rows, width)
+
+    def factors(module: str, index: int, entry: FactorsEntry) -> Factors:
+        if entry.is_table:
+            down = constants[f"{module}.lora_A.{index}"].transposed().sliced(range(entry.rank))
+        else:
+            down = part(f"{module}.lora_A", index, entry.rank, entry.inputs)
+        bounds = pairwise([*sorted(starts[module]), entry.outputs])
+        ups = [part(f"{module}.lora_B[{a}:]", index, b - a, entry.rank) for a, b in bounds]
+        return Factors(down, Stored.joined(ups), entry.is_table)
+
+    return [
+        {module: factors(module, index, entry) for module, entry in adapter.items()}
+        for index, adapter in enumerate(adapters)
+    ]
 
 
 def _stacked(matrices: Sequence[Stored | None], rows: int, depth: int) -> Stored:

@@ -35,6 +35,8 @@ def read_recipe(path: Path) -> dict[str, object]:
         return f"{head}{mark}{resolved(name)}" if name else str(text)
 
     options |= {key: resolved(options[key]) for key in _FILES if isinstance(options.get(key), str)}
+    if isinstance(base := options.get("base"), str) and resolved(base).exists():
+        options["base"] = resolved(base)
     if isinstance(lora := options.get("lora"), dict):
         options["lora"] = {name: resolved(folder) for name, folder in lora.items()}
     elif isinstance(lora, list | str):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lmcast.bundle.index import Rescaling
 from lmcast.formats import Array, Grouped, Stored
 from lmcast.formats.levels import inverse
 from lmcast.ir.graph import Graph
@@ -33,6 +34,10 @@ class Raising:
     matmul: Tensor
     scalers: list[Tensor]
     gains: Array
+
+    @property
+    def record(self) -> Rescaling:
+        return rescaling_of(self.gains, [Matmul.operands(self.matmul).weights], self.scalers)
 
 
 def faint_columns(graph: Graph, formats: Formats) -> list[Raising]:
@@ -85,20 +90,38 @@ def raised_constants(raisings: Iterable[Raising]) -> dict[str, Stored]:
     return changed
 
 
-def raised_adapter(
-    graph: Graph, raisings: Iterable[Raising], adapter: Mapping[str, Factors]
+def rescaling_of(gains: Array, matrices: Iterable[Tensor], scalers: Iterable[Tensor]) -> Rescaling:
+    """Return the record of the gains for one input's `matrices`, which the `scalers` undo."""
+    return Rescaling(
+        gains=gains.astype("<f4").tobytes(),
+        columns=[constant_of(matrix).name for matrix in matrices],
+        rows=[constant_of(scaler).name for scaler in scalers if len(scaler.shape) == 2],
+    )
+
+
+def rescaled_matrix(name: str, matrix: Stored, rescalings: Iterable[Rescaling]) -> Stored:
+    """Return the float values of a matrix, with the columns scaled as they were for rounding."""
+    for rescaling in (rescaling for rescaling in rescalings if name in rescaling.columns):
+        matrix = _times(matrix, np.frombuffer(rescaling.gains, "<f4")[None])
+    return matrix
+
+
+def rescaled_adapter(
+    graph: Graph, rescalings: Iterable[Rescaling], adapter: Mapping[str, Factors]
 ) -> dict[str, Factors]:
     """Return an adapter whose updates are scaled as the matrices that they add to are."""
+    uses = {matrix_of(t).name: module_of(t) for t in graph.tensors if isinstance(t.op, Matmul)}
     changed = dict(adapter)
-    for raising in raisings:
-        module, _ = module_of(raising.matmul)
-        if factors := changed.get(module):
-            changed[module] = replace(factors, down=_times(factors.down, raising.gains[None]))
-        for matrix in (scaler for scaler in raising.scalers if len(scaler.shape) == 2):
-            module, outputs = module_of(graph.readers[matrix][0])
+    for rescaling in rescalings:
+        gains = np.frombuffer(rescaling.gains, "<f4")
+        # The parts of a fused matrix share one module, whose input is scaled only once.
+        for module in {uses[name][0] for name in rescaling.columns} & changed.keys():
+            down = _times(changed[module].down, gains[None])
+            changed[module] = replace(changed[module], down=down)
+        for module, outputs in (uses[name] for name in rescaling.rows):
             if factors := changed.get(module):
                 by_row = np.ones((factors.up.shape[0], 1), np.float32)
-                by_row[outputs, 0] /= raising.gains
+                by_row[outputs, 0] /= gains
                 changed[module] = replace(factors, up=_times(factors.up, by_row))
     return changed
 

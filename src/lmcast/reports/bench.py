@@ -49,17 +49,24 @@ class Benchmark:
     prefill: Speed | None
     decode: Speed | None
     images: list[ImageTime]
+    adapter: str | None
 
 
 def bench(
-    runner: Runner, prompt: int, new: int, depth: int, repetitions: int, images: Iterable[str] = ()
+    runner: Runner,
+    prompt: int,
+    new: int,
+    depth: int,
+    repetitions: int,
+    images: Iterable[str] = (),
+    adapter: str | None = None,
 ) -> Benchmark:
     """Time the prefill of `prompt` tokens, the decoding of `new` tokens, and each image.
 
     Prefill and decode both start with `depth` tokens in the cache, as in `llama-bench`.
     """
-    manifest = runner.manifest
-    image_times = [_time_image(runner, path, repetitions) for path in images]
+    manifest, chosen = runner.manifest, runner.prompts.adapter(adapter)
+    image_times = [_time_image(runner, path, repetitions, chosen) for path in images]
     if not (prompt or new or image_times):
         raise UsageError("there is nothing to measure: -p and -n are both 0")
     if (needed := depth + max(prompt, new)) > manifest.settings.context:
@@ -73,7 +80,8 @@ def bench(
     def seconds(fed: int, drawn: int) -> float:
         new = random.integers(manifest.vocabulary, size=fed).tolist()
         sampling = Sampling(max_tokens=drawn + bool(depth), ignore_eos=True)
-        prompt = EncodedPrompt(prefix or new)  # unchecked, since a random id may be a placeholder
+        # It is not checked, since a random id may be a placeholder.
+        prompt = EncodedPrompt(prefix or new, adapter=chosen)
         pieces = runner.pieces(generation := runner.generation(prompt, sampling))
         if depth:  # untimed; the new tokens then take the place of the one that was drawn
             next(pieces)
@@ -94,17 +102,26 @@ def bench(
     prefill, decode = speed(prompt, prompt, 1), speed(new, 1, new)
     device = runner.hardware
     return Benchmark(
-        host.name(), target, device, quant, runner.threads, depth, prefill, decode, image_times
+        host.name(),
+        target,
+        device,
+        quant,
+        runner.threads,
+        depth,
+        prefill,
+        decode,
+        image_times,
+        adapter,
     )
 
 
-def _time_image(runner: Runner, path: str, repetitions: int) -> ImageTime:
+def _time_image(runner: Runner, path: str, repetitions: int, adapter: int) -> ImageTime:
     times = []
     for _ in range(repetitions):
         image = runner.prompts.open_image(path)
         assert runner.images
         runner.images.forget()
-        runner.images.encode(image)
+        runner.images.encode(image, adapter)
         times.append(image.seconds)
     layout = image.layout
     return ImageTime(

@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import resources
-
-import jinja2
 
 from lmcast.bundle.advice import DoesNotFit
 from lmcast.bundle.manifest import LaunchEntry, Manifest, OpEntry
-from lmcast.outputs.sealed import BLANK_SEAL
+from lmcast.reports.pages import render_page
 from lmcast.reports.plan import Report
 from lmcast.units import in_units
 
@@ -52,13 +49,9 @@ class Drawing:
 def plan_page(report: Report, refusal: DoesNotFit | None = None) -> str:
     """Return a report as HTML, with the reason and the remedies if it does not fit `--memory`."""
     manifest = report.manifest
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"units": in_units, "runs": _runs}
-    source = (resources.files("lmcast.reports") / "plan.html").read_text(encoding="utf-8")
-    return environment.from_string(source).render(
-        seal=BLANK_SEAL,
+    return render_page(
+        "plan.html",
+        runs=_runs,
         report=report,
         refusal=refusal,
         manifest=manifest,

@@ -21,6 +21,7 @@ from lmcast.ir.filler import Conditioning, StepFiller, fill_cross, fill_tower
 from lmcast.runtime import forks
 from lmcast.runtime.executors import Executor, Outputs
 from lmcast.runtime.managers import open_manager
+from lmcast.runtime.prompt_scores import ScoreCache
 from lmcast.runtime.scheduler import Scheduler, StepLimits
 from lmcast.runtime.sequence import NEVER, Sequence
 
@@ -123,6 +124,7 @@ class Engine:
         self.executor, self.manifest = executor, executor.manifest
         self._cache_tokens, self._drafter = cache_tokens, drafter
         self.scheduler = self._new_scheduler()
+        self.scores = ScoreCache() if cache_tokens else None
         filler_token = self.manifest.images.filler if self.manifest.images else 0
         self._filler = StepFiller(executor.inputs(Entry.STEP), self.manifest.window, filler_token)
         self._requests: dict[Sequence, Request] = {}

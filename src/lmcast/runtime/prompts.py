@@ -166,12 +166,7 @@ class Prompts:
 
     def adapter(self, name: str | None) -> int:
         """Return an adapter's number, counted from 1, or 0 for None."""
-        if name is None:
-            return 0
-        if name not in (known := self.manifest.settings.lora):
-            others = f"it has {', '.join(known)}" if known else "compile it with --lora NAME=PATH"
-            raise UsageError(f"this model has no adapter {name!r:.80}; {others}")
-        return known.index(name) + 1
+        return adapter_number(self.manifest, name)
 
     def open_image(self, source: object, low_detail: bool = False) -> PromptImage:
         """Decode an image and choose its tiling. Raise UsageError if the model reads only text."""
@@ -236,9 +231,11 @@ class Prompts:
             require_short_text(text, tokenizer, context)
 
         opened: list[PromptImage] = []
+        least = 0
         for source in sources:  # one by one, so that too many are refused before all are decoded
             opened.append(self.open_image(*source))
-            if context and (least := sum(image.layout.placeholders for image in opened)) > context:
+            least += opened[-1].layout.placeholders
+            if context and least > context:
                 raise PromptTooLong(
                     f"{least} tokens of images", context, "lower --image-max-tokens"
                 )
@@ -259,6 +256,16 @@ class Prompts:
         return EncodedPrompt(
             tokens, tuple(placed), tuple(opened), branches=frozenset(branches), form=form
         )
+
+
+def adapter_number(manifest: Manifest, name: str | None) -> int:
+    """Return the number of one of a bundle's adapters, or raise UsageError if it lacks that."""
+    if name is None:
+        return 0
+    if name not in (known := manifest.settings.lora):
+        others = f"it has {', '.join(known)}" if known else "compile it with --lora NAME=PATH"
+        raise UsageError(f"this model has no adapter {name!r:.80}; {others}")
+    return known.index(name) + 1
 
 
 def _texts_of(prompt: Prompt) -> object:

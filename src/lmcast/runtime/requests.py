@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -13,9 +13,11 @@ import numpy as np
 
 from lmcast.chat.reader import Reading, ToolCall
 from lmcast.errors import LmcastError
+from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.runtime.decoding import Decoder
 from lmcast.runtime.engine import Engine, not_finite
+from lmcast.runtime.prompt_scores import PromptScores
 from lmcast.runtime.prompts import EncodedPrompt
 from lmcast.runtime.sampling import Logprob, Sampler, Sampling, log_softmax, logprob_of
 from lmcast.runtime.sequence import NEVER
@@ -117,7 +119,8 @@ class Generation:
         self.sequence, self.conditioning = prompt.sequence(manifest), prompt.conditioning(manifest)
         self.pieces: deque[Piece] = deque()
         self.error: LmcastError | None = None
-        self.prompt_logprobs: list[Logprob] = []  # of all its tokens but the first, if asked for
+        self._scores = PromptScores(len(prompt.tokens), sampling.logprobs or 0, engine.scores)
+        self.prompt_logprobs = self._scores.found  # of all its tokens but the first, if asked for
         self.first_token_time: float | None = None
         self.cached_tokens = self.drafted = self.accepted = 0
         # The last token is drawn but never run, so it needs no place in the cache.
@@ -143,18 +146,18 @@ class Generation:
     def score_prompt(self) -> None:
         """Ask for `prompt_logprobs`. Call this before the request is added to the engine."""
         self.sequence.wanted_from, self.done = 0, False
+        self.sequence.catch_up = self._scores.catch_up
         self.outputs, self._tokens = _LOGITS, None
 
     def take(self, first: int, count: int) -> None:
         """Score the prompt's rows if that was asked for, and draw the next tokens from the rest."""
         sequence, end = self.sequence, first + count
         drafts, sequence.drafts = sequence.drafts, []
-        for position in range(sequence.computed - count, len(sequence.tokens) - 1):
+        for _ in range(sequence.computed - count, len(sequence.tokens) - 1):
             if first == end:
                 return
-            scores, token = log_softmax(self._logits[first]), sequence.tokens[position + 1]
-            self.prompt_logprobs.append(logprob_of(scores, token, self._top or 0))
-            sequence.wanted_from, first = position + 1, first + 1
+            self._scores.add(sequence, self._logits[first])
+            first += 1
         if first == end:
             return
         if len(sequence.tokens) == len(self.prompt.tokens):
@@ -225,6 +228,33 @@ class Generation:
         if (token := self._sample(row, self.sequence.tokens)) < 0:
             raise not_finite(self._manifest)
         return token
+
+
+class LogitRows:
+    """A request that hands the logits at each position from `first` on to a function.
+
+    `use` gets the position, counted from `first`, and a row that is valid only during the call.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        prompt: EncodedPrompt,
+        use: Callable[[int, Array], None],
+        first: int = 0,
+    ) -> None:
+        manifest, self._use, self._first = engine.manifest, use, first
+        self.sequence, self.conditioning = prompt.sequence(manifest), prompt.conditioning(manifest)
+        self.outputs, self.done, self.sequence.wanted_from = _LOGITS, False, first
+        self.error: LmcastError | None = None
+        self._logits = engine.executor.output(OutputName.LOGITS)
+
+    def take(self, first: int, count: int) -> None:
+        self.sequence.wanted_from = stop = self.sequence.computed
+        for row, position in enumerate(range(stop - count, stop), first):
+            self._use(position - self._first, self._logits[row])
+        if stop == len(self.sequence.tokens):
+            self.done = True
 
 
 class Scoring:

@@ -22,7 +22,7 @@ from lmcast.native import host
 from lmcast.native.session import choose_code
 from lmcast.runtime.decoding import Decoder
 from lmcast.runtime.draft_head import HeadDrafter
-from lmcast.runtime.engine import Drafter, Engine
+from lmcast.runtime.engine import Drafter, Engine, Request
 from lmcast.runtime.executors.opening import Opening, open_executor
 from lmcast.runtime.profile import Profile, ProfiledEngine
 from lmcast.runtime.prompts import EncodedPrompt, Prompt, Prompts
@@ -256,9 +256,9 @@ class Runner:
         decoder = Decoder(tokenizer, encoded.tokens, encoded.form, sampling) if tokenizer else None
         return Generation(self.engine, self.prepare(encoded), sampling, decoder, constraint)
 
-    def finish(self, requests: Sequence[Generation | Scoring]) -> None:
+    def finish(self, requests: Sequence[Request]) -> None:
         """Step the engine until all the requests are done."""
-        with self._running(requests):
+        with self.running(requests):
             for request in requests:
                 while not request.done:
                     self.engine.step()
@@ -270,7 +270,7 @@ class Runner:
 
         `on_wait` is called after each step that gives no piece, as those of a long prompt do.
         """
-        with self._running([generation]):
+        with self.running([generation]):
             steps = 0
             while not generation.done or generation.pieces:
                 if generation.pieces:
@@ -296,7 +296,7 @@ class Runner:
         return scoring.values
 
     @contextlib.contextmanager
-    def _running(self, requests: Sequence[Generation | Scoring]) -> Iterator[None]:
+    def running(self, requests: Sequence[Request]) -> Iterator[None]:
         """Keep requests in the engine within a block, and cancel any that are left at its end."""
         try:
             for request in requests:

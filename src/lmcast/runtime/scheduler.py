@@ -174,6 +174,8 @@ class Scheduler:
         This is tried at every step, so that prompts which arrive together compute a shared prefix
         only once.
         """
+        if sequence.catch_up:
+            sequence.catch_up(sequence)
         if sequence.first_wanted // PREFIX_BLOCK <= sequence.computed // PREFIX_BLOCK:
             return
         keys = sequence.keys(sequence.first_wanted)

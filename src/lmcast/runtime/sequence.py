@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 # The prefix cache works in blocks of this many tokens. Every kind of state's block size divides it.
@@ -36,6 +37,8 @@ class Sequence:
     salt: bytes = b""  # cached state is shared only between sequences with the same salt
     resume_points: tuple[int, ...] = ()  # the lengths at which later prompts may branch, ascending
     wanted_from: int = NEVER  # the rows from here on get results, as the last token's always does
+    # Raises `wanted_from` past the rows whose results have become known in another way.
+    catch_up: Callable[["Sequence"], None] | None = None
     drafts: list[int] = field(default_factory=list)  # run after the tokens, and may be rejected
     computed: int = 0  # how many of the tokens and draft tokens the state holds
     is_recurrent: bool = False  # whether it has recurrent state, which takes in no draft token

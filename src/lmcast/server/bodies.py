@@ -56,17 +56,28 @@ class Bodies:
 
 def require_few_values(data: bytes | bytearray) -> None:
     """Raise a 400 ApiError if a JSON text has too many values. Nothing is parsed to tell."""
-
-    def excess(text: bytes | bytearray) -> str:
-        if text.count(b"[") + text.count(b"{") > MOST_CONTAINERS:
-            return f"{MOST_CONTAINERS:,} objects and arrays"
-        return f"{MOST_VALUES:,} values" if text.count(b",") >= MOST_VALUES else ""
-
-    if not excess(data):
+    if not _excess(*_counts(data)):
         return
-    # Leave out what is within strings. A key and its value make at most four quotes.
-    pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    is_flooded = pieces.count(b'"') > 4 * MOST_VALUES
-    found = f"{MOST_VALUES:,} values" if is_flooded else excess(b"".join(pieces.split(b'"')[::2]))
-    if found:
-        raise ApiError(400, f"the body has more than the limit of {found}", "too_many_values")
+    # Count again without what is within strings, in slices between which other threads run.
+    text = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    containers = commas = quotes = 0
+    for start in range(0, len(text), SMALL_BODY):
+        pieces = bytes(text[start : start + SMALL_BODY]).split(b'"')
+        more = _counts(b"".join(pieces[quotes % 2 :: 2]))
+        containers, commas = containers + more[0], commas + more[1]
+        quotes += len(pieces) - 1
+        # A key and its value make at most four quotes.
+        if found := _excess(containers, max(commas, quotes // 4 - 1)):
+            raise ApiError(400, f"the body has more than the limit of {found}", "too_many_values")
+
+
+def _counts(text: bytes | bytearray) -> tuple[int, int]:
+    """Return how many opening brackets a text has, and how many commas."""
+    return text.count(b"[") + text.count(b"{"), text.count(b",")
+
+
+def _excess(containers: int, commas: int) -> str:
+    """Return the limit that these counts are past, if any."""
+    if containers > MOST_CONTAINERS:
+        return f"{MOST_CONTAINERS:,} objects and arrays"
+    return f"{MOST_VALUES:,} values" if commas >= MOST_VALUES else ""

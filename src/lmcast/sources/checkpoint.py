@@ -4,8 +4,9 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ class Checkpoint:
     mmproj: str | None = None  # the path of the GGUF file that holds its image tower
     generation: Mapping[str, Any] = field(default_factory=dict)  # from generation_config.json
     quantised: Quantised | None = None  # finished weights, which take the place of the tensors
+    base: "Checkpoint | None" = None  # for an adapter, the model that it is merged into
 
     @cached_property
     def tensors(self) -> Mapping[str, Stored] | None:
@@ -50,20 +52,49 @@ class Checkpoint:
         return self.open_tensors()
 
     @property
+    def short_name(self) -> str:
+        """Its id on the hub, or the last part of its path, which tells nothing of a machine."""
+        return self.name if self.revision else Path(self.name).name
+
+    @property
     def keeps_values(self) -> bool:
         """Whether a compile keeps the number formats that the tensors have, by default."""
         return self.is_converted and self.tensors is not None
 
     @property
     def files(self) -> list[SourceFile]:
+        return [*self._own_files, *(self.base.files if self.base else ())]
+
+    @property
+    def _own_files(self) -> list[SourceFile]:
         return [*self.other_files, *self.weight_files()]
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether its weights are on this machine, so that using them starts no download."""
+        model = self.base or self
+        return not model.revision or model.config_name != CONFIG_FILE
+
+    def with_quantised(self, quantised: Quantised) -> "Checkpoint":
+        """Return the checkpoint with finished weights in the place of its tensors.
+
+        The hub's weights are then not fetched again, since their download may be gone.
+        """
+        base = self.base and self.base.with_quantised(quantised)
+        files = tuple if self.revision else self.weight_files
+        return replace(
+            self, open_tensors=lambda: None, weight_files=files, quantised=quantised, base=base
+        )
 
     @cached_property
     def fingerprint(self) -> str:
         """A key that changes whenever the content of a file does. It fetches no weights."""
-        files, tags = (self.other_files, self.weight_tags()) if self.revision else (self.files, ())
+        files = self.other_files if self.revision else self._own_files
+        tags = self.weight_tags() if self.revision else ()
         finished = [file.entry.xxh3 for file in self.quantised.files] if self.quantised else []
-        return key_of(tags, digests(files), *finished)
+        return key_of(
+            tags, digests(files), *finished, *([self.base.fingerprint] if self.base else [])
+        )
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -72,6 +103,8 @@ class Checkpoint:
         The config's digest is that of its values, so it does not depend on how the file was saved.
         """
         found = dict(digests(self.weight_files()))
+        if self.base:
+            return self.base.digests | found
         if self.config_name == CONFIG_FILE:
             values = json.dumps(self.config, sort_keys=True)
             found[CONFIG_FILE] = hashlib.sha256(values.encode()).hexdigest()
@@ -83,9 +116,9 @@ class Checkpoint:
         if self.revision:  # only a tower may be the user's own
             paths = [Path(self.mmproj)] if self.mmproj and self.revision not in self.mmproj else []
         else:
-            paths = [file.path for file in self.files]
-        finished = self.quantised.local_paths if self.quantised else ()
-        return [*{path.parent for path in paths}, *paths, *finished]
+            paths = [file.path for file in self._own_files]
+        others = (part.local_paths for part in (self.quantised, self.base) if part)
+        return [*{path.parent for path in paths}, *paths, *chain.from_iterable(others)]
 
 
 def digests(files: Iterable[SourceFile]) -> list[tuple[str, str]]:

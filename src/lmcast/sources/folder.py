@@ -20,6 +20,11 @@ class Folder:
         self.path, self.name, self.revision = path, name, revision
         self.used: dict[str, SourceFile] = {}
 
+    @property
+    def is_listed(self) -> bool:
+        """Whether `matching` knows all its files."""
+        return True
+
     def has(self, name: str) -> bool:
         return os.path.lexists(self.path / name)  # a broken link is a file that cannot be read
 

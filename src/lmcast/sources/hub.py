@@ -7,6 +7,7 @@ from it. A mirror may be unable to list that commit's files, and then each is re
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from lmcast.cache import key_of
 from lmcast.errors import SourceError, Unreachable
 from lmcast.files import cache_folder
+from lmcast.sources import lora
 from lmcast.sources.checkpoint import CONFIG_FILE
 from lmcast.sources.file import SourceFile
 from lmcast.sources.folder import Folder
@@ -132,18 +134,23 @@ def download_sizes() -> dict[str, int]:
 def _snapshot(repository: str, revision: str | None) -> Path | None:
     """Return the cache's folder for a revision, or None if one is given and the hub lacks it."""
     try:
-        path = hub.hf_hub_download(
-            repository, CONFIG_FILE, revision=revision, tqdm_class=_SilentBar
-        )
-        return Path(path).parent
+        return _snapshot_with(CONFIG_FILE, repository, revision)
     except Exception as cause:
         if _status(cause) not in (None, 404):
             raise
-        with contextlib.suppress(Exception):  # a repository of GGUF files may have no config
-            return _listed_snapshot(repository, revision)
+        # A repository of an adapter, or of GGUF files, may have no config.
+        for other in (partial(_snapshot_with, lora.CONFIG_FILE), _listed_snapshot):
+            with contextlib.suppress(Exception):
+                return other(repository, revision)
         if revision and _status(cause) == 404:
             return None
         raise
+
+
+def _snapshot_with(name: str, repository: str, revision: str | None) -> Path:
+    """Settle a revision's commit by fetching one small file."""
+    path = hub.hf_hub_download(repository, name, revision=revision, tqdm_class=_SilentBar)
+    return Path(path).parent
 
 
 def _listed_snapshot(repository: str, revision: str | None) -> Path:

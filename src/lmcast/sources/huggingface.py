@@ -18,7 +18,7 @@ from lmcast.sources.safetensors import TensorView, open_safetensors
 from lmcast.sources.tokenizer import end_tokens, read_tokenizer
 from lmcast.sources.tokenizer.classes import AutoTokenizerRules
 
-_GENERATION = "generation_config.json"
+GENERATION_FILE = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = "model.safetensors"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -38,7 +38,7 @@ def open_huggingface(folder: Folder, with_tokenizer: bool, rules: AutoTokenizerR
     reads_tokenizer = with_tokenizer or not folder.revision
     tokenizer = read_tokenizer(folder, config, rules) if reads_tokenizer else None
     packing = read_packing(folder, config)
-    configs = {folder.path / n: folder.json(n) for n in (CONFIG_FILE, _GENERATION)}
+    configs = {folder.path / n: folder.json(n) for n in (CONFIG_FILE, GENERATION_FILE)}
     processor = _processor(folder) if "vision_config" in config else {}
 
     @cache
@@ -65,10 +65,15 @@ def open_huggingface(folder: Folder, with_tokenizer: bool, rules: AutoTokenizerR
         other_files=list(folder.used.values()),
         suppressed_tokens=_suppressed_tokens(folder),
         processor=processor,
-        generation=configs[folder.path / _GENERATION],
+        generation=configs[folder.path / GENERATION_FILE],
         is_converted=packing is not None,
         original_name=str(config.get("_name_or_path") or "") if packing else "",
     )
+
+
+def holds_weights(folder: Folder) -> bool:
+    """Return whether a folder has a whole model's weights, in any of their usual files."""
+    return any(map(folder.has, (_WEIGHTS, _INDEX, *_PICKLES)))
 
 
 def local_folder(source: str | Path) -> Folder:
@@ -84,10 +89,10 @@ def local_folder(source: str | Path) -> Folder:
 
 
 def _suppressed_tokens(folder: Folder) -> tuple[int, ...]:
-    ids = folder.json(_GENERATION).get("suppress_tokens") or []
+    ids = folder.json(GENERATION_FILE).get("suppress_tokens") or []
     if not (isinstance(ids, list) and all(isinstance(id, int) for id in ids)):
         raise SourceError(
-            f"in {folder.path / _GENERATION}, suppress_tokens must be a list of token ids"
+            f"in {folder.path / GENERATION_FILE}, suppress_tokens must be a list of token ids"
         )
     return tuple(ids)
 
@@ -105,11 +110,11 @@ def _refuse_adapter(folder: Folder) -> None:
 
     Such a folder is ambiguous: `transformers` applies the adapter only if PEFT is installed.
     """
-    if folder.has(lora.CONFIG_FILE) and any(map(folder.has, (lora.WEIGHTS_FILE, lora.PICKLE_FILE))):
+    if lora.holds_adapter(folder):
         raise SourceError(
             f"{folder.name} holds both a model and an adapter, and the weights may or may not "
             "include it; move the adapter's files to another folder, and if the weights lack it, "
-            "give that with --lora"
+            "compile that folder with this one as --base"
         )
 
 

@@ -25,10 +25,11 @@ def is_same_model(checkpoint: Checkpoint, name: str) -> bool:
 
     The weights are compared if both are at hand as floats, and otherwise the names are.
     """
-    if not checkpoint.is_converted and checkpoint.tensors:
-        with contextlib.suppress(SourceError, OSError, ValueError):
-            if (verdict := _has_weights_of(checkpoint, Path(name))) is not None:
-                return verdict
+    with contextlib.suppress(SourceError, OSError, ValueError):
+        if (verdict := _has_weights_of(checkpoint, Path(name))) is not None:
+            return verdict
+    if checkpoint.quantised and Path(name).name == checkpoint.name and not Path(name).exists():
+        return True  # a bundle knows only the last part of its source's path
     return bool(_labels(name) & (_labels(checkpoint.name) | _labels(checkpoint.original_name)))
 
 
@@ -55,14 +56,19 @@ def _norms(rows: Array) -> Array:
 def _has_weights_of(checkpoint: Checkpoint, folder: Path) -> bool | None:
     """Return whether a checkpoint has the same matrices as a folder, up to rounding.
 
-    Return None if the folder holds no float matrices to compare.
+    Return None if the two have no float matrices to compare. For weights that are quantised
+    already, the digests of their source can tell only that it is the same.
     """
     if not (folder / CONFIG_FILE).is_file():
         return None
     other = open_huggingface(local_folder(folder), with_tokenizer=False, rules={})
     if other.name == checkpoint.name:
         return True
-    ours, theirs = checkpoint.tensors or {}, other.tensors or {}
+    if checkpoint.quantised and checkpoint.quantised.index.source.digests == other.digests:
+        return True
+    if checkpoint.is_converted or not checkpoint.tensors:
+        return None
+    ours, theirs = checkpoint.tensors, other.tensors or {}
     shared = [name for name in ours if name in theirs and len(ours[name].shape) == 2]
     if other.is_converted or not shared:
         return None

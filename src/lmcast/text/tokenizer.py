@@ -3,9 +3,10 @@
 import json
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise, takewhile
 from os.path import commonprefix
 
 import tokenizers
@@ -21,6 +22,7 @@ _ESCAPE = str(int.from_bytes(os.urandom(12)) | 1 << 96)
 # A long text is worked through in slices of this many characters, between which other threads run.
 _SLICE = 1 << 15
 _TOKENS_PER_CUT = 128  # the most that cutting a text in two is taken to add
+_MARGIN = 1024  # how many characters away from a cut the tokens are taken not to depend on it
 
 
 class Tokenizer:
@@ -64,6 +66,29 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         is_doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.sequence_ids[0] is None
         return ids[1:] if is_doubled else ids
+
+    def encode_stream(self, blocks: Iterable[str]) -> Iterator[list[int]]:
+        """Yield the token ids of a text that comes in blocks, without any that `encode` adds.
+
+        Each block is tokenized with the end of the one before, and its last tokens wait for the
+        next. So the ids are those of the whole text, unless a token depends on a distant character.
+        """
+        text, done = "", 0  # the tokens that begin before `done` have been yielded
+        for block in chain(blocks, [None]):
+            encoding = _encoded(self._inner, text := text + (block or ""), False)
+            starts = [start for start, _ in encoding.offsets]
+            safe = len(text) + 1 if block is None else max(done, len(text) - _MARGIN)
+            yield encoding.ids[bisect_left(starts, done) : bisect_left(starts, safe)]
+            # The part that is kept begins where a token does.
+            kept = max((start for start in starts if start <= safe - _MARGIN), default=0)
+            text, done = text[kept:], safe - kept
+
+    @cached_property
+    def opening_tokens(self) -> list[int]:
+        """The tokens, such as BOS, that `encode` puts before a text."""
+        encoding = self._inner.encode("a")
+        pairs = zip(encoding.ids, encoding.sequence_ids, strict=True)
+        return [id for id, _ in takewhile(lambda pair: pair[1] is None, pairs)]
 
     def escape(self, text: str, tokens: frozenset[str] | None = None, closed: bool = False) -> str:
         """Escape the given tokens in a text, so that `encode` treats them as ordinary text.

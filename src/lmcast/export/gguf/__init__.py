@@ -1,4 +1,4 @@
-"""Writes a source as the GGUF files that llama.cpp runs, by way of its family's mapping."""
+"""Writes a source or a bundle as GGUF files for llama.cpp, by way of its family's mapping."""
 
 import contextlib
 import math
@@ -7,16 +7,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmcast.api import checkpoint_of
-from lmcast.compiler.inputs import Inputs
-from lmcast.compiler.lowering import float_model
-from lmcast.compiler.options import SMALL_MODEL, Options, options_as_given
+from lmcast.compiler.lowering import FloatModel, float_model
+from lmcast.compiler.options import SMALL_MODEL, Options
 from lmcast.compiler.pipeline import tuner_for
 from lmcast.errors import UsageError
+from lmcast.export.gguf.exact import ExactTensors
 from lmcast.export.gguf.prompts import prompt_differences
-from lmcast.export.gguf.tensors import FILE_TYPES, TextTensors, float_entries, tower_entries
+from lmcast.export.gguf.tensors import (
+    FILE_TYPES,
+    TextTensors,
+    file_type_number,
+    float_entries,
+    tower_entries,
+)
 from lmcast.export.gguf.vocabulary import vocabulary_metadata
 from lmcast.export.gguf.writer import Contents, write_file
+from lmcast.export.sources import inputs_for, options_for
 from lmcast.families import Vision, named_tensors, read_config, read_vision
 from lmcast.families.gguf import Export, GgufMapping
 from lmcast.families.gguf.tower import TowerMapping
@@ -36,7 +42,7 @@ from lmcast.sources.gguf.chat import sampling_metadata
 _BY_QUANT = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 # The options that apply to an export. The others only shape a bundle.
-_OPTIONS = {"quant", "calibrate", "context", "lora", "mmproj", "images", "jobs", "recipe"}
+_OPTIONS = {"quant", "calibrate", "context", "lora", "mmproj", "base", "images", "jobs", "recipe"}
 
 
 def export_gguf(
@@ -53,15 +59,14 @@ def export_gguf(
     `given` holds the compile options, and `show` turns on progress bars. A model that llama.cpp
     would run differently from lmcast is refused, unless the export may be `inexact`.
     """
-    options = options_as_given(given)
-    if options.lora:
+    options = options_for(source, given)
+    type, inputs = _file_type(type, options), inputs_for(source, options)
+    checkpoint = inputs.checkpoint
+    if options.lora or (checkpoint.quantised and checkpoint.quantised.index.contents.adapters):
         raise UsageError(
-            "a GGUF export holds no adapter; merge it into the model with PEFT and export that, "
-            "or convert it with llama.cpp's convert_lora_to_gguf.py"
+            "a GGUF export holds no unmerged adapter; give the adapter's own folder as the source, "
+            "which merges it, or convert it with llama.cpp's convert_lora_to_gguf.py"
         )
-    type = _file_type(type, options)
-    checkpoint = checkpoint_of(source, options.mmproj)
-    inputs = Inputs.of(checkpoint, options)
     check_destination(output, force, inputs.local_paths)
     config, vision = read_config(checkpoint), read_vision(checkpoint) if options.images else None
     mapping = _mapping_of(config)
@@ -78,12 +83,8 @@ def export_gguf(
     differences = model.differences + prompt_differences(checkpoint, metadata)
     _require_same(differences + (tower.export.differences if tower else []), inexact)
 
-    graphs, stored = float_model(checkpoint, options).graphs, named_tensors(checkpoint, config)
-    assert stored is not None
-    parameters = sum(math.prod(tensor.shape) for tensor in stored.values())
-    type = type or ("Q8_0" if parameters < SMALL_MODEL else "Q4_K_M")
-    text = TextTensors(mapping, config, type, graphs[Entry.STEP], stored)
-    warn_of_second_rounding(graphs[Entry.STEP].constants, text.formats, "F32 holds them exactly")
+    built = float_model(checkpoint, options)
+    graphs, text = built.graphs, _text_tensors(checkpoint, built, mapping, type)
     workers = options.workers(show)
 
     with writing(output), contextlib.ExitStack() as stack:
@@ -92,17 +93,35 @@ def export_gguf(
             require_rounding(graphs[Entry.STEP], text.formats)
             tuner = stack.enter_context(tuner_for(checkpoint, options.calibrate, workers, sample))
             calibrated = stack.enter_context(tuner.calibrated(text.formats)).constants
-        metadata["general.file_type"] = FILE_TYPES[type]
         entries = text.entries(calibrated) + float_entries(model.tensors)
+        metadata["general.file_type"] = file_type_number(text.file_type, entries)
         files = [Contents(model.architecture, metadata, entries)]
         if tower:
             name = metadata["general.name"]
-            files.append(tower.contents(name, type, graphs[Entry.TOWER], stored))
+            files.append(tower.contents(name, text.file_type, graphs[Entry.TOWER], text.stored))
         with replacing(paths, force, inputs.local_paths) as drafts:
             for draft, contents in zip(drafts, files, strict=True):
                 write_file(draft, contents, workers)
             inputs.require_unchanged()
     return paths
+
+
+def _text_tensors(
+    checkpoint: Checkpoint, model: FloatModel, mapping: GgufMapping, type: str | None
+) -> TextTensors:
+    """Return a source's tensors, which are to be rounded, or else a bundle's as they are."""
+    step, config = model.graphs[Entry.STEP], model.config
+    if quantised := checkpoint.quantised:
+        exact = ExactTensors(str(quantised.folder), quantised.constants, model.originals, type)
+        tensors = exact.tower(model.graphs[Entry.TOWER]) if model.vision else {}
+        return TextTensors(mapping, config, None, step, tensors | exact.text(step))
+    stored = named_tensors(checkpoint, config)
+    assert stored is not None
+    parameters = sum(math.prod(tensor.shape) for tensor in stored.values())
+    type = type or ("Q8_0" if parameters < SMALL_MODEL else "Q4_K_M")
+    text = TextTensors(mapping, config, type, step, stored)
+    warn_of_second_rounding(step.constants, text.formats, "F32 holds them exactly")
+    return text
 
 
 def _mapping_of(config: Config) -> GgufMapping:
@@ -133,19 +152,19 @@ class _Tower:
         return cls(tower.gguf, vision, tower.gguf.write_config(vision.config, vision.tiler, text))
 
     def contents(
-        self, name: object, text_type: str, graph: Graph, stored: Mapping[str, Stored]
+        self, name: object, text_type: str | None, graph: Graph, stored: Mapping[str, Stored]
     ) -> Contents:
-        """Return the file's contents. Its matrices are F16, unless the text model's are F32."""
-        type = "F32" if text_type == "F32" else "F16"
+        """Return the file's contents. A source's matrices are F16, unless the text's are F32."""
+        type = text_type and ("F32" if text_type == "F32" else "F16")
+        entries = tower_entries(self.mapping, self.vision.config, type, graph, stored)
         metadata = {
             "general.type": "mmproj",
             "general.name": name,
-            "general.file_type": FILE_TYPES[type],
+            "general.file_type": file_type_number(type, entries),
             "clip.projector_type": self.mapping.projector,
             "clip.has_vision_encoder": True,
             "clip.use_gelu": True,
         }
-        entries = tower_entries(self.mapping, self.vision.config, type, graph, stored)
         return Contents("clip", metadata | self.export.metadata, entries)
 
 
@@ -165,9 +184,10 @@ def _file_type(type: str | None, options: Options) -> str | None:
         if name in ("size", "formats", "group"):
             raise UsageError(f"a GGUF takes no {name}; choose its formats with --type")
         warnings.warn(f"{name} is ignored, because a GGUF does not hold it", stacklevel=1)
-    if type and options.quant:
+    quant = options.quant if "quant" in options.model_fields_set else None
+    if type and quant:
         raise UsageError("give --type or --quant, not both")
-    if not (asked := type or options.quant):
+    if not (asked := type or quant):
         return None
     if (name := _BY_QUANT.get(asked, asked.upper())) not in FILE_TYPES:
         raise UsageError(f"lmcast cannot write {name}; --type takes {', '.join(FILE_TYPES)}")

@@ -4,20 +4,20 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from lmcast.api import checkpoint_of
 from lmcast.bundle.manifest import CPU
-from lmcast.compiler.inputs import Inputs
-from lmcast.compiler.options import Options, options_as_given
+from lmcast.compiler.options import Options
 from lmcast.compiler.parts import chosen_parts, output_folder
 from lmcast.compiler.pipeline import tuned
 from lmcast.compiler.planning import plan_model
 from lmcast.compiler.samples import check_sample_prompt, with_samples
 from lmcast.errors import UsageError, needing_extra
+from lmcast.export.sources import inputs_for, options_for
 from lmcast.families import read_vision
 from lmcast.files import writing
 from lmcast.formats import FLOATS
 from lmcast.ir.tensor import MODEL_OPS
 from lmcast.runtime.calibration_text import sample
+from lmcast.sources.quantised import Quantised
 
 with needing_extra("onnx", "onnx", "exporting to ONNX"):
     from lmcast.export.onnx.genai import GenAiTranslator, write_genai
@@ -48,13 +48,16 @@ def export_onnx(
     force: bool = False,
     qdq_bits: int | None = None,
 ) -> None:
-    """Export a source to the folder `output`, with the compile options in `given`.
+    """Export a source or a bundle to the folder `output`, with the compile options in `given`.
 
     With `qdq_bits`, it is in the QDQ form, and each matmul's input has that many bits.
     """
-    options = _export_options(options_as_given(given))
+    options = _export_options(options_for(source, given))
     options = options if qdq_bits is None else _qdq_options(options, qdq_bits)
-    checkpoint, workers = checkpoint_of(source, options.mmproj), options.workers(show)
+    inputs, workers = inputs_for(source, options), options.workers(show)
+    checkpoint = inputs.checkpoint
+    if checkpoint.quantised:
+        _require_exportable(checkpoint.quantised, options, qdq_bits is not None)
     if not options.split:
         if options.images and read_vision(checkpoint):
             warnings.warn(
@@ -77,7 +80,7 @@ def export_onnx(
         GenAiTranslator(planned.lowered)  # so that it refuses a model before any file is written
     chosen_parts(planned, options.only)
     with writing(output):
-        folder = output_folder(output, inputs := Inputs.of(checkpoint, options), planned, force)
+        folder = output_folder(output, inputs, planned, force)
         with (
             tuned(checkpoint, planned, options, workers, sample) as (planned, _),
             folder.writing() as draft,
@@ -88,6 +91,20 @@ def export_onnx(
             else:
                 write_genai(checkpoint, planned, draft, workers)
             inputs.require_unchanged()
+
+
+def _require_exportable(weights: Quantised, options: Options, is_qdq: bool) -> None:
+    """Raise UsageError unless the export can have a bundle's own values, and all its adapters."""
+    if is_qdq:
+        raise UsageError(
+            f"{weights.folder} is quantised already, and --qdq would round its weights again; "
+            f"export its source, {weights.index.source.name}"
+        )
+    if weights.index.contents.adapters and not options.split:
+        raise UsageError(
+            f"{weights.folder} has unmerged adapters, which only --split layers exports; or "
+            "compile an adapter's own folder, which merges it, and export that bundle"
+        )
 
 
 def _export_options(options: Options) -> Options:

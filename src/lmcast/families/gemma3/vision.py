@@ -77,8 +77,8 @@ class Gemma3VisionConfig(VisionConfig):
         net.weights.ignore("vision_tower.head.")
         x = Mean()(Select()(x, net.wanted(tiler.pooling_size**2)))
         x = net.rms_norm(f"{name}.mm_soft_emb_norm", x, config.layer_norm_eps, offset=1)
-        stored = net.weights.whole(key := f"{name}.mm_input_projection_weight", x.width, width)
-        return Matmul()(x, net.weights.derive(key, (width, x.width), lambda: stored().T))
+        key = f"{name}.mm_input_projection_weight"
+        return Matmul()(x, net.weights.moved(key, (x.width, width), lambda weights: weights.T))
 
 
 def _reference_inputs(tiler: Gemma3Tiler, prompt: TiledPrompt) -> dict[str, Any]:

@@ -181,7 +181,8 @@ def _experts(net: Network, config: Gemma4Config, index: int, layer: str, x: Tens
     """Return the result of a layer's experts. They and their router each have their own norm."""
     routing, width, eps = config.routing, config.moe_intermediate_size, config.rms_norm_eps
     assert routing and width
-    scale = net.weights.take(f"{layer}.router.scale", x.width, change=lambda w: w * x.width**-0.5)
+    name, factor = f"{layer}.router.scale", x.width**-0.5
+    scale = net.weights.changed(name, x.width, lambda w: w * factor, lambda w: w / factor)
     choice = route(net, f"{layer}.router.proj", RmsNorm(eps)(x, scale), routing)
     factors = net.weights.take(f"{layer}.router.per_expert_scale", routing.count)
     choice = choice._replace(weights=Mul()(choice.weights, Pick()(factors, choice.experts)))

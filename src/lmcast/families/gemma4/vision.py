@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -86,7 +87,9 @@ class Gemma4VisionConfig(VisionConfig):
         x = ops.Mean()(ops.Select()(x, net.wanted(config.pooling_kernel_size**2)))
         x = ops.Scale(x.width**0.5)(x)
         if config.standardize:
-            x = ops.Add()(x, net.weights.take(f"{name}.std_bias", x.width, change=np.negative))
+            x = ops.Add()(
+                x, net.weights.changed(f"{name}.std_bias", x.width, np.negative, np.negative)
+            )
             x = ops.Mul()(x, net.weights.take(f"{name}.std_scale", x.width))
         x = net.unweighted_rms_norm("embed_vision.norm", x, config.rms_norm_eps)
         return net.linear("embed_vision.embedding_projection", x, width)
@@ -135,10 +138,8 @@ def _encoder(net: Tower, config: Gemma4Encoder, name: str) -> Tensor:
     pixels, key = net.rows("pixels", 3 * config.patch_size**2), f"{name}.patch_embedder"
     x = net.linear(f"{key}.input_proj", pixels, config.hidden_size)
     key, shape = f"{key}.position_embedding_table", (config.position_embedding_size, x.width)
-    stored = net.weights.whole(key, 2, *shape)
-    x_table = net.weights.derive(f"{key}[0]", shape, lambda: stored()[0])
-    y_table = net.weights.derive(f"{key}[1]", shape, lambda: stored()[1])
-    x = ops.Add()(x, ops.Add()(*map(ops.Embed(), (x_table, y_table), axes)))
+    tables = net.weights.moved_parts(key, (2, *shape), {"[0]": itemgetter(0), "[1]": itemgetter(1)})
+    x = ops.Add()(x, ops.Add()(*map(ops.Embed(), tables, axes)))
     for index in range(config.num_hidden_layers):
         x = sandwich_layer(norm, attention, mlp)(index, f"{name}.encoder.layers.{index}", x)
     return x

@@ -80,9 +80,8 @@ class Lfm2VlConfig(VisionConfig):
         pixels = net.rows("pixels", 3 * config.patch_size**2)
         x = net.linear(f"{name}.patch_embedding", pixels, config.hidden_size, bias=True)
         # The tiler gives the weights that resize the table to the image's grid.
-        key, shape = f"{name}.position_embedding.weight", (x.width, config.num_patches)
-        stored = net.weights.whole(key, *reversed(shape))
-        table = net.weights.derive(key, shape, lambda: stored().T)
+        key, shape = f"{name}.position_embedding.weight", (config.num_patches, x.width)
+        table = net.weights.moved(key, shape, lambda weights: weights.T)
         x = Add()(x, Matmul()(net.rows("blend", config.num_patches), table))
         x = Select()(siglip(net, config, "vision_tower", x), net.wanted(self.downsample_factor**2))
         net.weights.ignore("vision_tower.head.")

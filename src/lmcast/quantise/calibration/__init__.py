@@ -47,17 +47,15 @@ class Tuner:
     def calibrated(
         self,
         formats: Mapping[str, WeightFormat],
-        scales: bool = True,
         arithmetic: Arithmetic = UNSTATED,
     ) -> Iterator[Calibrated]:
         """Yield the constants that calibration changes, and any scales that a device needs.
 
-        They stay on disk until the `with` block has succeeded. Without `scales`, the matrices are
-        only rounded, and their columns are not rescaled first.
+        They stay on disk until the `with` block has succeeded.
         """
         names = {name: format.name for name, format in formats.items()}
-        key = key_of("rounding", scales, names, arithmetic.activations)
-        yield calibrate(self._run(key, self._windows()), formats, scales, arithmetic)
+        key = key_of("rounding", names, arithmetic.activations)
+        yield calibrate(self._run(key, self._windows()), formats, arithmetic)
         self.journal.drop(key)
 
     def _windows(self) -> list[Array]:

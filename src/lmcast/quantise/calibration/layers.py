@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmcast.bundle.index import Rescaling
 from lmcast.bundle.manifest import StaticInput
 from lmcast.formats import F32, Array, Coded, Grouped, Stored, WeightFormat
 from lmcast.formats.arithmetic import Arithmetic
@@ -17,7 +18,7 @@ from lmcast.quantise.calibration.rounding import Feedback, round_with_feedback
 from lmcast.quantise.calibration.scaling import column_gains, smoothing
 from lmcast.quantise.calibration.stacks import round_stack
 from lmcast.quantise.calibration.stages import Stage, TextRun
-from lmcast.quantise.rescaling import scaling_constants, smoothing_gains
+from lmcast.quantise.rescaling import rescaling_of, scaling_constants, smoothing_gains
 from lmcast.quantise.weight_formats import rounded_to
 
 # Rows that one task rounds: enough that NumPy's time for each call is small beside the work.
@@ -25,22 +26,23 @@ _ROWS = 2560
 
 
 class Calibrated(NamedTuple):
-    """The constants that calibration changes, and the matrices' static inputs, all by name."""
+    """The constants that calibration changes, the matrices' static inputs, and what it rescaled."""
 
     constants: dict[str, Stored]
     static_inputs: dict[str, StaticInput]
+    rescalings: list[Rescaling]
 
 
 def calibrate(
-    run: TextRun, formats: Mapping[str, WeightFormat], scales: bool, arithmetic: Arithmetic
+    run: TextRun, formats: Mapping[str, WeightFormat], arithmetic: Arithmetic
 ) -> Calibrated:
     """Round the matrices stage by stage, and measure their inputs if the arithmetic is static.
 
     The rounded matrices stay in the journal, and are read from there when they are needed.
     """
-    results, static_inputs = {}, {}
+    results, static_inputs, rescalings = {}, {}, []
     # Sixteen bits hold the inputs as they are, and rescaling would only cost the weights precision.
-    scales = scales and arithmetic.activations != "int16-static"
+    scales = arithmetic.activations != "int16-static"
     for stage in run.workers.track("Calibrating", run.stages):
         entry, targets = f"rounded-{stage.index}", _targets(stage, formats)
         scaled = _scaled_inputs(stage, targets) if scales else {}
@@ -54,6 +56,9 @@ def calibrate(
         for index, vector in enumerate(vectors):
             values = run.journal.array(entry, f"vector-{index}").copy()
             results[constant_of(vector).name] = Stored.of(values)
+        for index, (x, scalers) in enumerate(scaled.items()):
+            gains = run.journal.array(entry, f"gains-{index}")
+            rescalings.append(rescaling_of(gains, _matrices_on(stage, x), scalers))
         for index, x in enumerate(stage.matmuls if arithmetic.is_static else ()):
             assert arithmetic.largest_code
             peak, steps = (run.journal.array(entry, f"{k}-{index}") for k in ("peak", "smoothing"))
@@ -61,7 +66,7 @@ def calibrate(
             first, *others = (constant_of(matrix).name for matrix in _matrices_on(stage, x))
             static_inputs[first] = StaticInput(scale=scale, smoothing=steps.tolist())
             static_inputs |= dict.fromkeys(others, StaticInput(scale=scale))
-    return Calibrated(results, static_inputs)
+    return Calibrated(results, static_inputs, rescalings)
 
 
 def _targets(stage: Stage, formats: Mapping[str, WeightFormat]) -> dict[Tensor, Grouped]:
@@ -108,14 +113,15 @@ def _round(
     steps = dict.fromkeys(measured, np.zeros(0, int))
     whole = {m: round_stack(run, use, targets[m], constants | inputs) for m, use in stacks.items()}
     feedback = {x: Feedback.of(inputs.pop(x)) for x in dict.fromkeys(source.values())}
-    for x, scalers in scaled.items():
+    arrays = {}
+    for index, (x, scalers) in enumerate(scaled.items()):
         matrices = [constants[matrix] for matrix in _matrices_on(stage, x)]
         if x in peaks:
             steps[x] = smoothing(matrices, peaks[x])
             peaks[x] /= (gains := smoothing_gains(steps[x]))
         else:
             gains = column_gains(matrices, feedback[x].importance)
-        feedback[x] = feedback[x].scaled(gains)
+        feedback[x], arrays[f"gains-{index}"] = feedback[x].scaled(gains), gains
         for values in matrices:
             values *= gains
         for scaler in scalers:
@@ -129,7 +135,7 @@ def _round(
     tasks = [(matrix, start) for matrix in source for start in range(0, matrix.dim(0), _ROWS)]
     memory = 4 * F32.row_bytes(_ROWS * max((matrix.width for matrix in targets), default=0))
     done = dict(zip(tasks, run.parallel(round_rows, tasks, memory), strict=True))
-    arrays = {f"vector-{index}": constants[vector] for index, vector in enumerate(vectors)}
+    arrays |= {f"vector-{index}": constants[vector] for index, vector in enumerate(vectors)}
     for index, x in enumerate(measured):
         arrays |= {f"peak-{index}": np.array(peaks[x].max()), f"smoothing-{index}": steps[x]}
     for index, matrix in enumerate(targets):

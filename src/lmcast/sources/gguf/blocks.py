@@ -131,6 +131,20 @@ def _xs_factors(data: Array) -> Numbers:
     return {"factor": (Plane(4, 1).read(data[:, 2:]) | Plane(2, 1).read(data[:, :2]) << 4) - 32}
 
 
+def _write_q2_factors(fields: Numbers) -> Array:
+    return np.asarray(fields["factor"] & 15 | fields["minimum_factor"] << 4).view(np.uint8)
+
+
+def _write_q3_factors(fields: Numbers) -> Array:
+    numbers = (fields["factor"] + 32).view(np.uint8)
+    return np.concatenate([Plane(4, 8).write(numbers), Plane(2, 4).write(numbers >> 4)], axis=1)
+
+
+def _write_xs_factors(fields: Numbers) -> Array:
+    numbers = (fields["factor"] + 32).view(np.uint8)
+    return np.concatenate([Plane(2, 1).write(numbers >> 4), Plane(4, 1).write(numbers)], axis=1)
+
+
 def _six_bit_factors(data: Array) -> Numbers:
     """Unpack the eight 6-bit scales and the eight 6-bit minimums of a Q4_K or Q5_K record.
 
@@ -168,6 +182,7 @@ TYPES: Mapping[int, TensorType] = {
         "factors:16 low:64 scale minimum",
         {"low": Plane(2, 32)},
         _q2_factors,
+        _write_q2_factors,
     ),
     11: Blocks(
         "Q3_K",
@@ -176,6 +191,7 @@ TYPES: Mapping[int, TensorType] = {
         "high:32 low:64 factors:12 scale",
         {"low": Plane(2, 32), "high": Plane(1, 32)},
         _q3_factors,
+        _write_q3_factors,
     ),
     12: Blocks(
         "Q4_K",
@@ -212,6 +228,7 @@ TYPES: Mapping[int, TensorType] = {
         "scale factors:6 low:128",
         _NIBBLES,
         _xs_factors,
+        _write_xs_factors,
     ),
     39: Blocks("MXFP4", MXFP4, 32, "scale low:16", _NIBBLES),
 }

@@ -5,17 +5,14 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 
 from lmcast.errors import SourceError
 from lmcast.sources.checkpoint import Checkpoint, digests
+from lmcast.sources.folder import Folder
 from lmcast.sources.gguf import open_gguf
 from lmcast.sources.gguf.file import SPLIT
 from lmcast.sources.gguf.readers import Readers
 from lmcast.sources.names import model_label
-
-if TYPE_CHECKING:
-    from lmcast.sources.hub import HubFolder
 
 # With no tag, the first of these that a repository has is taken. Ollama's default is the same.
 _PREFERRED = "Q4_K_M Q4_K_S Q4_K_XL IQ4_XS IQ4_NL Q4_0 MXFP4 Q5_K_M Q6_K Q8_0 F16 BF16".split()  # noqa: SIM905
@@ -26,13 +23,13 @@ _TYPE = re.compile(
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[._-])imatrix\.gguf$|^mtp[_-]", re.I)
 
 
-def holds_only_gguf(folder: "HubFolder") -> bool:
+def holds_only_gguf(folder: Folder) -> bool:
     """Return whether a repository's weights are GGUF files. It may have a config.json as well."""
     return bool(folder.matching("*.gguf")) and not folder.matching("*.safetensors")
 
 
 def open_repository(
-    folder: "HubFolder", tag: str | None, readers: Readers, mmproj: Path | None
+    folder: Folder, tag: str | None, readers: Readers, mmproj: Path | None
 ) -> Checkpoint:
     """Download the model that a tag names, with its parts and its tower, and open it."""
     if not folder.is_listed:

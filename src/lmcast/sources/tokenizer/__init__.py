@@ -23,9 +23,16 @@ _SETTINGS = "tokenizer_config.json"
 
 
 def read_tokenizer(
-    folder: Folder, config: Mapping[str, Any], rules: AutoTokenizerRules
+    folder: Folder,
+    config: Mapping[str, Any],
+    rules: AutoTokenizerRules,
+    inherited: str | None = None,
 ) -> Tokenizer | None:
-    """Return a checkpoint's tokenizer, or None if it has none and so takes only token ids."""
+    """Return a checkpoint's tokenizer, or None if it has none and so takes only token ids.
+
+    If the folder has a tokenizer's settings but not its vocabulary, the `inherited` definition
+    takes the place of `tokenizer.json`.
+    """
     settings = folder.json(_SETTINGS)
     if settings.get("split_special_tokens"):
         raise SourceError(
@@ -36,6 +43,8 @@ def read_tokenizer(
         saved, has_definition = _read_definition(folder, name), True
     elif folder.has("vocab.json") and folder.has("merges.txt"):
         saved, has_definition = _read_merges(folder), False
+    elif settings and inherited:
+        saved, has_definition = tokenizers.Tokenizer.from_str(inherited), True
     else:
         return None
     kind = class_of(folder.name, config, settings, saved, rules)
