@@ -291,6 +291,14 @@ def serving(
 
 
 @app.command()
+def scoring(threads: Threads = 2, repetitions: Repetitions = 7) -> None:
+    """Time a server's scoring of four choices that share 500 tokens, with its cache and without."""
+    from benchmarks.scoring import compare_scoring
+
+    compare_scoring(threads, repetitions)
+
+
+@app.command()
 def load(
     minutes: Annotated[float, Option(min=0.5)] = 10,
     threads: Threads = 2,

@@ -49,8 +49,17 @@ def provide(name, example, tiny, family):
         export_gguf(str(tiny), Path(name), "F16", {}, False)
     elif name.endswith("-onnx/"):
         write_genai(Path("its-source"), Path(name))
+    elif name == "adapters/support":
+        base = write_llama(Path("base"), hidden_size=96, intermediate_size=96, head_dim=16)
+        write_adapter(base, name, target_modules="all-linear")
     elif name.startswith("adapters/"):
         write_adapter(tiny, name, target_modules=["q_proj"])
+    elif name in ("held-out.txt", "training.txt"):
+        Path(name).write_text("Some words to read. " * 9)
+    elif name == "task.jsonl":
+        Path(name).write_text(
+            re.search(r"```json\n(.*?)```", (ROOT / "docs/eval.md").read_text(), re.S)[1]
+        )
     elif name == "photo.jpg":
         random_image(40, 30).save(name)
     elif name in ("start.txt", "requests.jsonl"):

@@ -177,7 +177,8 @@ class Logprob:
 def log_softmax(logits: Array) -> Array:
     with np.errstate(invalid="ignore"):
         shifted = logits - logits.max()
-    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+    shifted -= np.log(np.exp(shifted).sum())
+    return np.asarray(shifted)
 
 
 def logprob_of(scores: Array, token: int, top: int) -> Logprob:
@@ -185,7 +186,10 @@ def logprob_of(scores: Array, token: int, top: int) -> Logprob:
 
     An image's placeholder may lie beyond the vocabulary, and then gets minus infinity.
     """
-    best = np.argpartition(scores, -min(top, len(scores)))[-top:].tolist() if top else []
+    if top > 1:
+        best = np.argpartition(scores, -min(top, len(scores)))[-top:].tolist()
+    else:  # which evaluation harnesses ask for, and which is found ten times as fast
+        best = [int(scores.argmax())] if top else []
     listed = sorted(((id, float(scores[id])) for id in best), key=lambda x: (-x[1], x[0]))
     return Logprob(token, float(scores[token]) if token < len(scores) else -np.inf, listed)
 

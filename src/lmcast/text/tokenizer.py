@@ -40,6 +40,7 @@ class Tokenizer:
         # Files saved during training often still ask for truncation and padding.
         self._inner.no_truncation()
         self._inner.no_padding()
+        self._bytes: dict[int, bytes] = {}  # of the tokens that `bytes_of` has been asked for
 
     def compacted(self) -> str:
         """Return the definition with each merge as one string if possible, which loads faster."""
@@ -135,6 +136,11 @@ class Tokenizer:
 
     def bytes_of(self, id: int) -> bytes:
         """Return a token's bytes in the middle of a text, which may be part of a character."""
+        if (known := self._bytes.get(id)) is None:
+            known = self._bytes[id] = self._decoded_bytes(id)
+        return known
+
+    def _decoded_bytes(self, id: int) -> bytes:
         token, decoder = self.token(id) or "", self._inner.decoder
         if self._is_byte_level:
             is_bytes = all(symbol in _BYTES for symbol in token)

@@ -1,6 +1,7 @@
 """OpenAI's text completions, which continue raw text or token ids."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, Self
 
 from pydantic import Field, StrictInt, field_validator, model_validator
@@ -76,6 +77,7 @@ class TextReply(ChoicesReply):
         super().__init__(job, body, body.logprobs is not None)
         self._body, self._prompts = body, body.prompts
         self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
+        self._token_text = cache(lambda token: token_text(self.job.bytes_of(token)))
 
     def events(self, index: int, piece: Piece) -> list[Json]:
         has_echo = self._body.echo and index not in self._offsets
@@ -105,20 +107,18 @@ class TextReply(ChoicesReply):
         return choice(index, logprobs, piece.finish_reason, text=text)
 
     def _logprobs(self, scored: Iterable[Logprob | int]) -> Json:
-        def text(token: int) -> str:
-            return token_text(self.job.bytes_of(token))
-
-        lists: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
+        text = self._token_text
+        tokens, logprobs, tops = list[str](), list[float | None](), list[Json | None]()
         for item in scored:
-            entry: tuple[object, ...]
             if isinstance(item, Logprob):
-                top = {text(id): finite(x) for id, x in [*item.top, (item.token, item.logprob)]}
-                entry = text(item.token), finite(item.logprob), top
+                tokens.append(own := text(item.token))
+                logprobs.append(logprob := finite(item.logprob))
+                tops.append({text(id): finite(x) for id, x in item.top} | {own: logprob})
             else:
-                entry = text(item), None, None
-            for values, value in zip(lists.values(), entry, strict=True):
-                values.append(value)
-        return lists
+                tokens.append(text(item))
+                logprobs.append(None)
+                tops.append(None)
+        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
 
     def _offsets_in(self, text: str, tokens: Sequence[int]) -> list[int]:
         """Return where a prompt's tokens begin in its text, which may lack BOS or a space."""
