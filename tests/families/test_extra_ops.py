@@ -14,7 +14,7 @@ from lmcast.export.gguf import export_gguf
 from lmcast.export.onnx import export_onnx
 from lmcast.families.opening import open_source
 from lmcast.formats import MXFP4
-from lmcast.ir.leaves import RouterWeights, StackedWeights
+from lmcast.ir.leaves import FloatWeights, StackedWeights
 from lmcast.native import host
 from lmcast.progress import Workers
 from lmcast.quantise.calibration import open_tuner
@@ -124,7 +124,7 @@ def test_routers_stay_float_whatever_the_recipe_or_the_size(family, tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text('[formats]\n"*" = "int4"\n')
     for options in ({"quant": "int4"}, {"recipe": recipe}, {"size": 400_000}):
         constants = lowered(family("mixtral"), **{"quant": None} | options).constants.values()
-        assert {op.type.format.name for op in constants if isinstance(op, RouterWeights)} == {"f16"}
+        assert {op.type.format.name for op in constants if isinstance(op, FloatWeights)} == {"f16"}
 
 
 def export(source, path, type="F32", **options):

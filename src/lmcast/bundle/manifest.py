@@ -1,19 +1,18 @@
 """The manifest, which holds all that the runtime must know about a bundle.
 
 `docs/contributing/bundle-format.md` describes it.
-
-Its records are msgspec's structs and not pydantic's models, because importing pydantic would be a
-fifth of a bundle's start-up time.
 """
 
 import json
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 import xxhash
 
+from lmcast.bundle.pooling import Encoder, Pooling, Task
+from lmcast.bundle.record import Record
 from lmcast.ir.entry_points import Entry, InputName, OutputName
 
 FORMAT = "lmcast-bundle"
@@ -60,18 +59,6 @@ FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\Z")]
 
 # The keys that no library relies on, and that the layout checksum therefore leaves out.
 _NON_LAYOUT_KEYS = ("producer", "source", "end_tokens", "special_tokens", "libraries", "files")
-
-
-class Record(msgspec.Struct, frozen=True):
-    """The base of the manifest's immutable records."""
-
-    def plain(self, *without: str) -> dict[str, Any]:
-        """Return the record as JSON's types, without the named fields."""
-        return {k: v for k, v in msgspec.to_builtins(self).items() if k not in without}
-
-    def changed(self, **fields: object) -> Self:
-        """Return a copy in which some fields are replaced."""
-        return msgspec.structs.replace(self, **fields)
 
 
 class Source(Record, frozen=True, kw_only=True):
@@ -460,6 +447,12 @@ class Manifest(Record, frozen=True, kw_only=True):
     device: DeviceEntry | None = None
     shard: Shard | None = None
     parameters: Parameters | None = None  # format 1 does not record them
+    pooling: Pooling | None = None  # None for a model that generates
+    encoder: Encoder | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -525,7 +518,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     @property
     def width(self) -> int:
         """The number of values in an embedding of the text model."""
-        return self.given_width // (1 + self.images.deepstack_layers if self.images else 1)
+        return self.programs[0].tensors[self.layers[0].tensor].shape[1]
 
     @property
     def given_width(self) -> int:

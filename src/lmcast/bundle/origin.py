@@ -10,8 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from lmcast.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE, DeviceEntry, Manifest, Record
+from lmcast.bundle.manifest import TEMPLATE_FILE, TOKENIZER_FILE, DeviceEntry, Manifest
 from lmcast.bundle.read import Bundle, looks_like_bundle
+from lmcast.bundle.record import Record
 from lmcast.cache import key_of
 from lmcast.files import cache_folder, private_cache_folder
 

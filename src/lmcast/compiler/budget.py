@@ -17,7 +17,7 @@ from lmcast.ir.entry_points import Entry
 from lmcast.ir.leaves import BlockTable
 from lmcast.ir.memory import size_of
 from lmcast.ir.paged import table_of, writes_state
-from lmcast.nn.state import BLOCK_SIZE
+from lmcast.ir.paged import BLOCK_SIZE
 from lmcast.sources import Checkpoint
 from lmcast.units import in_units
 

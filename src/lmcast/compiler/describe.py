@@ -56,7 +56,7 @@ def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str]
             family=family,
         ),
         settings=lowered.settings.changed(device=device.spec) if device else lowered.settings,
-        vocabulary=plan.logits.width,
+        vocabulary=plan.vocabulary,
         end_tokens=list(checkpoint.end_tokens),
         special_tokens=dict(checkpoint.tokenizer.special_tokens) if checkpoint.tokenizer else {},
         buffers={name: plan.sizes[name] for name in entries.BUFFERS},
@@ -64,10 +64,8 @@ def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str]
         files={},
         state=entry.state(),
         images=lowered.images,
-        placeholders=placeholders(checkpoint.config, plan.logits.width),
-        suppressed_tokens=[
-            id for id in checkpoint.suppressed_tokens if 0 <= id < plan.logits.width
-        ],
+        placeholders=placeholders(checkpoint.config, plan.vocabulary),
+        suppressed_tokens=[id for id in checkpoint.suppressed_tokens if 0 <= id < plan.vocabulary],
         needs_tokens=sum(not isinstance(table, AdapterWeights) for table in tables) > 1,
         long_rope_length=next((op.length for op in modes), None),
         entry_points={name: _entry_point(name, graph) for name, graph in plan.graphs.items()},
@@ -81,6 +79,8 @@ def describe(checkpoint: Checkpoint, planned: Planned, identities: Sequence[str]
         split_programs=list(map(entry.split_program, parts)),
         device=device,
         parameters=lowered.parameters,
+        pooling=checkpoint.pooling,
+        encoder=lowered.encoder,
         shard=_shard(planned, identities) if lowered.settings.shards > 1 else None,
     )
 

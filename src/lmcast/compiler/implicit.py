@@ -20,7 +20,7 @@ from lmcast.compiler.rebuild import rebuild_inputs, rebuild_options
 from lmcast.compiler.weights_cache import with_cached_weights
 from lmcast.devices.registry import device_errors, find_device, identity_of
 from lmcast.errors import BundleError, Unreachable, UsageError
-from lmcast.families import read_config
+from lmcast.families import own_context, read_config
 from lmcast.families.opening import open_source
 from lmcast.files import cache_folder, read_text
 from lmcast.native import host
@@ -111,7 +111,7 @@ def _from_source(
     checkpoint = open_source(source, options.mmproj, options.base)
     config = read_config(checkpoint)  # a refusal comes before the weights are read for their digest
     if options.is_resizable:
-        options = _without_load_sizes(read_options, given, config.rope_parameters.context)
+        options = _without_load_sizes(read_options, given, own_context(checkpoint, config))
     text = isinstance(options.calibrate, Path) and read_text(options.calibrate, UsageError)
     inputs = Inputs.of(checkpoint, options)
     model = checkpoint.name, inputs.fingerprint, list(options.formats), text
@@ -194,12 +194,15 @@ def _built(
 
 
 def _without_load_sizes(
-    read: Callable[[Mapping[str, object]], Options], given: Mapping[str, object], own_context: int
+    read: Callable[[Mapping[str, object]], Options], given: Mapping[str, object], own: int
 ) -> Options:
-    """Read the given options, but leave to the loader each size that it can apply itself."""
+    """Read the given options, but leave to the loader each size that it can apply itself.
+
+    `own` is the model's own context.
+    """
     base = read({name: value for name, value in given.items() if name not in SIZE_OPTIONS})
     sizes, raised = SizeOptions.read(given), dict[str, int]()
-    if sizes.context and sizes.context > max(own_context, base.context or 0):
+    if sizes.context and sizes.context > max(own, base.context or 0):
         raised["context"] = sizes.context
     if sizes.batch and sizes.batch > base.batch:
         raised["batch"] = sizes.batch

@@ -9,7 +9,7 @@ index, and the same passes give the same graphs.
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -17,13 +17,14 @@ import numpy as np
 
 from lmcast.bundle.index import Contents, Rescaling
 from lmcast.bundle.manifest import KEPT, MIXED, Images, Parameters, Settings, StaticInput
+from lmcast.bundle.pooling import Encoder
 from lmcast.compiler.adapters import Unmerged, read_adapters
 from lmcast.compiler.contents import contents_of, recorded_adapters, restored
 from lmcast.compiler.device_formats import formats_to_choose_from, static_inputs
 from lmcast.compiler.offload import divide
 from lmcast.compiler.options import DEFAULT_CHUNK, Options
 from lmcast.devices.protocol import Device
-from lmcast.families import Vision, build_graphs, read_config, read_vision
+from lmcast.families import Vision, build_graphs, own_context, read_config, read_vision
 from lmcast.formats import F16, F32, Array, Stored
 from lmcast.ir.check import check_graph
 from lmcast.ir.entry_points import Entry, OutputName
@@ -58,6 +59,9 @@ _CROSS_ROWS = 512
 
 # A GPU compares each logit's index with every suppressed token, so with more the CPU picks tokens.
 _MOST_SUPPRESSED = 64
+
+# The rows of an encoder's small programs, which serve a query or two.
+_SHORT_TEXTS = 16, 64
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,7 @@ class Lowered:
     reasons: Reasons = field(default_factory=dict)
     fused: Sequence[DeviceKernel] = ()
     rank: int = 0
+    encoder: Encoder | None = None
 
 
 @dataclass(frozen=True)
@@ -125,13 +130,17 @@ def float_model(checkpoint: Checkpoint, options: Options) -> FloatModel:
     vision = read_vision(checkpoint, options.tower_tokens) if options.images else None
     results = vision.tiler.capacity[1] if vision else 0
     config.rope_parameters.require_context(options.context or 0)
-    limits = options.limits(
-        config.rope_parameters.context,
-        results * config.has_bidirectional_images,
-        results * bool(vision and vision.config.uses_cross_attention),
-        max(config.window(i) or math.inf for i in range(config.num_hidden_layers)),
-        config.routing is not None,
-    )
+    options.require_generator(checkpoint.pooling.task if checkpoint.pooling else "generate")
+    if config.encoder:
+        limits = options.encoder_limits(own_context(checkpoint, config), config.most_positions)
+    else:
+        limits = options.limits(
+            own_context(checkpoint, config),
+            results * config.has_bidirectional_images,
+            results * bool(vision and vision.config.uses_cross_attention),
+            max(config.window(i) or math.inf for i in range(config.num_hidden_layers)),
+            config.routing is not None,
+        )
     return FloatModel(config, vision, limits, *build_graphs(checkpoint, config, vision, limits))
 
 
@@ -152,7 +161,8 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     """Build the graphs, add the adapters, and give each matrix its format."""
     model = float_model(checkpoint, options)
     vision, limits = model.vision, model.limits
-    settings = options.resolve(limits, model.parameters.total, checkpoint.keeps_values)
+    pools = checkpoint.pooling is not None
+    settings = options.resolve(limits, model.parameters.total, checkpoint.keeps_values, pools)
     has_weights, quant = checkpoint.tensors is not None, settings.quant
     held, rescalings = {}, tuning.rescalings
     if finished := _finished_weights(checkpoint, options):
@@ -219,7 +229,15 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     )
     sizes, suppressed = _capacities(settings, limits, vision), tuple(checkpoint.suppressed_tokens)
     return Lowered(
-        graphs, sizes, settings, images or None, formats, contents, model.parameters, suppressed
+        graphs,
+        sizes,
+        settings,
+        images or None,
+        formats,
+        contents,
+        model.parameters,
+        suppressed,
+        encoder=model.config.encoder,
     )
 
 
@@ -282,7 +300,9 @@ def placed(lowered: Lowered, options: Options) -> Lowered:
 
 def _greedy_token(lowered: Lowered, device: Device, offloaded: Set[Tensor]) -> Tensor | None:
     """Return the op that picks a greedy step's token, if a GPU has the logits and can do that."""
-    logits, settings = lowered.graphs[Entry.STEP].outputs[OutputName.LOGITS], lowered.settings
+    logits, settings = lowered.graphs[Entry.STEP].outputs.get(OutputName.LOGITS), lowered.settings
+    if logits is None:
+        return None
     is_whole = settings.shards == 1 and not settings.split and logits.origin in offloaded
     if device.takes_every_op and is_whole and len(lowered.suppressed_tokens) <= _MOST_SUPPRESSED:
         return Greedy(lowered.suppressed_tokens)(logits)
@@ -300,7 +320,9 @@ def _capacities(
     """
     patches, results = vision.tiler.capacity if vision else (0, 0)
     powers = (1 << exponent for exponent in range(settings.batch.bit_length()))
-    between = () if settings.split else (*powers, settings.batch, settings.chunk)
+    between: Iterable[int] = () if settings.split else (*powers, settings.batch, settings.chunk)
+    if limits.whole_texts:
+        between = (min(size, limits.rows) for size in (*_SHORT_TEXTS, settings.chunk))
     wanted = limits.rows
     if limits.has_experts:  # logits for all of its long chunk would take hundreds of megabytes
         wanted = max(DEFAULT_CHUNK, settings.batch + limits.bidirectional_rows)

@@ -33,6 +33,7 @@ from lmcast.bundle.manifest import (
     Settings,
     canonical_device,
 )
+from lmcast.bundle.pooling import Task
 from lmcast.devices.protocol import Device
 from lmcast.devices.registry import arithmetic_of, find_device
 from lmcast.errors import UsageError, explain
@@ -41,10 +42,10 @@ from lmcast.formats import weight_format
 from lmcast.formats.arithmetic import UNSTATED, Arithmetic
 from lmcast.formats.paged import ELEMENTS
 from lmcast.ir.entry_points import Entry
-from lmcast.ir.paged import offered_ops
+from lmcast.ir.paged import BLOCK_SIZE, offered_ops
 from lmcast.kernels.cpu.targets import TABLES, InstructionTable
 from lmcast.native import host
-from lmcast.nn.state import BLOCK_SIZE, Limits
+from lmcast.nn.state import Limits
 from lmcast.progress import Workers
 from lmcast.quantise.recipe import read_recipe
 from lmcast.units import read_count, read_size
@@ -57,6 +58,9 @@ DEFAULT_CONTEXT = 4096
 
 # The prompt rows in a step, by default. Each of a model's experts gets only a share of them.
 DEFAULT_CHUNK, EXPERTS_CHUNK = 128, 512
+
+# An encoder's step has this many rows by default, and a slot for a text in every few of them.
+ENCODER_CHUNK, _ROWS_PER_SLOT = 256, 8
 
 # A model with fewer parameters loses too much at four bits, so its default is int8.
 SMALL_MODEL = 1e9
@@ -327,12 +331,42 @@ class Options(BaseModel):
             self._resume_points,
         )
 
-    def _chunk(self, has_experts: bool) -> int:
-        return self.chunk or (EXPERTS_CHUNK if has_experts else DEFAULT_CHUNK)
+    def encoder_limits(self, own_context: int, most_positions: int | None) -> Limits:
+        """Return the sizes for an encoder, whose largest step holds its longest text."""
+        context = self.context or own_context
+        if most_positions and context > most_positions:
+            raise UsageError(
+                f"this model has learned {most_positions} positions, so --context cannot be more"
+            )
+        chunk = self.chunk or ENCODER_CHUNK
+        kv = self.kv or self.arithmetic.cache or ("f32" if self.quant == "f32" else "f16")
+        return Limits(
+            ELEMENTS["f16" if kv == "int8" else kv],  # one layer's cache is small anyway
+            context,
+            max(self.batch, chunk // _ROWS_PER_SLOT),
+            max(chunk, context, own_context * self.is_resizable),
+            context,
+            trained_context=own_context,
+            is_resizable=self.is_resizable,
+            whole_texts=True,
+        )
 
-    def resolve(self, limits: Limits, parameters: int, is_converted: bool) -> Settings:
+    def require_generator(self, task: Task) -> None:
+        """Raise UsageError if a model that pools is given an option that needs logits."""
+        needy: dict[str, object] = {"calibrate": self.calibrate, "size": self.size, "split": self.split}
+        needy |= {"shards": self.shards > 1, "sample-prompt": self.sample_prompt}
+        for name in filter(needy.get, needy if task != "generate" else ()):
+            raise UsageError(f"--{name} is for models that generate text, and this one {task}s")
+
+    def _chunk(self, has_experts: bool, is_encoder: bool = False) -> int:
+        default = ENCODER_CHUNK if is_encoder else EXPERTS_CHUNK if has_experts else DEFAULT_CHUNK
+        return self.chunk or default
+
+    def resolve(self, limits: Limits, parameters: int, is_converted: bool, pools: bool = False) -> Settings:
         """Return the bundle's settings, with the defaults that depend on the model filled in."""
         keeps = is_converted and not (self.calibrate or self.size)
+        # A model that pools only ever prefills, so fewer bits would gain it no speed.
+        usual = "int8" if parameters < SMALL_MODEL or pools else "int4"
         load_limits = LoadLimits(
             own_context=limits.trained_context,
             longest_context=limits.longest_context,
@@ -341,7 +375,7 @@ class Options(BaseModel):
             memory=self.memory,
         )
         return Settings(
-            quant=self.quant or (KEPT if keeps else "int8" if parameters < SMALL_MODEL else "int4"),
+            quant=self.quant or (KEPT if keeps else usual),
             activations=self.activations,
             calibrated=bool(self.calibrate),
             size=self.size,
@@ -349,7 +383,7 @@ class Options(BaseModel):
             kv=limits.kv.name,
             context=limits.context,
             batch=self.batch,
-            chunk=self._chunk(limits.has_experts),
+            chunk=self._chunk(limits.has_experts, limits.whole_texts),
             images=self.images,
             tower_tokens=self.tower_tokens,
             kv_tokens=limits.kv_tokens,

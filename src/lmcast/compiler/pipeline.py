@@ -290,6 +290,6 @@ def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
     configs.write_tokenizer_config(folder, tokenizer)
     if tokenizer.template:
         (folder / entries.TEMPLATE_FILE).write_bytes(tokenizer.template.source.encode())
-        if fault := tokenizer.template.fault():
+        if not checkpoint.pooling and (fault := tokenizer.template.fault()):
             message = f"{checkpoint.name} may not be able to chat, because {fault}"
             warnings.warn(message, stacklevel=1)

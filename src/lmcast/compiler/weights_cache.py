@@ -50,7 +50,8 @@ def _key(inputs: Inputs, options: Options) -> str:
     checkpoint = inputs.checkpoint
     with warnings.catch_warnings(action="ignore"):  # the build gives the same ones
         model = float_model(replace(checkpoint, open_tensors=lambda: None), options)
-    settings = options.resolve(model.limits, model.parameters.total, checkpoint.is_converted)
+    count, pools = model.parameters.total, checkpoint.pooling is not None
+    settings = options.resolve(model.limits, count, checkpoint.is_converted, pools)
     text, arithmetic = options.calibrate, options.arithmetic
     stated = arithmetic.weights, arithmetic.is_static and arithmetic.activations
     return key_of(

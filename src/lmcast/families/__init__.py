@@ -26,6 +26,7 @@ from lmcast.nn import draft_head
 from lmcast.nn.config import Config
 from lmcast.nn.network import PLAIN_IMAGE_ROWS, Network
 from lmcast.nn.originals import Original
+from lmcast.nn.pooling import SCORE
 from lmcast.nn.state import Limits
 from lmcast.nn.tower import Tower
 from lmcast.nn.vision_config import VisionConfig
@@ -37,7 +38,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 # Training for rewards adds these beside the output head, and they have no effect on it.
 _REWARD_HEADS = ("v_head.", "score.")
-_HEADS = ("lm_head", draft_head.PREFIX, *_REWARD_HEADS)
+_HEADS = ("lm_head", "dense.", draft_head.PREFIX, *_REWARD_HEADS)
 
 # This bounds a tower's scratch memory, which is a few rows of its width for each patch.
 _MOST_PATCHES = 1 << 16
@@ -54,7 +55,22 @@ class Vision:
 def read_config(checkpoint: Checkpoint) -> Config:
     """Return the validated config of the checkpoint's text model, or raise SourceError."""
     with _errors_in(checkpoint.config_name):
-        return _text_config(checkpoint.config)
+        config = _text_config(checkpoint.config)
+    if config.encoder and not checkpoint.pooling:
+        raise SourceError(
+            f"{checkpoint.name} is an encoder, and nothing says how it pools a text; lmcast needs "
+            "the modules.json that sentence-transformers saves, a GGUF file's pooling_type, or a "
+            "classifier with one label"
+        )
+    if checkpoint.pooling and checkpoint.pooling.mode == "cls" and not config.encoder:
+        raise SourceError(f"{checkpoint.name} pools its first token, which sees no other")
+    return config
+
+
+def own_context(checkpoint: Checkpoint, config: Config) -> int:
+    """Return the longest sequence that a model is meant for."""
+    trained = config.most_positions or config.rope_parameters.context
+    return min(trained, (checkpoint.pooling and checkpoint.pooling.longest) or trained)
 
 
 def _text_config(fields: Mapping[str, Any]) -> Config:
@@ -85,7 +101,7 @@ def read_vision(checkpoint: Checkpoint, tower_tokens: int | None = None) -> Visi
     fields, tokenizer = checkpoint.config, checkpoint.tokenizer
     if fields.get("vision_config") is None or fields["model_type"] not in VISION_MODELS:
         return None
-    if not (tower := VISION_MODELS[fields["model_type"]].tower):
+    if checkpoint.pooling or not (tower := VISION_MODELS[fields["model_type"]].tower):
         warnings.warn(f"only the text model of {fields['model_type']} is used", stacklevel=1)
         return None
 
@@ -127,7 +143,19 @@ def _arranged(checkpoint: Checkpoint, config: Config, of_draft_head: bool) -> di
         model.draft_name(config, n): t for n, t in renamed(checkpoint, config, tensors).items()
     }
     part = {n: t for n, t in named.items() if n.startswith(draft_head.PREFIX) == of_draft_head}
+    if checkpoint.pooling and checkpoint.pooling.answers and not of_draft_head:
+        part = _with_answer_rows(part, checkpoint.pooling.answers)
     return model.layout.arranged(part, config)
+
+
+def _with_answer_rows(tensors: dict[str, Stored], answers: list[int]) -> dict[str, Stored]:
+    """Add the output head's rows for a reranker's answers, unless the tensors have only those."""
+    head = tensors.get("lm_head.weight") or tensors.get("model.embed_tokens.weight")
+    if SCORE in tensors or not head:
+        return tensors
+    if not all(0 <= id < head.shape[0] for id in answers):
+        raise SourceError(f"the reranker's answers, {answers}, are not all in its vocabulary")
+    return tensors | {SCORE: Stored.joined([head.sliced(range(id, id + 1)) for id in answers])}
 
 
 def renamed(checkpoint: Checkpoint, config: Config, items: Mapping[str, Item]) -> dict[str, Item]:
@@ -162,9 +190,10 @@ def build_graphs(
         tensors = tensors and {**tensors, **_arranged(checkpoint, config, of_draft_head=True)}
     weights = Weights(tensors, finished)
     weights.check_layer_count(config.num_hidden_layers)
-    net = Network(weights, limits, vision.config.image_rows if vision else PLAIN_IMAGE_ROWS)
-    logits = TEXT_MODELS[config.model_type].build(net, config)
-    graphs = {Entry.STEP: Graph({OutputName.LOGITS: logits})}
+    image_rows = vision.config.image_rows if vision else PLAIN_IMAGE_ROWS
+    net = Network(weights, limits, image_rows, checkpoint.pooling)
+    output = OutputName.POOLED if checkpoint.pooling else OutputName.LOGITS
+    graphs = {Entry.STEP: Graph({output: TEXT_MODELS[config.model_type].build(net, config)})}
     active = weights.parameters.active  # a token of text goes through no tower
     if vision:
         if (

@@ -7,6 +7,7 @@ from lmcast.sources.gguf.readers import Readers
 
 # The name of each family's module in this package. Adding a family adds one line here.
 FAMILIES = (
+    "bert",
     "gemma3",
     "gemma4",
     "gemma4_unified",
@@ -32,7 +33,9 @@ FAMILIES = (
     "qwen3_moe",
     "qwen3_vl",
     "qwen3_vl_moe",
+    "roberta",
     "smollm3",
+    "xlm_roberta",
 )
 
 _MODULES = [import_module(f"lmcast.families.{name}") for name in FAMILIES]

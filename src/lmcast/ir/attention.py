@@ -66,6 +66,13 @@ class LatentAttention(Attention):
 
 
 @dataclass(frozen=True)
+class MeanOfRows(Attention):
+    """The mean of the values that a row sees, which is attention whose scores are all zero."""
+
+    scale: float = 0.0
+
+
+@dataclass(frozen=True)
 class JoinHeads(RowOp):
     """Gives each head the first `count` values of one operand's, and then all of the other's."""
 

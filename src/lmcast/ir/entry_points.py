@@ -48,7 +48,11 @@ class InputName(StrEnum):
     LASTS = "lasts"  # the last position that the row attends to, where that is not causal
     AFTER_IMAGE = "after_image"  # 1 if the sequence has an image at or before the row
     PIXELS = "pixels"  # float32: the values of a patch
-    TABLE = "table"  # the block table of a tower's keys and values
+    TABLE = "table"  # the block table of a tower's or an encoder's keys and values
+    ENDS = "ends"  # in an encoder, the last position of the row's text
+    PLACES = "places"  # the row's entry in a table of learned positions
+    TOKEN_TYPES = "token_types"  # 1 if the row is of the second text of a pair
+    POOLED_FROM = "pooled_from"  # the first position of the row's text that is pooled
 
 
 # The positions by which M-RoPE rotates, in the order of its axes.
@@ -59,6 +63,7 @@ class OutputName(StrEnum):
     """An output that a run may ask for. It has a row for each wanted row, by default of float32."""
 
     LOGITS = "logits"
+    POOLED = "pooled"  # in place of logits, a text's vector or a pair's score
     TOKEN = "token"  # int32: the greedy token, or −1 if a logit is not finite; only a GPU gives it
     HIDDEN = "hidden"  # the embedding and each layer's result, as [rows, 1 + layers, width]
     LAST_LAYER = "last_layer"  # the last layer's result for all of a step's rows, wanted or not

@@ -46,6 +46,8 @@ class Conditioning:
     adapter: int = 0  # counted from 1, or 0 for none
     given: Sequence[GivenRows] = ()
     cross_images: Sequence[CrossImage] = ()
+    pooled_from: int = 0  # in a model that pools, the first position that counts
+    second_from: int | None = None  # in a pair of texts, the first position of token type 1
 
 
 class StepFiller:

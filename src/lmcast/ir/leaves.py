@@ -108,8 +108,8 @@ class AdapterWeights(Constant):
 
 
 @dataclass(frozen=True)
-class RouterWeights(Constant):
-    """The matrix that scores experts. It stays float, since a small error changes their choice."""
+class FloatWeights(Constant):
+    """A small matrix that stays float, since its errors matter most, as those of a router do."""
 
 
 @dataclass(frozen=True)

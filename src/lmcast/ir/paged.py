@@ -18,6 +18,9 @@ from lmcast.ir.ops import RowOp, require_activations, require_indices
 from lmcast.ir.ranks import LocalAddresses
 from lmcast.ir.tensor import MODEL_OPS, Op, T, Tensor, Type, model_op, require
 
+# Positions in a block of the KV cache: two of the widest vectors, or a cache line of float16.
+BLOCK_SIZE = 32
+
 
 class Addresses(NamedTuple, Generic[T]):
     """The last three operands of every op on state, which say where each row's state lies."""

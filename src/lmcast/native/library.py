@@ -111,9 +111,9 @@ def _program(plans: Sequence[Plan]) -> Iterator[str]:
         "targets": "targets",
         "programs": "programs",
         "program_count": len(plan.programs),
-        "vocabulary": plan.logits.width,
-        "logit_rows": plan.shapes[plan.logits][0],
-        "logits": _place(plan.places[plan.logits]),
+        "vocabulary": plan.vocabulary,
+        "logit_rows": plan.shapes[plan.result][0],
+        "logits": _place(plan.places[plan.result]),
         "state_offsets": "state_offsets",
     }
     yield from _struct("Compiled", fields)

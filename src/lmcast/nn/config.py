@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal, NamedTuple, Self, T
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from lmcast.bundle.pooling import Encoder
 from lmcast.ir.ops import Gelu, GeluTanh, Silu
 from lmcast.ir.tensor import Op
 from lmcast.nn.rope import RopeConfig, gather_rope_fields
@@ -114,6 +115,16 @@ class Config(Fields):
         return self.vocab_size
 
     @property
+    def encoder(self) -> Encoder | None:
+        """What the runtime must know if all rows attend both ways, or None for a causal model."""
+        return None
+
+    @property
+    def most_positions(self) -> int | None:
+        """The length that no sequence can pass, if the model's positions are learned."""
+        return None
+
+    @property
     def has_bidirectional_images(self) -> bool:
         """Whether some layers let the tokens of an image attend to each other bidirectionally."""
         return False
@@ -176,12 +187,17 @@ class Config(Fields):
             count, kv_heads, size = self.heads(layer)
             if count % kv_heads:
                 raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-            if size % 2 or not 0 < size <= WIDEST_HEAD or count * size > WIDEST_ROW:
+            if (
+                (size % 2 and self.has_rope(layer))
+                or not 0 < size <= WIDEST_HEAD
+                or count * size > WIDEST_ROW
+            ):
                 raise ValueError(
                     f"the heads are {count} of size {size}; lmcast needs an even size of at most "
                     f"{WIDEST_HEAD}, and at most {WIDEST_ROW} values in all"
                 )
-            self.rope(layer).check(size, self.partial_rope)
+            if self.has_rope(layer):
+                self.rope(layer).check(size, self.partial_rope)
             self.window(layer)
         _ = self.routing  # which checks its own fields
         return self

@@ -8,6 +8,7 @@ from lmcast.ir.tensor import Tensor
 from lmcast.nn.config import ACTIVATIONS, Activation, Config
 from lmcast.nn.draft_head import PROJECTION, DraftHead
 from lmcast.nn.network import Network
+from lmcast.nn.pooling import decoder_score, pooled
 
 # A layer, or a part of one. It takes the layer's index, the layer's name in the checkpoint, such as
 # "model.layers.3", and the input rows. It gives the output rows.
@@ -25,6 +26,12 @@ def embeddings(net: Network, config: Config) -> tuple[Tensor, Tensor]:
     )
 
 
+def _table_alone(net: Network, config: Config) -> Tensor:
+    """Return the embedding table of a model that pools, and so has no use for an output head."""
+    net.weights.ignore("lm_head.")
+    return net.weights.take("model.embed_tokens.weight", config.embedding_rows, config.hidden_size)
+
+
 def stack(
     net: Network,
     config: Config,
@@ -38,14 +45,18 @@ def stack(
 
     `scale` multiplies the token embeddings, and `cap` is the soft cap of the logits. A family
     whose checkpoints may have a draft head gives its norm as `draft_norm`. The head's layer gets
-    the index `num_hidden_layers`.
+    the index `num_hidden_layers`. A model that pools gives its pooled result in place of logits.
     """
-    table, head = embeddings(net, config)
+    table, head = (_table_alone(net, config),) * 2 if net.pooling else embeddings(net, config)
     x = net.input_rows(table, scale)
     for index in range(config.num_hidden_layers):
         x = net.mark(f"layer.{index}", layer(index, f"model.layers.{index}", x))
         x = net.add_deepstack(index, x)
     x = last_norm(x)
+    if pooling := net.pooling:
+        return pooled(
+            net, x, pooling, lambda row: decoder_score(net, row, len(pooling.answers), cap)
+        )
     if draft_norm and net.weights.has(f"{PROJECTION}.weight", default=config.has_draft_head):
         draft = DraftHead(table, head, x, draft_norm, partial(layer, config.num_hidden_layers))
         net.build_draft_head = partial(draft.graph, net)

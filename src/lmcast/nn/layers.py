@@ -9,7 +9,7 @@ from lmcast.formats import Array, Stored
 from lmcast.ir import ops
 from lmcast.ir.leaves import constant
 from lmcast.ir.tensor import Op, Tensor
-from lmcast.nn.weights import Weights
+from lmcast.nn.weights import Weights, kept_float
 
 
 class Layers:
@@ -24,6 +24,11 @@ class Layers:
     def linear(self, name: str, x: Tensor, width: int, bias: bool = False) -> Tensor:
         """Project each row of `x` to `width` values."""
         return self.fused_linear(name, x, width, bias=bias)[0]
+
+    def exact_linear(self, name: str, x: Tensor, width: int, bias: bool = False) -> Tensor:
+        """Project each row of `x` to `width` values, with a matrix that is not quantised."""
+        y = ops.Matmul()(x, kept_float(self.weights.take(f"{name}.weight", width, x.width)))
+        return ops.Add()(y, self.weights.take(f"{name}.bias", width)) if bias else y
 
     def fused_linear(self, name: str, x: Tensor, *widths: int, bias: bool = False) -> list[Tensor]:
         """Apply several projections whose matrices the checkpoint stores one below another."""

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from lmcast.bundle.pooling import Pooling
 from lmcast.formats import F32, Paged
 from lmcast.formats.activations import BLOCK
 from lmcast.ir import ops
@@ -14,11 +15,11 @@ from lmcast.ir.attention import SinkAttention
 from lmcast.ir.entry_points import MROPE_INPUTS, Entry, InputName
 from lmcast.ir.graph import Graph
 from lmcast.ir.leaves import Input
-from lmcast.ir.paged import Attention, CacheWrite, Convolve
+from lmcast.ir.paged import BLOCK_SIZE, Attention, CacheWrite, Convolve
 from lmcast.ir.tensor import Columns, Mark, Rows, Tensor, Type
 from lmcast.nn.layers import Layers, angles_by_axis, vector
 from lmcast.nn.rope import MropeSection, RopeConfig, mrope_axes
-from lmcast.nn.state import BLOCK_SIZE, AddressInputs, Limits, column, declare
+from lmcast.nn.state import AddressInputs, Limits, column, declare
 from lmcast.nn.weights import Weights
 
 
@@ -51,14 +52,19 @@ class Network(Layers):
     """Builds the graph of one step of a text model.
 
     A step runs a table of rows, each of which is one token of some sequence, so one graph serves
-    both prefill and decode. Only the *wanted* rows, which the caller lists, get logits.
+    both prefill and decode. Only the *wanted* rows, which the caller lists, get logits or,
+    in a model that has a `pooling`, a vector or a score.
     """
 
     def __init__(
-        self, weights: Weights, limits: Limits, image_rows: ImageRows = PLAIN_IMAGE_ROWS
+        self,
+        weights: Weights,
+        limits: Limits,
+        image_rows: ImageRows = PLAIN_IMAGE_ROWS,
+        pooling: Pooling | None = None,
     ) -> None:
         super().__init__(weights)
-        self._image_rows = image_rows
+        self._image_rows, self.pooling = image_rows, pooling
         self.limits, self.addresses = limits, AddressInputs(limits)
         self.tokens, self.wanted = column(InputName.TOKENS), column(InputName.WANTED, Rows.WANTED)
         self.image_caches: dict[str, Tensor] = {}  # the outputs of the cross entry point
@@ -72,7 +78,9 @@ class Network(Layers):
 
     def input_rows(self, table: Tensor, scale: float | None = None) -> Tensor:
         """Return the first layer's input: each token's embedding, or the one given for its row."""
-        x = ops.Choose()(self._is_given, self.embed(table, scale), self._given(0, table.width))
+        x = self.embed(table, scale)
+        if not self.pooling:
+            x = ops.Choose()(self._is_given, x, self._given(0, table.width))
         return self.mark("embedding", x)
 
     def add_deepstack(self, layer: int, x: Tensor) -> Tensor:
@@ -113,14 +121,19 @@ class Network(Layers):
         """Declare a layer's KV cache, and write this step's keys and values to it.
 
         If `bidirectional`, the rows of an image also attend to the later rows of that image.
+        In an encoder, every row attends both ways.
         """
         limits = self.limits
         window = window if window and window < limits.longest_context else None
-        tables = (
-            self.addresses.ring("window", window, BLOCK_SIZE) if window else self.addresses.pages()
-        )
+        if window and not limits.whole_texts:
+            tables = self.addresses.ring("window", window, BLOCK_SIZE)
+        else:
+            tables = self.addresses.whole_sequences()
         keys = self.addresses.write(f"{name}.keys", k, Paged(limits.kv, transposed=True), tables)
         values = self.addresses.write(f"{name}.values", v, Paged(limits.kv), tables)
+        if limits.whole_texts:
+            bounds = self.addresses.bounds if window else (self.addresses.ends,)
+            return Cache(keys, values, tables, None, bounds)
         if bidirectional and limits.bidirectional_rows:
             firsts, lasts = self.addresses.bounds
             if not window:  # `firsts` is for the layers that have one

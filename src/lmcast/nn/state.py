@@ -7,13 +7,10 @@ from lmcast.bundle.sizes import Sizes, StateShape
 from lmcast.errors import SourceError
 from lmcast.formats import F32, I32, Paged, Plain
 from lmcast.ir.entry_points import Entry, InputName
-from lmcast.ir.leaves import BlockTable, Input, LongRopeMode, State, StateKind
-from lmcast.ir.paged import CacheWrite
+from lmcast.ir.leaves import BlockTable, Input, LongRopeMode, State, StateKind, Transient
+from lmcast.ir.paged import BLOCK_SIZE, CacheWrite
 from lmcast.ir.recurrent import Column
 from lmcast.ir.tensor import Op, Rows, Tensor, Type
-
-# Positions in a block of the KV cache: two of the widest vectors, or a cache line of float16.
-BLOCK_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,7 @@ class Limits:
     has_experts: bool = False
     draft_head: bool = False  # whether a head for multi-token prediction is built, if there is one
     resume_points: bool = False  # whether there is room for them beside a full batch
+    whole_texts: bool = False  # whether each sequence runs in one step, so that no state is kept
 
     @property
     def longest_context(self) -> int:
@@ -50,6 +48,11 @@ def declare(name: str, x: Tensor, format: Paged, tables: Tensor) -> Tensor:
     return State(name, Type((tables.op.blocks, x.dim(1), tables.op.block_size, x.dim(2)), format))()
 
 
+def transient(name: str, x: Tensor, format: Paged, blocks: int) -> Tensor:
+    """Declare a cache for heads like those of `x`, which lasts only while a step reads it."""
+    return Transient(name, Type((blocks, x.dim(1), BLOCK_SIZE, x.dim(2)), format))()
+
+
 class AddressInputs:
     """The inputs that give each row's position and slot, and the block tables of all state."""
 
@@ -57,6 +60,7 @@ class AddressInputs:
         self.limits = limits
         self.positions, self.slots = column(InputName.POSITIONS), column(InputName.SLOTS)
         self.bounds = column(InputName.FIRSTS), column(InputName.LASTS)
+        self.ends = column(InputName.ENDS)
         self.cross = [
             column(name, entry=Entry.CROSS) for name in (InputName.POSITIONS, InputName.SLOTS)
         ]
@@ -69,6 +73,13 @@ class AddressInputs:
     def pages(self) -> Tensor:
         """Return the block table of the paged KV cache, whose blocks all sequences share."""
         return self._table("tables", "pages", self.limits.longest_context, BLOCK_SIZE, None)
+
+    def whole_sequences(self) -> Tensor:
+        """Return the block table of a cache that holds every position of a sequence."""
+        if not (limits := self.limits).whole_texts:
+            return self.pages()
+        type = Type((limits.sequences, -(-limits.longest_context // BLOCK_SIZE)), I32)
+        return self.once(Input(InputName.TABLE.value, type))
 
     def ring(self, kind: Literal["window", "convolution"], window: int, block_size: int) -> Tensor:
         """Return the block table of a ring buffer, for layers that read `window` positions.
@@ -99,7 +110,11 @@ class AddressInputs:
 
     def write(self, name: str, x: Tensor, format: Paged, tables: Tensor) -> Tensor:
         """Declare a state tensor, write the heads of `x` to it, and return the updated state."""
-        return CacheWrite()(declare(name, x, format, tables), x, self.positions, self.slots, tables)
+        if (limits := self.limits).whole_texts:  # each text may end in a block that is not full
+            state = transient(name, x, format, limits.rows // BLOCK_SIZE + limits.sequences)
+        else:
+            state = declare(name, x, format, tables)
+        return CacheWrite()(state, x, self.positions, self.slots, tables)
 
     def long_rope_mode(self, length: int) -> Tensor:
         """Return the input that says whether each row's sequence is longer than `length`."""

@@ -3,11 +3,11 @@
 from lmcast.formats import I32, Paged, Plain
 from lmcast.ir import ops
 from lmcast.ir.entry_points import Entry, InputName
-from lmcast.ir.leaves import Input, Transient
-from lmcast.ir.paged import Attention, CacheWrite
+from lmcast.ir.leaves import Input
+from lmcast.ir.paged import BLOCK_SIZE, Attention, CacheWrite
 from lmcast.ir.tensor import Rows, Tensor, Type
 from lmcast.nn.layers import Layers
-from lmcast.nn.state import BLOCK_SIZE, column
+from lmcast.nn.state import column, transient
 from lmcast.nn.weights import Weights
 
 
@@ -55,9 +55,8 @@ class Tower(Layers):
         """
         caches = []
         for part, x in {"keys": k, "values": v}.items():
-            shape = self._blocks, x.dim(1), BLOCK_SIZE, x.dim(2)
             format = Paged(self._kv, transposed=part == "keys")
-            cache = Transient(f"{name}.{part}", Type(shape, format))()
+            cache = transient(f"{name}.{part}", x, format, self._blocks)
             caches.append(CacheWrite()(cache, x, self._positions, self._slots, self._table))
         op = Attention(q.dim(2) ** -0.5 if scale is None else scale)
         return op(q, *caches, self._lasts, self._slots, self._table).reshape(q.width)

@@ -13,7 +13,7 @@ from lmcast.bundle.manifest import Parameters
 from lmcast.errors import SourceError
 from lmcast.formats import Array, Stored
 from lmcast.ir.experts import padded
-from lmcast.ir.leaves import RouterWeights, StackedWeights, constant
+from lmcast.ir.leaves import FloatWeights, StackedWeights, constant, constant_of
 from lmcast.ir.tensor import Tensor, Type
 from lmcast.nn.originals import Change, Original, moved_back, unstacked
 
@@ -63,8 +63,7 @@ class Weights:
 
     def router(self, name: str, experts: int, width: int) -> Tensor:
         """Return the matrix that scores a layer's experts."""
-        self.originals[name] = Original((experts, width), (name,))
-        return RouterWeights(name, Type((experts, width)), self._find(name, (experts, width)))()
+        return kept_float(self.take(name, experts, width))
 
     def stack(self, name: str, shape: tuple[int, int, int], depth: int, active: int) -> Tensor:
         """Return a stack of matrices as one, each with `padded` rows and `depth` columns.
@@ -216,6 +215,12 @@ class Weights:
             )
         self._unused.discard(name)
         return stored
+
+
+def kept_float(matrix: Tensor) -> Tensor:
+    """Return a matrix as one that is not quantised."""
+    op = constant_of(matrix)
+    return FloatWeights(op.name, op.type, op.stored)()
 
 
 def _unreadable(rows: slice) -> Array:

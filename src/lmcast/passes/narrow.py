@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from lmcast.ir.experts import Combine, Normalise, Pick, Route
 from lmcast.ir.graph import Graph
-from lmcast.ir.ops import Pointwise, Product, RmsNorm, Rope, Select
+from lmcast.ir.ops import Centre, Pointwise, Product, RmsNorm, Rope, Select
 from lmcast.ir.paged import Attention
 from lmcast.ir.tensor import Columns, Op, Tensor, View, rule_for
 
@@ -22,7 +22,7 @@ def _shares_its_cache(graph: Graph, attention: Tensor) -> bool:
 # Whether an op may move past the `Select`, to run on the wanted rows alone. An op with no rule
 # keeps every row, which is always right. An op that writes state must never have a rule.
 _MAY_MOVE: dict[type[Op], Callable[[Graph, Tensor], bool]] = {
-    **dict.fromkeys((Pointwise, RmsNorm, Rope, Product), lambda graph, tensor: True),
+    **dict.fromkeys((Pointwise, Centre, RmsNorm, Rope, Product), lambda graph, tensor: True),
     **dict.fromkeys((Route, Pick, Normalise, Combine), lambda graph, tensor: True),
     Attention: _shares_its_cache,
 }

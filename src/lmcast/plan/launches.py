@@ -9,13 +9,14 @@ from lmcast.bundle.manifest import Partials
 from lmcast.bundle.sizes import aligned
 from lmcast.formats import Paged
 from lmcast.ir.check import check_regions
-from lmcast.ir.entry_points import Entry, OutputName
+from lmcast.ir.entry_points import Entry, InputName, OutputName
 from lmcast.ir.graph import Graph, Region
 from lmcast.ir.leaves import BlockTable, Leaf
 from lmcast.ir.memory import arguments, offset_of, shape_of, size_of
+from lmcast.ir.ops import Embed
 from lmcast.ir.paged import storage, table_of
 from lmcast.ir.ranks import HostOp
-from lmcast.ir.segment import is_persistent
+from lmcast.ir.segment import is_persistent, name_of
 from lmcast.ir.tensor import Capacity, Rows, Tensor
 from lmcast.kernels import cpu
 from lmcast.kernels.cpu.kernel import Stream
@@ -143,8 +144,19 @@ class Plan:
         return {launch.code: launch for launch in self.launches if isinstance(launch, KernelLaunch)}
 
     @property
-    def logits(self) -> Tensor:
-        return self.graphs[Entry.STEP].outputs[OutputName.LOGITS].origin
+    def result(self) -> Tensor:
+        """What a step gives for its wanted rows: their logits, or their pooled results."""
+        outputs = self.graphs[Entry.STEP].outputs
+        return (outputs.get(OutputName.POOLED) or outputs[OutputName.LOGITS]).origin
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of logits or, in a model that has none, of rows in the table of tokens."""
+        step = self.graphs[Entry.STEP]
+        if OutputName.LOGITS in step.outputs:
+            return self.result.width
+        lookups = (Embed.operands(tensor) for tensor in step.tensors if tensor.op == Embed())
+        return min(t.dim(0) for t, ids in lookups if name_of(ids) == InputName.TOKENS)
 
 
 def plan(

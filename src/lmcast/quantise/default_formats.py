@@ -47,7 +47,8 @@ def step_formats(graph: Graph, settings: Settings) -> Formats:
     if not has_compact_int4(settings):
         return {matrix: Grouped(count, settings.group) for matrix, count in bits.items()}
     # The codebook lowers the error by enough to pay for a smaller output head, which is large.
-    bits |= dict.fromkeys(_projection(graph.outputs[OutputName.LOGITS]), 5)
+    if logits := graph.outputs.get(OutputName.LOGITS):
+        bits |= dict.fromkeys(_projection(logits), 5)
     return {matrix: compact(count, settings.group) for matrix, count in bits.items()}
 
 

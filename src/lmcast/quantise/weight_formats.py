@@ -20,7 +20,7 @@ from lmcast.formats.panels import Panels
 from lmcast.formats.ranges import format_that_holds
 from lmcast.ir.entry_points import Entry
 from lmcast.ir.graph import Graph
-from lmcast.ir.leaves import Constant, RouterWeights, StackedWeights
+from lmcast.ir.leaves import Constant, FloatWeights, StackedWeights
 from lmcast.quantise import default_formats as choose
 from lmcast.quantise.default_formats import Formats
 from lmcast.units import in_units
@@ -84,18 +84,18 @@ def weight_formats(
         else:
             for m, format in _DEFAULTS[entry](graph, settings).items():  # the first graph decides
                 formats.setdefault(m, _unless_wider(constants[m], format))
-    routers = [name for name, op in constants.items() if isinstance(op, RouterWeights)]
+    floats = [name for name, op in constants.items() if isinstance(op, FloatWeights)]
     if settings.quant != KEPT:
-        formats |= dict.fromkeys(routers, FLOATS.get(settings.quant, F16))
+        formats |= dict.fromkeys(floats, FLOATS.get(settings.quant, F16))
     wanted = dict(formats)
     for name in (name for name in formats if not isinstance(constants[name], StackedWeights)):
         needs_float = name in unscaled and isinstance(formats[name], Grouped)
         is_float = needs_float and arithmetic.reaches(F16)
         formats[name] = arithmetic.nearest(F16 if is_float else formats[name])
-    pinned = _from_recipe(recipe, list(formats), routers, settings.group)
+    pinned = _from_recipe(recipe, list(formats), floats, settings.group)
     formats = {m: fit(constants[m], format) for m, format in (formats | pinned).items()}
     if settings.size is not None:
-        fixed = {*pinned, *routers}
+        fixed = {*pinned, *floats}
         free = [constants[m] for m in choose.matrices(graphs[Entry.STEP]) if m not in fixed]
         others = (op for op in constants.values() if op not in free)
         taken = sum(_bytes(op, formats.get(op.name)) for op in others)
@@ -128,9 +128,9 @@ def _unless_wider(matrix: Constant, chosen: WeightFormat) -> WeightFormat:
 
 
 def _from_recipe(
-    recipe: Mapping[str, str], names: list[str], routers: list[str], group: int
+    recipe: Mapping[str, str], names: list[str], floats: list[str], group: int
 ) -> Formats:
-    """Return the formats that a recipe gives. Only its whole name gives a router integers."""
+    """Return the formats that a recipe gives. Only its whole name gives integers to `floats`."""
     formats: Formats = {}
     for pattern, format_name in recipe.items():
         format = weight_format(format_name, group)
@@ -142,7 +142,7 @@ def _from_recipe(
                 f"in the recipe's formats, {pattern!r} matches no matrix of this model; "
                 f"the nearest name is {nearest!r}"
             )
-        spared = set(routers) - {pattern} if isinstance(format, Grouped) else set()
+        spared = set(floats) - {pattern} if isinstance(format, Grouped) else set()
         formats |= {name: format for name in matches if name not in spared}
     return formats
 

@@ -18,6 +18,7 @@ from lmcast.errors import LmcastError, UsageError
 from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, InputName, OutputName
 from lmcast.ir.filler import Conditioning, StepFiller, fill_cross, fill_tower
+from lmcast.ir.text_filler import TextFiller
 from lmcast.runtime import forks
 from lmcast.runtime.executors import Executor, Outputs
 from lmcast.runtime.managers import open_manager
@@ -82,7 +83,15 @@ def not_finite(manifest: Manifest) -> LmcastError:
     if manifest.device:
         remedies.append("find the op with `lmcast verify --against cpu`")
     remedy = ", or else ".join(remedies) or "the model itself overflows float32 on this input"
-    return LmcastError(f"the model's logits are not finite; {remedy}")
+    results = "results" if manifest.pooling else "logits"
+    return LmcastError(f"the model's {results} are not finite; {remedy}")
+
+
+def filler_for(manifest: Manifest, inputs: Mapping[str, Array]) -> StepFiller:
+    """Return what writes a model's rows into a step's inputs."""
+    if pooling := manifest.pooling:
+        return TextFiller(inputs, manifest.encoder, picks_first=pooling.mode in ("cls", None))
+    return StepFiller(inputs, manifest.window, manifest.images.filler if manifest.images else 0)
 
 
 class _FairLock:
@@ -123,10 +132,12 @@ class Engine:
         """Start with no requests. The prefix cache may keep `cache_tokens` of ended sequences."""
         self.executor, self.manifest = executor, executor.manifest
         self._cache_tokens, self._drafter = cache_tokens, drafter
+        # An encoder's texts are short and keep no state, so it has more slots than `--batch`.
+        table = executor.inputs(Entry.STEP).get(InputName.TABLE)
+        self.slots = self.manifest.settings.batch if table is None else len(table)
         self.scheduler = self._new_scheduler()
         self.scores = ScoreCache() if cache_tokens else None
-        filler_token = self.manifest.images.filler if self.manifest.images else 0
-        self._filler = StepFiller(executor.inputs(Entry.STEP), self.manifest.window, filler_token)
+        self._filler = filler_for(self.manifest, executor.inputs(Entry.STEP))
         self._requests: dict[Sequence, Request] = {}
         self._changed: deque[Request] = deque()
         self._lock, self._why_closed = _FairLock(), ""
@@ -287,14 +298,14 @@ class Engine:
         largest = manifest.programs_of(Entry.STEP)[-1]
         wants_every_row = self._drafter and OutputName.LAST_LAYER in self._drafter.outputs
         limits = StepLimits(
-            slots=settings.batch,
+            slots=self.slots,
             chunk=settings.chunk,
             rows=largest.wanted if wants_every_row else largest.rows,
             context=settings.context,
             long_rope_length=manifest.long_rope_length,
             wanted=largest.wanted,
         )
-        return Scheduler(managers, limits, caches_prefixes=self._cache_tokens > 0)
+        return Scheduler(managers, limits, caches_prefixes=bool(self._cache_tokens and managers))
 
     def _reset(self) -> None:
         """Forget all state and the prefix cache, so that every request is computed again."""

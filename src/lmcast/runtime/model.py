@@ -1,16 +1,21 @@
 """`Model`, the public interface of a loaded bundle."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
+import numpy as np
+
+from lmcast.bundle.pooling import Task
 from lmcast.chat.conversation import Conversation, read_tool_use
 from lmcast.errors import UsageError, naming
 from lmcast.formats import Array
 from lmcast.runtime.embeddings import EncodedImage
+from lmcast.runtime.pooling import Dimensions
 from lmcast.runtime.prompts import EncodedPrompt, Prompt, is_messages
 from lmcast.runtime.requests import Piece, Result
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling, SamplingOptions, read_sampling
+from lmcast.runtime.texts import Texts, indexed
 
 
 class ChatOptions(TypedDict, total=False):
@@ -76,11 +81,24 @@ class Model:
         """The names of the LoRA adapters that were compiled in, which `adapter` chooses from."""
         return list(self._runner.manifest.settings.lora)
 
+    @property
+    def task(self) -> Task:
+        """What the model does: "generate", "embed" or "rerank"."""
+        return self._runner.manifest.task
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The texts that an embedder or a reranker can put before the user's, by name."""
+        pooling = self._runner.manifest.pooling
+        return dict(pooling.prompts) if pooling else {}
+
     def tokenize(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> list[int]:
         """Return the token ids that the model sees for a prompt, image placeholders included.
 
         The prompt may be longer than the context.
         """
+        if self._runner.manifest.pooling and isinstance(prompt, str):
+            return self._runner.prompts.text_tokenizer.encode(prompt)
         given = _with_options(prompt, options)
         return self._runner.prompts.encode(given, None, options.get("adapter")).tokens
 
@@ -167,6 +185,51 @@ class Model:
         (sampling, others), runner = _separated(options), self._runner
         return runner.pieces(runner.generation(self._encode(prompt, others), sampling))
 
+    def embed(
+        self,
+        texts: Iterable[str],
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        *,
+        truncate: bool = False,
+        adapter: str | None = None,
+    ) -> Array:
+        """Return a vector for each text, as float32 [texts, width].
+
+        `prompt_name` chooses one of the model's `prompts`, such as "query", to go before each
+        text. `dimensions` keeps only a vector's first values. A text that is longer than the
+        `context` raises UsageError, unless `truncate` is set. On the CPU, a text's vector is the
+        same to the last bit whatever other texts come with it.
+        """
+        runner = self._runner
+        encoder = Texts(runner.manifest, runner.prompts, "embed", prompt_name, truncate)
+        kept, given = Dimensions(runner.manifest, dimensions), _listed(texts, "texts")
+        encoded = list(encoder.passages(given, indexed("texts", len(given))))
+        vectors = np.empty((len(encoded), kept.count), np.float32)
+        for row, vector in enumerate(runner.pooled(encoded, adapter)):
+            vectors[row] = kept.of(vector)
+        return vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        prompt_name: str | None = None,
+        *,
+        truncate: bool = False,
+        adapter: str | None = None,
+    ) -> Array:
+        """Return how well each document answers a query, as float32 [documents], in their order.
+
+        A score is the model's logit, so a higher one is better, and its sigmoid is a probability.
+        The other parameters are those of `embed`.
+        """
+        runner = self._runner
+        encoder = Texts(runner.manifest, runner.prompts, "rerank", prompt_name, truncate)
+        given = _listed(documents, "documents")
+        encoded = list(encoder.pairs(query, given, indexed("documents", len(given))))
+        return np.array([score for (score,) in runner.pooled(encoded, adapter)], np.float32)
+
     def close(self) -> None:
         """Stop the model's threads and free its memory. Any later use raises UsageError."""
         if self._open:
@@ -188,6 +251,12 @@ class Model:
             raise UsageError("the model is closed")
         self._open.engine.require_open()
         return self._open
+
+
+def _listed(texts: object, name: str) -> list[object]:
+    if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
+        raise UsageError(f"{name} must be a list of str, and not one {type(texts).__name__}")
+    return list(texts)
 
 
 def _separated(options: Mapping[str, Any]) -> tuple[Sampling, dict[str, Any]]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from lmcast.bundle.manifest import Manifest
+from lmcast.bundle.pooling import Task
 from lmcast.chat.conversation import Conversation
 from lmcast.chat.dialect import Dialect
 from lmcast.chat.infill import Infill, infill_ends
@@ -32,6 +33,13 @@ if TYPE_CHECKING:
 Prompt: TypeAlias = (
     str | Sequence[int] | Sequence[Message] | Sequence[Part] | Array | Conversation | Infill
 )
+
+# For each task: a model that does it, what such a model does, and the ways to ask it.
+_TASKS: dict[Task, tuple[str, str, str]] = {
+    "generate": ("a language model", "chat or generate", "run, generate() or /v1/chat/completions"),
+    "embed": ("an embedding model", "embed texts", "embed, embed() or /v1/embeddings"),
+    "rerank": ("a reranker", "rerank documents", "rerank, rerank() or /v1/rerank"),
+}
 
 
 def is_messages(prompt: object) -> bool:
@@ -130,6 +138,7 @@ class Prompts:
         """
         if isinstance(prompt, EncodedPrompt):
             return prompt
+        require_task(self.manifest, "generate")
         chosen = self.adapter(adapter)
         if context and self.tokenizer:
             require_short_input(_texts_of(prompt), self.tokenizer, context)
@@ -162,7 +171,7 @@ class Prompts:
             return self._text(Conversation(items) if is_messages(items) else items, context)
         if context is not None and len(items) > context:
             raise PromptTooLong(f"{len(items)} tokens", context)
-        return self._embeddings(items) if is_matrix else EncodedPrompt(self._ids(items))
+        return self._embeddings(items) if is_matrix else EncodedPrompt(self.checked_ids(items))
 
     def adapter(self, name: str | None) -> int:
         """Return an adapter's number, counted from 1, or 0 for None."""
@@ -182,7 +191,8 @@ class Prompts:
         for id in (id for id in ids if not 0 <= id <= last):
             raise UsageError(f"token id {id} is out of range: the vocabulary has 0 to {last}")
 
-    def _ids(self, items: Sequence[Any]) -> list[int]:
+    def checked_ids(self, items: Sequence[Any]) -> list[int]:
+        """Return token ids as integers, or raise UsageError if the model cannot take one."""
         for id in items:
             if not isinstance(id, int | np.integer) or isinstance(id, bool):
                 raise UsageError(
@@ -255,6 +265,16 @@ class Prompts:
         branches = (placeholders.shared_length(prefix, parts, tokens) for prefix in prefixes)
         return EncodedPrompt(
             tokens, tuple(placed), tuple(opened), branches=frozenset(branches), form=form
+        )
+
+
+def require_task(manifest: Manifest, task: Task) -> None:
+    """Raise UsageError if a model is asked for what it does not do."""
+    if task != manifest.task:
+        kind, _, use = _TASKS[manifest.task]
+        raise UsageError(
+            f"{manifest.source.name} is {kind}, and cannot {_TASKS[task][1]}; use it with {use}, "
+            f"or choose {_TASKS[task][0]}"
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,15 +20,17 @@ from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, OutputName
 from lmcast.native import host
 from lmcast.native.session import choose_code
+from lmcast.runtime import pooling
 from lmcast.runtime.decoding import Decoder
 from lmcast.runtime.draft_head import HeadDrafter
 from lmcast.runtime.engine import Drafter, Engine, Request
 from lmcast.runtime.executors.opening import Opening, open_executor
 from lmcast.runtime.profile import Profile, ProfiledEngine
-from lmcast.runtime.prompts import EncodedPrompt, Prompt, Prompts
+from lmcast.runtime.prompts import EncodedPrompt, Prompt, Prompts, require_task
 from lmcast.runtime.requests import Generation, Piece, Scoring
 from lmcast.runtime.sampling import Sampling
 from lmcast.runtime.speculation import Budgeted, DraftModel, PromptLookup
+from lmcast.runtime.texts import EncodedText
 from lmcast.trace import NO_TRACE
 from lmcast.units import in_units
 
@@ -230,6 +232,10 @@ class Runner:
         """Return the embedding and each layer's result, as [1 + layers, tokens, width]."""
         return self._scored(prompt, OutputName.HIDDEN)
 
+    def pooled(self, texts: Iterable[EncodedText], adapter: str | None = None) -> Iterator[Array]:
+        """Yield the vector or the score of each text, in their order."""
+        return pooling.results(self.engine, texts, self.prompts.adapter(adapter))
+
     def constraint(self, prompt: EncodedPrompt, sampling: Sampling) -> Constraint | None:
         """Return the grammar for an answer that has a format or tools, or else None."""
         if not (sampling.has_format or (prompt.form and prompt.form.notations)):
@@ -307,6 +313,8 @@ class Runner:
                 self.engine.remove(request)
 
     def _drafter(self, loading: Loading) -> Drafter | None:
+        if self.manifest.pooling:
+            return None
         if loading.mtp:
             return HeadDrafter(self.local, lambda *arguments: self.engine.executor.run(*arguments))
         if loading.draft is None and loading.lookup is None:
@@ -322,6 +330,7 @@ class Runner:
                 sizes = SizeOptions(context, main.kv_tokens, None, min(main.batch, own.batch))
             options = Loading(loading.threads, cache_tokens=loading.cache_tokens, sizes=sizes)
             draft = Runner(loading.draft, options)
+        require_task(draft.manifest, "generate")
         tokenizer, draft_tokenizer = self.tokenizer, draft.tokenizer
         if tokenizer and draft_tokenizer and not tokenizer.shares_tokens_with(draft_tokenizer):
             raise UsageError(

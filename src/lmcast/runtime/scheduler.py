@@ -94,7 +94,7 @@ class Scheduler:
                 self._preempt(self.running[-1])
         for sequence, stop in step:
             rows = sequence.slot or 0, stop, len(sequence.tokens)
-            sequence.allocated = min(manager.allocate(*rows) for manager in self.managers)
+            sequence.allocated = min((m.allocate(*rows) for m in self.managers), default=0)
         return step
 
     def _plain_decode(self) -> Step:

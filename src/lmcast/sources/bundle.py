@@ -24,6 +24,7 @@ def bundle_checkpoint(bundle: Bundle) -> Checkpoint:
         processor=configs.read_config_file(bundle, configs.PROCESSOR_CONFIG),
         generation=configs.read_config_file(bundle, configs.GENERATION_CONFIG),
         config_name=configs.MODEL_CONFIG,
+        pooling=manifest.pooling,
         mmproj=manifest.source.mmproj,
         quantised=Quantised(bundle.folder, index, bundle.local_paths),
     )

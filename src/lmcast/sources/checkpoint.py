@@ -10,13 +10,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from lmcast.bundle.pooling import Pooling
 from lmcast.cache import key_of
 from lmcast.formats import Stored
 from lmcast.sources.file import SourceFile
 from lmcast.sources.quantised import Quantised
 from lmcast.text.tokenizer import Tokenizer
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, MODULES_FILE = "config.json", "modules.json"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Checkpoint:
     mmproj: str | None = None  # the path of the GGUF file that holds its image tower
     generation: Mapping[str, Any] = field(default_factory=dict)  # from generation_config.json
     quantised: Quantised | None = None  # finished weights, which take the place of the tensors
+    pooling: Pooling | None = None  # None for a model that generates
     base: "Checkpoint | None" = None  # for an adapter, the model that it is merged into
 
     @cached_property
@@ -106,8 +108,8 @@ class Checkpoint:
         if self.base:
             return self.base.digests | found
         if self.config_name == CONFIG_FILE:
-            values = json.dumps(self.config, sort_keys=True)
-            found[CONFIG_FILE] = hashlib.sha256(values.encode()).hexdigest()
+            found[CONFIG_FILE] = _digest_of(self.config)
+            found |= {MODULES_FILE: _digest_of(self.pooling.plain())} if self.pooling else {}
         return found
 
     @property
@@ -119,6 +121,10 @@ class Checkpoint:
             paths = [file.path for file in self._own_files]
         others = (part.local_paths for part in (self.quantised, self.base) if part)
         return [*{path.parent for path in paths}, *paths, *chain.from_iterable(others)]
+
+
+def _digest_of(values: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def digests(files: Iterable[SourceFile]) -> list[tuple[str, str]]:

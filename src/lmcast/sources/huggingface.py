@@ -14,6 +14,7 @@ from lmcast.sources.file import SourceFile
 from lmcast.sources.folder import Folder
 from lmcast.sources.packed import Packing, read_packing
 from lmcast.sources.packed.gptq import Gptq
+from lmcast.sources.pooling import with_pooling
 from lmcast.sources.safetensors import TensorView, open_safetensors
 from lmcast.sources.tokenizer import end_tokens, read_tokenizer
 from lmcast.sources.tokenizer.classes import AutoTokenizerRules
@@ -53,7 +54,7 @@ def open_huggingface(folder: Folder, with_tokenizer: bool, rules: AutoTokenizerR
         views = _read_weights(weight_files())
         return packing.unpacked(views) if packing else {k: v.stored() for k, v in views.items()}
 
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name=folder.name,
         revision=folder.revision,
         config=config,
@@ -69,6 +70,7 @@ def open_huggingface(folder: Folder, with_tokenizer: bool, rules: AutoTokenizerR
         is_converted=packing is not None,
         original_name=str(config.get("_name_or_path") or "") if packing else "",
     )
+    return with_pooling(checkpoint, folder)
 
 
 def holds_weights(folder: Folder) -> bool:

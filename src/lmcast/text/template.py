@@ -56,6 +56,12 @@ class ChatTemplate:
                 message["content"] = [{"type": "text", "text": message["content"]}]
         return self._render(plain, variables or {})
 
+    def render_plain(
+        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
+    ) -> str:
+        """Return messages as they are, and by default without the start of an answer."""
+        return self._render(messages, {"add_generation_prompt": False, **(variables or {})})
+
     def fault(self) -> str | None:
         """Return why the template cannot render even one question, or None if it can."""
         try:

@@ -5,6 +5,7 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain, groupby, pairwise, takewhile
 from os.path import commonprefix
@@ -23,6 +24,20 @@ _ESCAPE = str(int.from_bytes(os.urandom(12)) | 1 << 96)
 _SLICE = 1 << 15
 _TOKENS_PER_CUT = 128  # the most that cutting a text in two is taken to add
 _MARGIN = 1024  # how many characters away from a cut the tokens are taken not to depend on it
+_PROBE = 2**32 - 1  # an id that no vocabulary has
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The tokens that a tokenizer puts around a text, or around and between the two of a pair."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type_at: int | None  # how far into `between` the token type 1 begins, if it does
+
+    def __len__(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
 
 
 class Tokenizer:
@@ -67,6 +82,28 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         is_doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.sequence_ids[0] is None
         return ids[1:] if is_doubled else ids
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """Return the token ids of each of some texts, without any that `encode` adds."""
+        return [found.ids for found in self._inner.encode_batch_fast(texts, False, False)]
+
+    def frame(self, is_pair: bool) -> Frame:
+        """Return the tokens that the post-processor adds to one text, or to a pair."""
+        texts = [self._inner.encode("", add_special_tokens=False) for _ in range(1 + is_pair)]
+        for index, text in enumerate(texts):
+            text.pad(1, pad_id=_PROBE, pad_type_id=index)
+        whole = self._inner.post_process(texts[0], texts[1] if is_pair else None)
+        ids, places = whole.ids, [at for at, id in enumerate(whole.ids) if id == _PROBE]
+        start, stop = places[0], places[-1]
+        second = whole.type_ids.index(1) - start - 1 if is_pair and 1 in whole.type_ids else None
+        return Frame(ids[:start], ids[start + 1 : stop], ids[stop + 1 :], second)
+
+    def lowercasing(self) -> "Tokenizer":
+        """Return the same tokenizer, but with a text's case lowered before all else."""
+        definition = json.loads(self.definition)
+        steps = [step for step in ({"type": "Lowercase"}, definition.get("normalizer")) if step]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        return Tokenizer(json.dumps(definition), self.special_tokens, self.template)
 
     def encode_stream(self, blocks: Iterable[str]) -> Iterator[list[int]]:
         """Yield the token ids of a text that comes in blocks, without any that `encode` adds.

@@ -12,7 +12,7 @@ from lmcast.ir import ops
 from lmcast.ir.paged import Attention, Convolve
 from lmcast.ir.samples import faint, outlying
 from lmcast.ir.tensor import Op, Tensor
-from lmcast.nn.state import BLOCK_SIZE
+from lmcast.ir.paged import BLOCK_SIZE
 
 _STEPS = *SEQUENCES, Step.of(9, outlying), Step.of(9, faint)
 

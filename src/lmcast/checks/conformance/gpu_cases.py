@@ -15,7 +15,7 @@ from lmcast.ir.leaves import BlockTable, State
 from lmcast.ir.recurrent import NO_DRAFTS, Column, RecurrentConvolve, Scan
 from lmcast.ir.samples import faint, outlying
 from lmcast.ir.tensor import Tensor, Type
-from lmcast.nn.state import BLOCK_SIZE
+from lmcast.ir.paged import BLOCK_SIZE
 
 _STEPS = Step.of(1), Step.of(5), Step.of(70), Step.of(9, faint)
 _WITH_OUTLIERS = *_STEPS, Step.of(19, outlying)

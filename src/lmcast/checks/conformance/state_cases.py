@@ -10,7 +10,7 @@ from lmcast.ir.leaves import BlockTable, State, Transient
 from lmcast.ir.paged import Attention, Convolve, PartialAttention
 from lmcast.ir.samples import outlying
 from lmcast.ir.tensor import Rows, Tensor
-from lmcast.nn.state import BLOCK_SIZE
+from lmcast.ir.paged import BLOCK_SIZE
 
 SEQUENCES = (
     Step([(0, range(70))], 11),

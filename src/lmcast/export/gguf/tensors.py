@@ -11,7 +11,7 @@ from lmcast.families.gguf import GgufMapping
 from lmcast.families.gguf.tower import TowerMapping
 from lmcast.formats import MXFP4, Array, Stored, WeightFormat
 from lmcast.ir.graph import Graph
-from lmcast.ir.leaves import RouterWeights
+from lmcast.ir.leaves import FloatWeights
 from lmcast.nn.config import Config
 from lmcast.nn.originals import unstacked
 from lmcast.nn.vision_config import VisionConfig
@@ -105,7 +105,7 @@ class TextTensors:
 
 def roundable_matrices(graph: Graph) -> set[str]:
     """Return the constants that need not be F32 in a file: the matrices, but for the routers."""
-    routers = (name for name, op in graph.constants.items() if isinstance(op, RouterWeights))
+    routers = (name for name, op in graph.constants.items() if isinstance(op, FloatWeights))
     return set(matrices(graph)).difference(routers)
 
 

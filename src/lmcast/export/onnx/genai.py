@@ -165,7 +165,7 @@ def _config(checkpoint: Checkpoint, planned: Planned, model: GenAiTranslator) ->
     tokens = {
         "eos_token_id": ends,
         "pad_token_id": ends[0],
-        "vocab_size": planned.plan.logits.width,
+        "vocab_size": planned.plan.vocabulary,
     }
     return {
         "model": {"type": "llama", "context_length": context, **tokens, "decoder": decoder},

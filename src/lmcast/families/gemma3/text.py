@@ -7,10 +7,11 @@ import math
 import re
 import warnings
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import PositiveFloat
 
+from lmcast.bundle.pooling import Encoder
 from lmcast.families import gguf
 from lmcast.families.gguf.rules import PATTERN_KEY
 from lmcast.families.model import TextModel
@@ -93,7 +94,17 @@ class Gemma3Config(GemmaConfig):
     num_hidden_layers: Count = 26
     query_pre_attn_scalar: PositiveFloat = 256
     attn_logit_softcapping: float | None = None
-    use_bidirectional_attention: Literal[False] = False
+    use_bidirectional_attention: bool = False  # as in EmbeddingGemma
+
+    @property
+    def encoder(self) -> Encoder | None:
+        radius = self.sliding_window and self.sliding_window // 2
+        return Encoder(radius=radius) if self.use_bidirectional_attention else None
+
+    def window(self, layer: int) -> int | None:
+        """Return a layer's window. An encoder's counts the row, and the positions on one side."""
+        window = super().window(layer)
+        return window // 2 + 1 if window and self.encoder else window
 
     @property
     def has_bidirectional_images(self) -> bool:
@@ -222,8 +233,25 @@ _CHAT_TEMPLATE = r"""{{ bos_token }}
 {{- '<start_of_turn>model\n' if add_generation_prompt else '' }}"""
 
 
+_ENCODER = "gemma-embedding"  # EmbeddingGemma's architecture
+
+
+def _read_encoder(keys: gguf.TextKeys, fields: gguf.Values) -> gguf.Values:
+    if keys.file.architecture != _ENCODER:
+        return {}
+    if "dense_2.weight" not in keys.file.tensors:
+        warnings.warn(
+            "this EmbeddingGemma has no dense layers, so its vectors may not be the model's; "
+            "llama.cpp's converter writes them with --sentence-transformers-dense-modules",
+            stacklevel=1,
+        )
+    return {"use_bidirectional_attention": not keys.integer("attention.causal", False)}
+
+
 def _correct(file: File) -> File:
     """Repair Ollama's files, which rename some keys, omit others, and once made up a soft cap."""
+    if file.architecture == _ENCODER:
+        return correct_tokenizer_style(file)
     defaults: gguf.Values = {
         "gemma3.rope.freq_base": file.get("gemma3.rope.global.freq_base", float, 1e6),
         "gemma3.rope.freq_base_swa": file.get("gemma3.rope.local.freq_base", float, 1e4),
@@ -268,7 +296,9 @@ GGUF = gguf.GgufMapping(
         *GEMMA_KEYS,
         gguf.Rule(write=_write_period),
         gguf.Rule(read=_read_query_scalar),
+        gguf.Rule(read=_read_encoder),
     ),
+    other_architectures=(_ENCODER,),
     names=GEMMA_NAMES,
     transforms=(NORM_OFFSET, gguf.Transform(r"attn_q_norm\.weight$", write=_fold_query_scalar)),
     activation=GEMMA_ACTIVATION,

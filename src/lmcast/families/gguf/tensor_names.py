@@ -85,5 +85,6 @@ PRE_NORMS = "input_layernorm=attn_norm post_attention_layernorm=ffn_norm"
 
 # The names that every text model has, unless its mapping gives others.
 DECODER_NAMES = names(
-    "model.embed_tokens=token_embd model.norm=output_norm lm_head=output"
+    "model.embed_tokens=token_embd model.norm=output_norm lm_head=output",
+    "dense.0=dense_2 dense.1=dense_3 score=cls.output",
 ) + layer_names(QKV, "self_attn.o_proj=attn_output", QK_NORMS, GATED_MLP, PRE_NORMS)

@@ -18,8 +18,6 @@ from lmcast.nn.config import Config
 from lmcast.sources.gguf.file import File
 from lmcast.sources.gguf.vocabulary import TokenizerQuirks
 
-_NORM_EPSILON = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
-
 
 @dataclass(frozen=True)
 class GgufMapping:
@@ -37,7 +35,8 @@ class GgufMapping:
     names: Names = field(default_factory=Names)  # these take precedence over the default names
     transforms: tuple[Transform, ...] = ()  # applied in order to export, and in reverse to read
 
-    # Two of the default rules, which a family may replace.
+    # Three of the default rules, which a family may replace.
+    epsilon: KeyRule = field(default=Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float))
     rope: KeyRule = field(default_factory=Rope)
     activation: KeyRule = field(default=FixedActivation("hidden_act", "silu"))
 
@@ -60,9 +59,9 @@ class GgufMapping:
     def read_config(self, file: File) -> Values:
         """Return the fields of the model's config.json, or raise SourceError."""
         keys, fields = TextKeys(file), {"model_type": self.model_type or self.architecture}
-        _refuse_other_kinds_of_model(keys)
         for rule in self._rules:
             fields |= rule.read(keys, fields)
+        _refuse_other_kinds_of_model(keys)
         _refuse_ignored_keys(keys)
         return fields
 
@@ -105,7 +104,7 @@ class GgufMapping:
     @property
     def _rules(self) -> tuple[KeyRule, ...]:
         drafts = [DraftLayers(self.draft_layers)] if self.draft_layers else []
-        return SIZES, *drafts, _NORM_EPSILON, self.activation, self.rope, *self.keys
+        return SIZES, *drafts, self.epsilon, self.activation, self.rope, *self.keys
 
     @cached_property
     def _all_names(self) -> Names:
@@ -121,8 +120,8 @@ def _as_draft(name: str, drafts: range) -> str:
 
 
 def _refuse_other_kinds_of_model(keys: TextKeys) -> None:
-    if not keys.integer("attention.causal", True):
-        keys.fail("attention is not causal, and lmcast compiles only models that generate text")
+    if "attention.causal" not in keys.used and not keys.integer("attention.causal", True):
+        keys.fail(f"attention is not causal, which is not supported in a {keys.file.architecture}")
     if "prism.hadamard.version" in keys.file.metadata:
         keys.fail("the weights are under a Hadamard transform, which is not supported")
 

@@ -14,7 +14,7 @@ from lmcast.formats import Array, Grouped, Stored
 from lmcast.formats.ranges import format_that_holds
 from lmcast.ir.experts import StackedMatmul, StackedOperands
 from lmcast.ir.interpreter import evaluate
-from lmcast.ir.leaves import RouterWeights
+from lmcast.ir.leaves import FloatWeights
 from lmcast.ir.ops import Embed, Matmul, Product, matrix_of
 from lmcast.ir.tensor import Tensor
 from lmcast.quantise.calibration.gradients import backpropagate
@@ -63,7 +63,7 @@ def measure_costs(run: TextRun, formats: list[Grouped], calibrated: bool) -> Cos
 def _uses(stage: Stage) -> list[Tensor]:
     """Return the ops of a stage that read a weight matrix, unless it is a router's."""
     uses = (tensor for tensor in stage.tensors if isinstance(tensor.op, Product | Embed))
-    return [use for use in uses if not isinstance(matrix_of(use), RouterWeights)]
+    return [use for use in uses if not isinstance(matrix_of(use), FloatWeights)]
 
 
 def _measure(run: TextRun, stage: Stage, formats: list[Grouped], calibrated: bool) -> Array:

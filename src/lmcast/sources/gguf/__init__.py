@@ -10,6 +10,7 @@ from lmcast.sources.checkpoint import Checkpoint
 from lmcast.sources.gguf.chat import end_tokens, sampling_of
 from lmcast.sources.gguf.file import MAGIC, SPLIT, File, read_file
 from lmcast.sources.gguf.pairing import projector_of, reader_for, tower_among
+from lmcast.sources.gguf.pooling import read_pooling
 from lmcast.sources.gguf.readers import Readers
 from lmcast.sources.gguf.vocabulary import read_vocabulary
 
@@ -95,6 +96,7 @@ def open_gguf(
         processor=processor,
         config_name=f"the metadata of {path.name}",
         generation=sampling_of(file),
+        pooling=read_pooling(file, tokenizer),
         is_converted=True,
         original_name=file.get("general.name", str, ""),
         mmproj=str(mmproj_file.paths[0].absolute()) if mmproj_file else None,

@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from functools import cached_property
 from itertools import pairwise
 
+from lmcast.sources.gguf import encoder_tokens
 from lmcast.sources.gguf.chat import end_texts, template_source
 from lmcast.sources.gguf.file import File
 from lmcast.sources.gguf.splitters import BYTES, Json, splitter_of
@@ -36,6 +38,8 @@ class Style(StrEnum):
     BYTE_LEVEL = "gpt2"  # BPE over bytes, with a list of merges
     SENTENCEPIECE = "llama"  # BPE over characters with byte fallback, which merges by score
     BYTE_FALLBACK = "gemma4"  # the same with a list of merges, and always a BOS
+    WORDPIECE = "bert"
+    UNIGRAM = "t5"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class TokenizerQuirks:
     strips_spaces_if_it_has: str | None = None
     # The style in which a tokenizer with byte fallback is exported.
     byte_fallback_style: Style = Style.SENTENCEPIECE
+    frames_pairs: bool = False  # whether it is an encoder's, with a separator after each text
 
 
 _NO_QUIRKS = TokenizerQuirks()
@@ -149,26 +154,56 @@ def _vocabulary(file: File, quirks: TokenizerQuirks) -> _Vocabulary:
     style, splitter = (file.get(f"tokenizer.ggml.{key}", str, "") for key in ("model", "pre"))
     if style == Style.BYTE_LEVEL and splitter == Style.BYTE_FALLBACK:  # named in the wrong key
         style = Style.BYTE_FALLBACK
+    if style == Style.WORDPIECE:
+        pairs = zip(tokens, kinds, strict=False)
+        tokens = [encoder_tokens.wordpiece_token(t, kind == Kind.CONTROL) for t, kind in pairs]
     return _Vocabulary(file, quirks, style, tokens[:count], kinds[:count])
 
 
 def _definition(vocabulary: _Vocabulary) -> Json:
+    is_bpe = vocabulary.style not in (Style.WORDPIECE, Style.UNIGRAM)
+    definition = _bpe(vocabulary) if is_bpe else _word_pieces(vocabulary)
+    if vocabulary.quirks.frames_pairs:
+        first = _named(vocabulary, ("cls", "bos"), ("[CLS]", "<s>"))
+        separator = _named(vocabulary, ("seperator", "eos"), ("[SEP]", "</s>"))  # GGUF's spelling
+        is_bert = vocabulary.style == Style.WORDPIECE
+        definition["post_processor"] = encoder_tokens.around_pairs(first, separator, is_bert)
+    return definition | {"version": "1.0", "added_tokens": _added_tokens(vocabulary)}
+
+
+def _named(vocabulary: _Vocabulary, words: Sequence[str], usual: Sequence[str]) -> tuple[str, int]:
+    """Return the text and the id of the token that one of some keys names, or else a usual one."""
+    ids = [vocabulary.file.get(f"tokenizer.ggml.{word}_token_id", int, -1) for word in words]
+    for id in (*ids, *(vocabulary.ids.get(text, -1) for text in usual)):
+        if 0 <= id < len(vocabulary.tokens):
+            return vocabulary.tokens[id], id
+    vocabulary.file.fail(f"tokenizer.ggml.{words[0]}_token_id is missing")
+
+
+def _word_pieces(vocabulary: _Vocabulary) -> Json:
+    """Return the steps of a WordPiece or a Unigram tokenizer."""
+    text, id = _named(vocabulary, ["unknown"], ("[UNK]", "<unk>"))
+    if vocabulary.style == Style.WORDPIECE:
+        return encoder_tokens.wordpiece(vocabulary.file, vocabulary.ids, text)
+    scored = list(zip(vocabulary.tokens, vocabulary.scores, strict=False))
+    return encoder_tokens.unigram(vocabulary.file, scored, id)
+
+
+def _bpe(vocabulary: _Vocabulary) -> Json:
+    """Return the steps of a BPE tokenizer."""
     if vocabulary.style == Style.BYTE_LEVEL:
         normalizers, parts, model, adds_bos = _byte_level(vocabulary)
     elif vocabulary.style in (Style.SENTENCEPIECE, Style.BYTE_FALLBACK):
         normalizers, parts, model, adds_bos = _sentencepiece(vocabulary)
     else:
         vocabulary.file.fail(
-            f"the tokenizer {vocabulary.style!r} is not supported; "
-            "lmcast reads gpt2, llama and gemma4"
+            f"the tokenizer {vocabulary.style!r} is not supported; lmcast reads {', '.join(Style)}"
         )
     if vocabulary.flag("normalizer.lowercase", False):
         normalizers.insert(0, {"type": "Lowercase"})
     if vocabulary.flag("normalizer.strip_accents", False):
         normalizers[:0] = [{"type": "NFD"}, {"type": "StripAccents"}]
     return parts | {
-        "version": "1.0",
-        "added_tokens": _added_tokens(vocabulary),
         "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
         "post_processor": _post_processor(vocabulary, adds_bos),
         "model": model | {"type": "BPE", "vocab": vocabulary.ids},

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers.models import Unigram
 
 from lmcast.errors import SourceError
 from lmcast.sources.folder import Folder
@@ -13,13 +14,14 @@ from lmcast.sources.tokenizer.classes import (
     TokenizerClass,
     class_of,
     fix_mistral_regex,
+    precompiled_normalizer,
 )
 from lmcast.sources.tokenizer.template import read_template
 from lmcast.sources.tokenizer.tokens import add_tokens, read_token_lists
 from lmcast.text.template import ChatTemplate
 from lmcast.text.tokenizer import Tokenizer
 
-_SETTINGS = "tokenizer_config.json"
+SETTINGS_FILE = "tokenizer_config.json"
 
 
 def read_tokenizer(
@@ -33,16 +35,18 @@ def read_tokenizer(
     If the folder has a tokenizer's settings but not its vocabulary, the `inherited` definition
     takes the place of `tokenizer.json`.
     """
-    settings = folder.json(_SETTINGS)
+    settings = folder.json(SETTINGS_FILE)
     if settings.get("split_special_tokens"):
         raise SourceError(
-            f"{folder.path / _SETTINGS} sets split_special_tokens, under which no chat "
+            f"{folder.path / SETTINGS_FILE} sets split_special_tokens, under which no chat "
             "template can write a special token; remove it"
         )
     if folder.has(name := _definition_name(settings)):
         saved, has_definition = _read_definition(folder, name), True
     elif folder.has("vocab.json") and folder.has("merges.txt"):
         saved, has_definition = _read_merges(folder), False
+    elif folder.has("vocab.txt"):
+        saved, has_definition = _read_word_pieces(folder), False
     elif settings and inherited:
         saved, has_definition = tokenizers.Tokenizer.from_str(inherited), True
     else:
@@ -54,7 +58,8 @@ def read_tokenizer(
     inner = _built(kind, saved, settings | lists.texts)
     add_tokens(inner, lists, kind.resets_special_tokens)
     fix_mistral_regex(inner, config, settings)
-    if not has_definition:  # with tokenizer.json, only its own post-processor adds tokens
+    # With tokenizer.json, only its own post-processor adds tokens.
+    if not (has_definition or inner.post_processor):
         inner.post_processor = _post_processor(inner, settings, lists.texts)
     source = read_template(folder, settings, has_processor="vision_config" in config)
     return Tokenizer(
@@ -112,6 +117,13 @@ def _read_merges(folder: Folder) -> tokenizers.Tokenizer:
     return saved
 
 
+def _read_word_pieces(folder: Folder) -> tokenizers.Tokenizer:
+    """Read `vocab.txt`, the older form of BERT's tokenizer, which has a token on each line."""
+    tokens = folder.text("vocab.txt").removesuffix("\n").split("\n")
+    ids = {token.removesuffix("\r"): id for id, token in enumerate(tokens)}
+    return tokenizers.Tokenizer(tokenizers.models.WordPiece(ids))
+
+
 def _built(
     kind: TokenizerClass, saved: tokenizers.Tokenizer, settings: Mapping[str, Any]
 ) -> tokenizers.Tokenizer:
@@ -121,9 +133,11 @@ def _built(
     """
     if not kind.rebuild:
         return saved
-    saved.model.dropout, saved.model.ignore_merges = None, False
+    if isinstance(saved.model, tokenizers.models.BPE):
+        saved.model.dropout, saved.model.ignore_merges = None, False
     inner = tokenizers.Tokenizer(saved.model)
     inner.post_processor = saved.post_processor
+    inner.normalizer = precompiled_normalizer(saved) if kind.model is Unigram else None
     kind.rebuild(inner, settings)
     return inner
 

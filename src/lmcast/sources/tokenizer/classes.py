@@ -3,12 +3,16 @@
 Each builds its own normaliser, pre-tokenizer and decoder around the file's vocabulary.
 """
 
+import base64
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from lmcast.errors import SourceError
 
 Settings = Mapping[str, Any]
 
@@ -48,6 +52,7 @@ class TokenizerClass:
     is_byte_level: bool = False
     default_tokens: dict[str, Any] = field(default_factory=dict)
     resets_special_tokens: bool = False  # so that none of them strips the spaces around it
+    model: type = models.BPE  # the kind of vocabulary that it takes
 
 
 def _llama(inner: Tokenizer, settings: Settings) -> None:
@@ -100,6 +105,48 @@ def _qwen(pattern: str, inner: Tokenizer, settings: Settings) -> None:
     inner.decoder = decoders.ByteLevel()
 
 
+def _bert(inner: Tokenizer, settings: Settings) -> None:
+    inner.model.unk_token = _token(inner, settings, "unk")[0]
+    inner.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
+        strip_accents=None if (strips := settings.get("strip_accents")) is None else bool(strips),
+        lowercase=bool(settings.get("do_lower_case", True)),
+    )
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    last, first = (_token(inner, settings, role) for role in ("sep", "cls"))
+    inner.post_processor = processors.BertProcessing(last, first)
+
+
+def _roberta(inner: Tokenizer, settings: Settings) -> None:
+    _gpt2(inner, settings)
+    last, first = (_token(inner, settings, role) for role in ("sep", "cls"))
+    inner.post_processor = processors.RobertaProcessing(last, first)
+
+
+def _xlm_roberta(inner: Tokenizer, settings: Settings) -> None:
+    scheme = "never" if settings.get("add_prefix_space") is False else "always"
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(_SPACE, scheme)]
+    inner.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    inner.decoder = decoders.Metaspace(_SPACE, scheme)
+    last, first = (_token(inner, settings, role) for role in ("eos", "bos"))
+    inner.post_processor = processors.RobertaProcessing(last, first)
+
+
+def _token(inner: Tokenizer, settings: Settings, role: str) -> tuple[str, int]:
+    """Return the text and the id of the token that has a role, which the vocabulary must have."""
+    text = settings.get(f"{role}_token")
+    if not isinstance(text, str) or (id := inner.token_to_id(text)) is None:
+        raise SourceError(f"the tokenizer's vocabulary lacks its {role}_token, {text!r:.80}")
+    return text, id
+
+
+def precompiled_normalizer(saved: Tokenizer) -> normalizers.Normalizer | None:
+    """Return the step of a tokenizer's normaliser that is SentencePiece's table, if it has one."""
+    whole = json.loads(saved.normalizer.__getstate__()) if saved.normalizer else {}
+    tables = (step.get("precompiled_charsmap") for step in whole.get("normalizers", [whole]))
+    return next((normalizers.Precompiled(base64.b64decode(t)) for t in tables if t), None)
+
+
 def fix_mistral_regex(inner: Tokenizer, config: Settings, settings: Settings) -> None:
     """Correct the word-splitting pattern of Mistral's large vocabulary, if the settings ask.
 
@@ -133,6 +180,8 @@ _COHERE_TOKENS = _roles(
     sep="<SEP>",
     mask="<MASK_TOKEN>",
 )
+_BERT_TOKENS = _roles(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+_ROBERTA_TOKENS = _LLAMA_TOKENS | _roles(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 _AS_SAVED = TokenizerClass()
 _CLASSES = {
     "LlamaTokenizer": TokenizerClass(_llama, False, _LLAMA_TOKENS),
@@ -143,6 +192,11 @@ _CLASSES = {
     "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, _QWEN_WORDS_WITH_MARKS), True, _QWEN_TOKENS),
     "GPTNeoXTokenizer": TokenizerClass(_gpt_neox, True, _GPT2_TOKENS | _roles(pad="<|padding|>")),
     "CohereTokenizer": TokenizerClass(_cohere, True, _COHERE_TOKENS),
+    "BertTokenizer": TokenizerClass(_bert, False, _BERT_TOKENS, model=models.WordPiece),
+    "RobertaTokenizer": TokenizerClass(_roberta, True, _ROBERTA_TOKENS),
+    "XLMRobertaTokenizer": TokenizerClass(
+        _xlm_roberta, False, _ROBERTA_TOKENS, model=models.Unigram
+    ),
 }
 
 # These repositories name LlamaTokenizer, but use a different kind of tokenizer.
@@ -166,5 +220,5 @@ def class_of(
         chosen = rule.name if rule.is_forced else chosen
     kind = _CLASSES.get(chosen, _AS_SAVED)
     is_byte_level = "ByteLevel" in repr((saved.pre_tokenizer, saved.decoder))
-    suits = isinstance(saved.model, models.BPE) and kind.is_byte_level == is_byte_level
+    suits = isinstance(saved.model, kind.model) and kind.is_byte_level == is_byte_level
     return kind if suits else _AS_SAVED
