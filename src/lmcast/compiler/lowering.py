@@ -49,7 +49,7 @@ from lmcast.passes.rescale_caches import estimate_gains, rescale_caches
 from lmcast.passes.shard import shard
 from lmcast.passes.split import residual_after_last_mixer
 from lmcast.quantise.default_formats import Formats, matrices
-from lmcast.quantise.rescaling import faint_columns, raised_constants, rescaled_adapter
+from lmcast.quantise.rescaling import balanced_columns, faint_columns, raised_constants, rescaled_adapter
 from lmcast.quantise.weight_formats import Costs, warn_of_widening, weight_formats
 from lmcast.sources import Checkpoint
 from lmcast.sources.quantised import Quantised
@@ -200,7 +200,8 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
         if quant == KEPT and checkpoint.tensors:
             warn_of_widening(checkpoint.tensors.values())
         if has_weights and tuning.raises_faint_columns and not (options.calibrate or values):
-            raisings = faint_columns(narrow(plain[Entry.STEP]), formats)
+            step = narrow(plain[Entry.STEP])
+            raisings = balanced_columns(step, formats) or faint_columns(step, formats)
             rescalings = [raising.record for raising in raisings]
             graphs, values = narrowed(None), raised_constants(raisings)
     if options.formats or options.size:

@@ -60,7 +60,7 @@ DEFAULT_CONTEXT = 4096
 DEFAULT_CHUNK, EXPERTS_CHUNK = 128, 512
 
 # An encoder's step has this many rows by default, and a slot for a text in every few of them.
-ENCODER_CHUNK, _ROWS_PER_SLOT = 256, 8
+ENCODER_CHUNK, _ROWS_PER_SLOT = 512, 16
 
 # A model with fewer parameters loses too much at four bits, so its default is int8.
 SMALL_MODEL = 1e9

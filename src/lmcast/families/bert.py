@@ -19,7 +19,7 @@ from lmcast.ir.ops import Add, Embed
 from lmcast.ir.tensor import Tensor
 from lmcast.nn import pooling
 from lmcast.nn.config import ACTIVATIONS, Activation, Config, Size, Sizes, without_rope
-from lmcast.nn.decoder import attention_block
+from lmcast.nn.decoder import self_attention
 from lmcast.nn.network import Network
 from lmcast.nn.state import column
 from lmcast.nn.weights import kept_float
@@ -67,6 +67,12 @@ def build(net: Network, config: BertConfig) -> Tensor:
     def looked_up(name: str, count: int, input: InputName) -> Tensor:
         return Embed()(kept_float(weights.take(name, count, width)), column(input))
 
+    def attention(index: int, name: str, x: Tensor) -> Tensor:
+        count, _, size = config.heads(index)
+        inputs = {"q": x, "k": x, "v": net.balanced(f"{name}.v_proj", x)}
+        q, k, v = (net.heads(f"{name}.{p}_proj", inputs[p], count, size, bias=True) for p in "qkv")
+        return net.linear(f"{name}.o_proj", self_attention(net, config, index, q, k, v), width, True)
+
     def classifier(x: Tensor) -> Tensor:
         is_roberta = weights.has("classifier.dense.weight", config.model_type != "bert")
         h = net.exact_linear("classifier.dense" if is_roberta else "pooler.dense", x, width, True)
@@ -77,11 +83,11 @@ def build(net: Network, config: BertConfig) -> Tensor:
     count = config.max_position_embeddings
     x = Add()(Add()(x, types), looked_up("model.embed_positions.weight", count, InputName.PLACES))
     x = net.mark("embedding", norm("model.embed_norm", x))
-    attention = attention_block(net, config, bias=True, output_bias=True)
     for index in range(config.num_hidden_layers):
         name = f"model.layers.{index}"
-        x = norm(f"{name}.attention_norm", Add()(attention(index, name, x), x))
-        h = net.mlp(f"{name}.mlp", x, config.intermediate_size, ACTIVATIONS[config.hidden_act])
+        x = norm(f"{name}.attention_norm", Add()(attention(index, f"{name}.self_attn", x), x))
+        h = net.balanced(f"{name}.mlp.fc1", x)
+        h = net.mlp(f"{name}.mlp", h, config.intermediate_size, ACTIVATIONS[config.hidden_act])
         x = net.mark(f"layer.{index}", norm(f"{name}.mlp_norm", Add()(h, x)))
     weights.ignore("pooler.", "classifier.", "cls.", "lm_head.")  # the heads for other tasks
     weights.ignore("embeddings.position_ids", "embeddings.token_type_ids")

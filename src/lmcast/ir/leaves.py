@@ -10,6 +10,9 @@ from lmcast.ir.tensor import Op, Tensor, Type, require
 
 StateKind: TypeAlias = Literal["pages", "window", "convolution", "images", "recurrent"]
 
+# After a module's name, this names the vector that rescales the columns of its input.
+BALANCE_SUFFIX = ".balance"
+
 
 @dataclass(frozen=True)
 class Leaf(Op):

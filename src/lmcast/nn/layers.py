@@ -7,7 +7,7 @@ import numpy as np
 
 from lmcast.formats import Array, Stored
 from lmcast.ir import ops
-from lmcast.ir.leaves import constant
+from lmcast.ir.leaves import BALANCE_SUFFIX, constant
 from lmcast.ir.tensor import Op, Tensor
 from lmcast.nn.weights import Weights, kept_float
 
@@ -37,6 +37,13 @@ class Layers:
         if bias:
             return list(map(ops.Add(), results, self.weights.split(f"{name}.bias", widths)))
         return results
+
+    def balanced(self, name: str, x: Tensor) -> Tensor:
+        """Return a layer norm's result for one matrix, which may rescale its columns for rounding.
+
+        The factors are ones, until `quantise.rescaling.balanced_columns` has chosen them.
+        """
+        return ops.Mul()(x, vector(name + BALANCE_SUFFIX, np.ones(x.width)))
 
     def heads(self, name: str, x: Tensor, count: int, size: int, bias: bool = False) -> Tensor:
         """Project each row of `x` to `count` heads of `size` values."""

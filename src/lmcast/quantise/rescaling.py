@@ -15,7 +15,7 @@ from lmcast.bundle.index import Rescaling
 from lmcast.formats import Array, Grouped, Stored
 from lmcast.formats.levels import inverse
 from lmcast.ir.graph import Graph
-from lmcast.ir.leaves import Constant, constant_of
+from lmcast.ir.leaves import BALANCE_SUFFIX, Constant, constant_of
 from lmcast.ir.ops import Add, Matmul, Mul, RmsNorm, matrix_of
 from lmcast.ir.tensor import Tensor
 from lmcast.passes.adapt import module_of
@@ -25,6 +25,7 @@ from lmcast.sources.lora import Factors
 
 # The most by which a column is scaled, either way. More lets a few columns set their groups' steps.
 MOST_GAIN = 4
+_MOST_BALANCE = 16  # the same for an encoder's columns
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,32 @@ def faint_columns(graph: Graph, formats: Formats) -> list[Raising]:
         if (gains := _faint_column_gains(matrix.stored)).max() > 1:
             found.append(Raising(matmul, scalers, gains))
     return found
+
+
+def balanced_columns(graph: Graph, formats: Formats) -> list[Raising]:
+    """Return the gains for each matrix whose input comes from `Layers.balanced`.
+
+    An encoder has a few huge activations, in the columns where the norm's weight is large and the
+    matrix's are small. They set the steps of their blocks, so that the other columns lose bits. The
+    gain is the one weight divided by the other, which evens out both sides.
+    """
+    found = []
+    for matmul in (tensor for tensor in graph.tensors if isinstance(tensor.op, Matmul)):
+        x, matrix = Matmul.operands(matmul).x, matrix_of(matmul)
+        if x.op == Mul() and _is_balance(x.inputs[1]) and rounded_to(matrix, formats):
+            norm, _bias = x.inputs[0].origin.inputs
+            weight = constant_of(RmsNorm.operands(norm).weight).stored.read()
+            squares = sum(np.square(matrix.stored.read(s)).sum(0) for s in matrix.stored.slabs())
+            with np.errstate(all="ignore"):  # packing names a matrix that is not finite
+                gains = np.abs(weight) / np.sqrt(squares)
+                gains = np.nan_to_num(gains / np.median(gains), nan=1)
+            gains = gains.clip(1 / _MOST_BALANCE, _MOST_BALANCE).astype(np.float32)
+            found.append(Raising(matmul, [x.inputs[1]], gains))
+    return found
+
+
+def _is_balance(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, Constant) and tensor.op.name.endswith(BALANCE_SUFFIX)
 
 
 def smoothing_gains(steps: Sequence[int] | Array) -> Array:

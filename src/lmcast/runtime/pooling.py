@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 import numpy as np
 
@@ -56,17 +55,19 @@ def conditioning_of(text: EncodedText, adapter: int = 0) -> Conditioning:
 
 def results(engine: Engine, texts: Iterable[EncodedText], adapter: int = 0) -> Iterator[Array]:
     """Run texts, and yield their results in order. Only a few steps' worth are held at a time."""
-    later, running = iter(texts), deque[Pooled]()
+    later, running, room = iter(texts), deque[Pooled](), 2 * engine.manifest.settings.chunk
     try:
         while True:
-            for text in islice(later, 2 * engine.slots - len(running)):
+            while (room > 0 or len(running) < 2) and (text := next(later, None)):
                 running.append(request := Pooled(engine, text, adapter))
                 engine.add(request)
+                room -= len(text.tokens)
             if not running:
                 return
             while not running[0].done:
                 engine.step()
             while running and running[0].done:
+                room += len(running[0].sequence.tokens)
                 yield running.popleft().values
     finally:
         for request in running:

@@ -183,10 +183,35 @@ class _Attention:
 
     def _run_of_rows(self, f: Task, head: Expr, first: Expr, rows: Expr, splits: Expr) -> None:
         """Emit the merge, the normalisation and the epilogue for adjacent rows of one sequence."""
-        size, stride, lanes = self.value_size, self.caches.partial_size, self.table.lanes
+        stride, lanes = self.caches.partial_size, self.table.lanes
         queries = self._gather(f, head, first, rows)
         fresh = f.let("fresh", queries.values + self.band * self.group * self.size)
         merged = f.let("merged", fresh + self.band * self.group * stride)
+        # If all queries see something of one split and no other, merging would change no bit.
+        split = f.let("only_split", queries.earliest // KV_SPLIT)
+        is_single = splits.equals(0) & (queries.latest_end <= (split + 1) * KV_SPLIT)
+        if self.sinks or self.firsts or isinstance(self.result.op, PartialAttention):
+            self._merge_splits(f, queries, first, splits, fresh, merged)
+        else:
+            with f.when(is_single):
+                self._attend(f, queries, split, merged)
+            with f.otherwise():
+                self._merge_splits(f, queries, first, splits, fresh, merged)
+
+        width = self.result.width // self.kv_heads
+        with f.loop("row", 0, rows) as row:
+            result = f.array("result", F32, width)
+            with f.loop("query", 0, self.group) as query:
+                partial = f.let("partial", merged + (row * self.group + query) * stride)
+                self._finish(f, partial, f.let("head_result", result + query * self.result.dim(2)))
+            strip = Strip(f, lanes, first + row, head * width, width, {self.result: result})
+            self.emit_ops(strip, self.region.tensors)
+
+    def _merge_splits(
+        self, f: Task, queries: "_Queries", first: Expr, splits: Expr, fresh: Expr, merged: Expr
+    ) -> None:
+        """Merge each query's partials into `merged`. Those that are not stored go through `fresh`."""
+        size, stride, head = self.value_size, self.caches.partial_size, queries.head
         with f.loop("i", 0, queries.count * stride) as index:
             f.set(merged[index], 0.0)
         with f.loop("query", 0, queries.count) as query:
@@ -209,15 +234,6 @@ class _Attention:
                 begin = maximum(queries.firsts[query], split * KV_SPLIT)
                 with f.when(begin < minimum(queries.ends[query], (split + 1) * KV_SPLIT)):
                     f.call(self._merge, merged + query * stride, partials + query * stride)
-
-        width = self.result.width // self.kv_heads
-        with f.loop("row", 0, rows) as row:
-            result = f.array("result", F32, width)
-            with f.loop("query", 0, self.group) as query:
-                partial = f.let("partial", merged + (row * self.group + query) * stride)
-                self._finish(f, partial, f.let("head_result", result + query * self.result.dim(2)))
-            strip = Strip(f, lanes, first + row, head * width, width, {self.result: result})
-            self.emit_ops(strip, self.region.tensors)
 
     def _finish(self, f: Task, partial: Expr, result: Expr) -> None:
         """Write a query's result from its merged partial. A query that saw nothing gives zeros."""

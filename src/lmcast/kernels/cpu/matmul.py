@@ -16,7 +16,7 @@ from lmcast.formats import BlockedInt8, Format, Grouped
 from lmcast.formats.panels import PANEL, Panels
 from lmcast.ir.graph import Region, clusters
 from lmcast.ir.memory import argument_of, arguments, panels_of
-from lmcast.ir.ops import Matmul, Product, RowOp
+from lmcast.ir.ops import Gelu, Matmul, Product, RowOp
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import minimum
 from lmcast.kernels.cpu.float_product import float_product
@@ -33,6 +33,10 @@ BAND = 128
 
 # Bands are halved, down to this, until every thread has a few tasks.
 SMALLEST_BAND = 16
+
+# The exact GELU is a long chain of dependent instructions. A strip of this many tiles has enough
+# such chains to keep the core busy.
+_GELU_TILES = 4
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ class Branch:
     def strip_width(self) -> int:
         """The narrowest strip that cuts no tile, and no columns that an op must see together."""
         row_ops = ((t.op, t) for t in self.tensors if isinstance(t.op, RowOp))
-        return math.lcm(self.tile, *(op.fusion_width(t) or self.columns for op, t in row_ops))
+        tiles = _GELU_TILES if any(isinstance(t.op, Gelu) for t in self.tensors) else 1
+        return math.lcm(self.tile * tiles, *(op.fusion_width(t) or self.columns for op, t in row_ops))
 
     @property
     def strip_count(self) -> int:
