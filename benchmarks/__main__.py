@@ -214,6 +214,25 @@ def image(
 
 
 @app.command()
+def embedding(
+    text: Annotated[
+        Path, Option(exists=True, dir_okay=False, help="A prose text to cut the passages from.")
+    ],
+    threads: Threads = 2,
+    repetitions: Repetitions = 5,
+) -> None:
+    """Time all-MiniLM-L6-v2 on 1,000 passages, beside llama.cpp's Q8_0 and ONNX Runtime's int8.
+
+    The times include tokenizing. Each peer runs with several settings, and its best counts. The
+    cosines are to the float32 model in sentence-transformers.
+    """
+    from benchmarks.embedding import compare_embedding  # PyTorch takes seconds to import.
+
+    settings = Settings((LMCAST,), threads, Target.NATIVE.value, repetitions)
+    compare_embedding(text.read_text(encoding="utf-8"), settings)
+
+
+@app.command()
 def sharing(
     threads: Threads = 2, target: TargetOption = Target.NATIVE, repetitions: Repetitions = 3
 ) -> None:
@@ -315,7 +334,7 @@ def load(
 
 @app.command()
 def fuzz(minutes: Annotated[float, Option(min=0.1)] = 10, seed: int = 0) -> None:
-    """Send mutated bodies to every route of a server with two tiny models and 2 GiB of memory.
+    """Send mutated bodies to every route of a server with four tiny models and 2 GiB of memory.
 
     It fails on a crash, on any 5xx but a 503, and if /health ever takes half a second.
     It needs Linux.

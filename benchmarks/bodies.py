@@ -18,6 +18,9 @@ STREAM_ENDS = {
     "/api/generate": ('"done":true',),
 }
 QUERIES = "/v1/messages/count_tokens", "/api/show", "/tokenize", "/detokenize"
+# The routes that pool, each with the task of the model that it needs.
+POOLING = {"/v1/embeddings": "embed", "/api/embed": "embed", "/api/embeddings": "embed"}
+POOLING |= {"/v1/rerank": "rerank"}
 
 
 def is_whole_stream(path: str, text: str) -> bool:
@@ -118,6 +121,20 @@ def random_body(path: str, rng: random.Random, model: str, has_images: bool = Fa
         case "/api/generate":
             body = {"prompt": question, **options}
             features = [{"system": system, "logprobs": True}, {"format": "json"}, {"raw": True}]
+        case "/v1/embeddings" | "/api/embed":
+            body = {"input": rng.choice([words(5), [words(5), ""], [5, 6], [[5, 6], [7]]])}
+            features = [
+                {},
+                {"dimensions": 9},
+                {"encoding_format": "base64", "prompt_name": "query"},
+            ]
+            features.append({"input": [question] * limit, "truncate": True})
+        case "/api/embeddings":
+            body, features = {"prompt": question}, [{}]
+        case "/v1/rerank":
+            body = {"query": words(3), "documents": [words(5), {"text": words(5)}]}
+            features = [{}, {"top_n": 1, "return_documents": True}, {"max_tokens_per_doc": 4}]
+            features.append({"documents": [question] * limit, "truncate": True})
         case "/tokenize":
             body, features = (
                 {"content": question},

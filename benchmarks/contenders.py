@@ -78,23 +78,25 @@ def start(
             path = changes.get("path") or peers.gguf_file(model, weights, target)
             options |= more
 
-        with subprocess.Popen(
-            [
-                python,
-                "-m",
-                f"benchmarks.workers.{module}",
-                json.dumps(options | {"path": str(path)} | changes),
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=peers.ROOT,
-            env=peers.ENVIRONMENT,
-            text=True,
-        ) as process:
-            try:
-                yield Worker(name, process)
-            finally:
-                process.terminate()
+        with spawned(name, python, module, options | {"path": str(path)} | changes) as worker:
+            yield worker
+
+
+@contextmanager
+def spawned(name: str, python: Path, module: str, options: dict[str, object]) -> Iterator[Worker]:
+    """Run one of the modules in `benchmarks.workers` for the duration of the block."""
+    with subprocess.Popen(
+        [python, "-m", f"benchmarks.workers.{module}", json.dumps(options)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=peers.ROOT,
+        env=peers.ENVIRONMENT,
+        text=True,
+    ) as process:
+        try:
+            yield Worker(name, process)
+        finally:
+            process.terminate()
 
 
 def _gguf_worker(

@@ -19,14 +19,16 @@ from typing import Any
 import psutil
 
 import lmcast
-from benchmarks.bodies import QUERIES, STREAM_ENDS, random_body
+from benchmarks.bodies import POOLING, QUERIES, STREAM_ENDS, random_body
 from benchmarks.report import print_table
 from tests.chat.templates import FAMILIES
+from tests.pooling import write_pooler
 from tests.reciting import RECITED, write_reciter
 from tests.serving import Server, serving
 from tests.vision import write_vision
 
 CLIENTS, MEMORY_CAP, SLOWEST_HEALTH = 3, 2 << 30, 0.5
+_MODELS = "thinker", "seer", "embed", "rerank"
 
 
 def _nested(depth: int, wrap: Callable[[Any], Any]) -> Any:
@@ -69,6 +71,7 @@ _FIELDS = [
     *("stream", "n", "echo", "logprobs", "top_logprobs", "max_tokens", "stop", "suffix", "seed"),
     *("grammar", "json_schema", "format", "tools", "tool_choice", "continue_final_message"),
     *("ignore_eos", "keep_alive", "strict", "type", "name", "content", "reasoning_budget"),
+    *("truncate", "dimensions", "top_n", "prompt_name", "max_tokens_per_doc"),
 ]
 
 
@@ -80,8 +83,10 @@ def run_fuzz(minutes: float, seed: int) -> None:
         lmcast.compile(folder / "a", folder / "thinker", quant="f32")
         with warnings.catch_warnings(action="ignore"):  # that the context is past its own
             lmcast.compile(write_vision(folder / "b", "idefics3"), folder / "seer", context=4096)
+        for task, case in {"embed": "gemma", "rerank": "bert-rerank"}.items():
+            lmcast.compile(write_pooler(folder / case, case), folder / task)
         with (
-            serving(folder / "thinker", folder / "seer", "-t", 1) as server,
+            serving(*(folder / name for name in _MODELS), "-t", 1) as server,
             ProcessPoolExecutor(CLIENTS, get_context("fork")) as pool,
         ):
             resource.prlimit(server.process.pid, resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
@@ -123,14 +128,16 @@ def _report(outcomes: Counter, waits: list[float], resident: int) -> None:
         sys.exit("; ".join(faults))
 
 
-_PATHS = (*STREAM_ENDS, *QUERIES)
+_PATHS = (*STREAM_ENDS, *QUERIES, *POOLING)
 
 
 def _client(port: int, key: str, end: float, seed: int) -> Counter:
     """Send mutated requests until the `end`. Each client is a process, so none delays /health's."""
     server, rng, outcomes = Server(None, port, key), random.Random(seed), Counter()
     while time.time() < end:
-        path, model = rng.choice(_PATHS), rng.choice(["thinker", "seer"])
+        path = rng.choice(_PATHS)
+        model = POOLING.get(path) or rng.choice(["thinker", "seer"])
+        model = rng.choice(_MODELS) if rng.random() < 0.05 else model
         body = random_body(path, rng, model, model == "seer") | {"stream": rng.random() < 0.5}
         for _ in range(rng.choice([1, 1, 2, 4])):
             if _mutate(body, rng):

@@ -21,6 +21,7 @@ from tests.checkpoints import write_llama
 from tests.cuda_on_cpu import imitated_gpu
 from tests.families import write_family
 from tests.native import unoptimised
+from tests.pooling import write_pooler
 from tests.reciting import RECITED, write_reciter
 from tests.vision import ALL_VISION, write_vision
 
@@ -74,6 +75,26 @@ def family(tmp_path_factory):
             tmp_path_factory.mktemp(case), case
         )
     )
+
+
+@pytest.fixture(scope="session")
+def pooler(tmp_path_factory):
+    """A function from a case in `tests.pooling` to its checkpoint. Do not change it."""
+    return cache(lambda case: write_pooler(tmp_path_factory.mktemp(case), case))
+
+
+@pytest.fixture(scope="session")
+def pooling(pooler, tmp_path_factory):
+    """A function from a case in `tests.pooling` to its bundle. Do not change it."""
+
+    @cache
+    def bundle(case, quant="f32", **options):
+        with unoptimised():
+            return lmcast.compile(
+                pooler(case), tmp_path_factory.mktemp(case), quant=quant, **options
+            )
+
+    return bundle
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,8 @@
 
 The runtime's options arrive as JSON in the first argument, and the first reply describes it.
 `{"prompts": [ids, ...], "tokens": n}` is answered with the seconds of prefill and of decode, and
-`{"ids": ids, "path": file}` saves the logits of every position.
+`{"ids": ids, "path": file}` saves the logits of every position. `{"texts": texts, "path": file}`
+saves an embedder's vectors, and is answered with the seconds that they took.
 """
 
 import json
@@ -39,6 +40,12 @@ def serve(load: Callable[..., Runtime]) -> None:
     for request in map(json.loads, sys.stdin):
         if "prompts" in request:
             reply(runtime.run(**request))
+        elif "texts" in request:
+            start = time.perf_counter()
+            vectors = runtime.embed(request["texts"])  # type: ignore[attr-defined]
+            seconds = time.perf_counter() - start
+            np.save(request["path"], vectors)
+            reply(seconds)
         else:
             np.save(request["path"], runtime.logits(request["ids"]))  # type: ignore[attr-defined]
             reply(None)

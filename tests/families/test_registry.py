@@ -8,6 +8,7 @@ import pytest
 import lmcast.families
 from lmcast.families import registry
 from tests.families import CASES
+from tests.pooling import CASES as POOLERS
 from tests.vision import ALL_VISION
 
 
@@ -34,7 +35,7 @@ def test_families_that_share_a_gguf_architecture_share_its_mapping():
 
 
 def test_every_model_has_a_case_that_is_compared_with_transformers():
-    tested = {case[0] for case in (*CASES.values(), *ALL_VISION.values())}
+    tested = {case[0] for case in (*CASES.values(), *ALL_VISION.values(), *POOLERS.values())}
     for model in (model for model in exported("VISION") if model.tower):
         assert tested & set(model.model_types), model.model_types
         tested |= set(model.text_model.model_types)

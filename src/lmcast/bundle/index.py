@@ -12,11 +12,11 @@ from lmcast.bundle.manifest import (
     VERSION,
     File,
     FileName,
-    Record,
     Source,
     StaticInput,
 )
 from lmcast.bundle.read import Bundle, DamagedBundle
+from lmcast.bundle.record import Record
 from lmcast.errors import UsageError
 
 INDEX_FILE = "weights.json"

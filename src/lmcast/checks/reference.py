@@ -62,10 +62,7 @@ class Reference:
             import transformers
             from transformers.initialization import no_init_weights
         name, first_file = checkpoint.name, checkpoint.weight_files()[0].path
-        if not checkpoint.base and find_gguf(first_file):
-            mmproj = Path(checkpoint.mmproj) if checkpoint.mmproj else None
-            checkpoint = open_gguf(first_file, mmproj, GGUF_READERS, _read_with_package)
-        filler = _Filler(checkpoint)
+        filler = _Filler(checkpoint := _read_independently(checkpoint))
         # The default code for experts takes only widths that are multiples of four.
         plain = {"dtype": torch.float32, "experts_implementation": "eager"}
         try:
@@ -133,6 +130,26 @@ class Reference:
         return Trace([found[index] for index in sorted(found)], logits)
 
 
+def headless_model(checkpoint: Checkpoint) -> tuple[Any, Mapping[str, Stored]]:
+    """Return a checkpoint's layers as a model of `transformers`, and all its tensors by name."""
+    with needing_extra("verify", "torch transformers", "verify"):
+        import torch
+        import transformers
+    filler = _Filler(checkpoint := _read_independently(checkpoint))
+    config = reference_config(checkpoint).get_text_config()
+    model = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
+    filler.fill(model.state_dict())
+    return model, filler.stored
+
+
+def _read_independently(checkpoint: Checkpoint) -> Checkpoint:
+    """Return a checkpoint whose tensors, if it is a GGUF file, the `gguf` package decodes."""
+    if checkpoint.base or not find_gguf(first_file := checkpoint.weight_files()[0].path):
+        return checkpoint
+    mmproj = Path(checkpoint.mmproj) if checkpoint.mmproj else None
+    return open_gguf(first_file, mmproj, GGUF_READERS, _read_with_package)
+
+
 def _read_with_package(path: Path) -> File:
     """Read a GGUF file, with llama.cpp's `gguf` package finding and decoding its tensors.
 
@@ -161,17 +178,17 @@ class _Filler:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._config = checkpoint, read_config(checkpoint)
-        self._stored = named_tensors(checkpoint, self._config) or {}
+        self.stored = named_tensors(checkpoint, self._config) or {}
 
     @property
     def fits_memory(self) -> bool:
         """Whether all the values fit the free memory in float32, with room to spare."""
-        return 5 * sum(math.prod(t.shape) for t in self._stored.values()) <= host.free_memory()
+        return 5 * sum(math.prod(t.shape) for t in self.stored.values()) <= host.free_memory()
 
     def untie(self, model: Any) -> None:
         """Give a tied output head weights of its own, if the source has them beside its table."""
         head, table = model.get_output_embeddings(), model.get_input_embeddings()
-        has_both = {"lm_head.weight", "model.embed_tokens.weight"} <= self._stored.keys()
+        has_both = {"lm_head.weight", "model.embed_tokens.weight"} <= self.stored.keys()
         if has_both and head.weight is table.weight:
             head.weight = copy.deepcopy(head.weight)
 
@@ -181,8 +198,8 @@ class _Filler:
         arrays = renamed(self._checkpoint, self._config, arrays)
         layout = TEXT_MODELS[self._config.model_type].layout
         for name, view in layout.views(arrays, self._config).items():
-            if name in self._stored:
-                view[...] = self._stored[name].read()
+            if name in self.stored:
+                view[...] = self.stored[name].read()
 
     def fill_by_layer(self, model: Any) -> None:
         """Fill all but the text model's layers, each of which has its values only while it runs."""

@@ -17,7 +17,7 @@ from lmcast.sources import Checkpoint
 from lmcast.text.template import Message
 from lmcast.text.tokenizer import Tokenizer
 
-_FILES = ("*.json", "*.jinja", "merges.txt", "additional_chat_templates/*.jinja")
+_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "additional_chat_templates/*.jinja")
 
 _TEXTS = (
     "The value",

@@ -144,10 +144,10 @@ def verify(
             measures.append((divergence, p.argmax() == q.argmax(), -q[following], -p[following]))
     kl, top1, loss, reference_loss = map(float, np.mean(measures, axis=0))
 
-    allowed = _tolerance(manifest)
+    allowed = tolerance_of(manifest)
     bad = next((layer.name for layer in layers if not layer.own_error <= allowed.layer), None)
     max_kl = allowed.kl if tolerance is None else tolerance
-    differences = _differences(runner, checkpoint, _default_text() if text is None else text)
+    differences = source_differences(runner, checkpoint, text)
     findings = [finding for finding in differences.values() if finding]
     if not kl <= max_kl:
         findings.append(f"the mean KL divergence, {kl:.3g}, is past the tolerance of {max_kl:g}")
@@ -170,7 +170,9 @@ def verify(
     )
 
 
-def _differences(runner: Runner, checkpoint: "Checkpoint", text: str) -> dict[str, str | None]:
+def source_differences(
+    runner: Runner, checkpoint: "Checkpoint", text: str | None
+) -> dict[str, str | None]:
     """Compare the digests, tokenizer, end tokens and chat template with the source's.
 
     Return, for each one that could be compared, how it differs, or None if it does not.
@@ -179,7 +181,7 @@ def _differences(runner: Runner, checkpoint: "Checkpoint", text: str) -> dict[st
     from lmcast.checks.reference_text import template_difference, text_reference, token_difference
 
     manifest, tokenizer, reference = runner.manifest, runner.tokenizer, text_reference(checkpoint)
-    found = {}
+    found, text = {}, default_text() if text is None else text
     if manifest.source.digests:
         found["digests"] = source_difference(manifest.source, checkpoint)
     if tokenizer or reference:
@@ -187,6 +189,8 @@ def _differences(runner: Runner, checkpoint: "Checkpoint", text: str) -> dict[st
             tokenizer, reference, manifest.vocabulary, [text[:_MAX_CHARACTERS]]
         )
         found["tokens"] = tokens and f"the bundle's tokenizer is not its source's: {tokens}"
+    if manifest.pooling:
+        return found
     found["end tokens"] = _sampling_difference(manifest, checkpoint)
     if tokenizer and reference:
         chat = template_difference(tokenizer, reference)
@@ -218,11 +222,11 @@ def _left_out(manifest: Manifest, has_images: bool, adapter: str | None) -> list
     return [name for name, is_left_out in parts.items() if is_left_out]
 
 
-def _default_text() -> str:
+def default_text() -> str:
     return (resources.files("lmcast.checks") / "verify.txt").read_text(encoding="utf-8")
 
 
-def _tolerance(manifest: Manifest) -> Tolerance:
+def tolerance_of(manifest: Manifest) -> Tolerance:
     """Return the tolerance for the least precise format of the weights, the cache and a device.
 
     A quantised matrix that keeps its source's values counts as int8.
@@ -316,7 +320,7 @@ def windows_of(runner: Runner, text: str | None) -> list[list[int]]:
     """
     manifest, size = runner.manifest, min(_WINDOW_TOKENS, runner.manifest.settings.context)
     if runner.tokenizer:
-        start = (_default_text() if text is None else text)[
+        start = (default_text() if text is None else text)[
             : _MAX_CHARACTERS * size // _WINDOW_TOKENS
         ]
         ids = runner.prompts.encode(start, None).tokens[: size * _MAX_WINDOWS] if start else []

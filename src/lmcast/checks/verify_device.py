@@ -14,6 +14,7 @@ from lmcast.bundle.read import open_bundle
 from lmcast.checks.origin import Sought, find_source, open_origin, source_difference
 from lmcast.checks.trial import OpResult, TrialGraph, start_trial
 from lmcast.checks.verify import QUESTION, divergences, question_about, windows_of
+from lmcast.checks.verify_pooling import relative_errors, sample_texts
 from lmcast.compiler.lowering import Lowered, Tuning, float_model, lower
 from lmcast.compiler.options import Options
 from lmcast.devices.registry import spec_of
@@ -96,15 +97,11 @@ def verify_device(
     device = spec_of(bundle, runner.device or noted)
     lowered = _lowered(manifest, checkpoint, device, origin.adapters)
     assert lowered.device
-    if images:
-        prompt = question_about(runner, text or QUESTION, images, sought.adapter)
-    else:
-        prompt = EncodedPrompt(
-            windows_of(runner, text)[0][:_TOKENS], adapter=runner.prompts.adapter(sought.adapter)
-        )
     runs = runner.engine.wrap_executor(RecordingExecutor).runs
-    logits = runner.logits(prompt)
+    logits = _results(runner, text, images, sought.adapter)
     runner.engine.close()
+    output = OutputName.POOLED if manifest.pooling else OutputName.LOGITS
+    differences = _squared_errors if manifest.pooling else divergences
 
     rounds = bool(lowered.device.arithmetic.largest_code)
     subjects = {
@@ -133,14 +130,14 @@ def verify_device(
                         hardware, len(errors), worst, allowed, bad, None, limit, False
                     )
             if run.entry == Entry.STEP:
-                stated.append(trial.values[lowered.graphs[Entry.STEP].outputs[OutputName.LOGITS]])
+                stated.append(trial.values[lowered.graphs[Entry.STEP].outputs[output]])
     if not errors:
         raise UsageError(f"no op of this prompt runs on {manifest.device.name}; see `lmcast plan`")
 
     expected, rounding_kl = np.concatenate(stated), None
     if lowered.device.arithmetic.activations != "f32":
-        rounding_kl = float(np.mean(divergences(_exact_logits(lowered, runs), expected)))
-    kl = None if manifest.settings.calibrated else float(np.mean(divergences(expected, logits)))
+        rounding_kl = float(np.mean(differences(_exact(lowered, runs, output), expected)))
+    kl = None if manifest.settings.calibrated else float(np.mean(differences(expected, logits)))
     if tolerance is None:
         tolerance = _max_kl(manifest) + _ROUNDINGS * (rounding_kl or 0)
     passed, worst = kl is None or kl <= tolerance, max(errors.values())
@@ -149,18 +146,33 @@ def verify_device(
     )
 
 
+def _results(runner: Runner, text: str | None, images: Sequence[str], adapter: str | None) -> Array:
+    """Return a short prompt's logits, or the pooled results of two short texts."""
+    if images:
+        return runner.logits(question_about(runner, text or QUESTION, images, adapter))
+    if runner.manifest.pooling:
+        return np.stack(list(runner.pooled(sample_texts(runner, text)[:2], adapter)))
+    tokens = windows_of(runner, text)[0][:_TOKENS]
+    return runner.logits(EncodedPrompt(tokens, adapter=runner.prompts.adapter(adapter)))
+
+
+def _squared_errors(expected: Array, found: Array) -> list[float]:
+    """Return what stands for the KL divergence in a model that pools, and is of a like size."""
+    return [error**2 for error in relative_errors(expected, found)]
+
+
 def _error(found: OpResult) -> float:
     """Return a result's largest error, as a share of the largest expected value in any row."""
     excess = found.expected.excess(found.values)
     return float(excess.max(initial=0) / found.expected.peaks.max(initial=1e-30))
 
 
-def _exact_logits(lowered: Lowered, runs: Sequence[RecordedRun]) -> Array:
-    """Return the interpreter's logits for some recorded runs, without the device's rounding."""
+def _exact(lowered: Lowered, runs: Sequence[RecordedRun], output: OutputName) -> Array:
+    """Return the interpreter's output for some recorded runs, without the device's rounding."""
     state = {k: v for graph in lowered.graphs.values() for k, v in empty_state(graph).items()}
     graphs = (lowered.graphs[run.entry] for run in runs)
     outputs = (interpret(g, state | _inputs_of(r, g)) for r, g in zip(runs, graphs, strict=True))
-    return np.concatenate([out[OutputName.LOGITS] for out in outputs if OutputName.LOGITS in out])
+    return np.concatenate([out[output] for out in outputs if output in out])
 
 
 def _max_kl(manifest: Manifest) -> float:
@@ -196,7 +208,8 @@ def _lowered(
             records = [raising.record for raising in raisings]
             tuning = Tuning({}, raised_constants(raisings), static, records, False)
         lowered = lower(checkpoint, options, tuning)
-    if lowered.graphs[Entry.STEP].outputs[OutputName.LOGITS].width != manifest.vocabulary:
+    logits = lowered.graphs[Entry.STEP].outputs.get(OutputName.LOGITS)
+    if logits and logits.width != manifest.vocabulary:
         raise SourceError("the source has another vocabulary than the bundle")
     return lowered
 

@@ -26,6 +26,8 @@ COMMANDS = (
     "run",
     "serve",
     "batch",
+    "embed",
+    "rerank",
     "pull",
     "list",
     "rm",

@@ -11,6 +11,7 @@ from lmcast.cli import shared
 from lmcast.cli.ranks import watch_ranks
 from lmcast.errors import UsageError
 from lmcast.files import expanded, read_text
+from lmcast.runtime.prompts import require_task
 from lmcast.runtime.runner import Loading
 
 
@@ -86,6 +87,7 @@ def batch(
         threads, image_max_tokens, sys.maxsize, lookup, mmap=mmap, mtp=mtp, for_strangers=True
     )
     watch_ranks(runner := api.open_runner(name, loading, True, options, draft))
+    require_task(runner.manifest, "generate")
     (served,) = only_model(runner, name).all
 
     is_raw = raw or not (runner.tokenizer and runner.tokenizer.template)

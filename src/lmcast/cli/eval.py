@@ -20,6 +20,7 @@ from lmcast.reports.evaluation.page import evaluation_page
 from lmcast.reports.evaluation.rows import is_task, read_rows
 from lmcast.reports.evaluation.tasks import GROUP_SIZE, Asking
 from lmcast.reports.evaluation.text import DEFAULT_WINDOW
+from lmcast.runtime.prompts import require_task
 from lmcast.runtime.runner import Loading
 
 
@@ -92,6 +93,7 @@ def _opened(
     contenders = []
     for name in models:
         watch_ranks(runner := api.open_runner(name, loading, True, options))
+        require_task(runner.manifest, "generate")
         has_adapter = adapter in runner.manifest.settings.lora
         contenders.append(Contender(name, runner, adapter if has_adapter else None))
     if not any(contender.adapter for contender in contenders):

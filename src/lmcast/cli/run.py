@@ -15,6 +15,7 @@ from lmcast.cli.shared import none_if_minus_one, note
 from lmcast.errors import UsageError
 from lmcast.files import expanded, parse_json, read_json, read_text
 from lmcast.runtime.chat import Chat
+from lmcast.runtime.prompts import require_task
 from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import read_sampling
 
@@ -209,6 +210,7 @@ def run(
     )
     runner = api.open_runner(model, loading, True, options, draft)
     watch_ranks(runner)
+    require_task(runner.manifest, "generate")
     note(f"load: {time.perf_counter() - start:.2f} s")
     if verbose:
         terminal.describe(runner)

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
@@ -383,6 +384,12 @@ def chosen_model(argument: str | None, option: str | None) -> str:
     if (argument is None) == (option is None):
         raise UsageError("name one model: a bundle, a folder, a GGUF file or a Hugging Face id")
     return argument or option or ""
+
+
+def model_files(model: str) -> list[Path]:
+    """Return the files of a model that is given as a path, which no output may replace."""
+    path = expanded(model)
+    return [file for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
 
 
 def none_if_minus_one(value: int | None) -> int | None:

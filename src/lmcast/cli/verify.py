@@ -58,7 +58,8 @@ def verify(
         float | None,
         Option(
             min=0,
-            help="The largest mean KL divergence that passes. With --against cpu it then decides "
+            help="The largest mean KL divergence that passes, or an embedder's or a reranker's "
+            "largest relative error. With --against cpu it then decides "
             "alone. Default: set by the formats.",
         ),
     ] = None,
@@ -67,6 +68,7 @@ def verify(
 ) -> None:
     """Check a bundle's files, and compare its results with its source's or with the CPU's."""
     from lmcast.checks import verify as tool
+    from lmcast.checks.verify_pooling import PoolingReport, verify_pooling
 
     if against not in (None, "source", "cpu", "checksums"):
         raise UsageError(f"--against takes source, cpu or checksums, not {against!r:.80}")
@@ -94,8 +96,14 @@ def verify(
     if against == "cpu":
         _against_cpu(runner, content, sought, tolerance, image_files or [], as_json)
         return
-    report = tool.verify(runner, content, sought, tolerance, image_files or ())
-    print(json.dumps(asdict(report)) if as_json else "\n".join(_report_lines(report)))
+    report: Report | PoolingReport
+    if runner.manifest.pooling and not image_files:
+        report = verify_pooling(runner, content, sought, tolerance)
+        lines = report.lines()
+    else:
+        report = tool.verify(runner, content, sought, tolerance, image_files or ())
+        lines = _report_lines(report)
+    print(json.dumps(asdict(report)) if as_json else "\n".join(lines))
     if not report.passed:
         raise LmcastError(
             f"{', and '.join(report.findings)}; if the source has changed, compile it again, "

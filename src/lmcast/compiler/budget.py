@@ -16,8 +16,7 @@ from lmcast.compiler.planning import Planned, plan_model
 from lmcast.ir.entry_points import Entry
 from lmcast.ir.leaves import BlockTable
 from lmcast.ir.memory import size_of
-from lmcast.ir.paged import table_of, writes_state
-from lmcast.ir.paged import BLOCK_SIZE
+from lmcast.ir.paged import BLOCK_SIZE, table_of, writes_state
 from lmcast.sources import Checkpoint
 from lmcast.units import in_units
 

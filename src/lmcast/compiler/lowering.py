@@ -49,7 +49,12 @@ from lmcast.passes.rescale_caches import estimate_gains, rescale_caches
 from lmcast.passes.shard import shard
 from lmcast.passes.split import residual_after_last_mixer
 from lmcast.quantise.default_formats import Formats, matrices
-from lmcast.quantise.rescaling import balanced_columns, faint_columns, raised_constants, rescaled_adapter
+from lmcast.quantise.rescaling import (
+    balanced_columns,
+    faint_columns,
+    raised_constants,
+    rescaled_adapter,
+)
 from lmcast.quantise.weight_formats import Costs, warn_of_widening, weight_formats
 from lmcast.sources import Checkpoint
 from lmcast.sources.quantised import Quantised

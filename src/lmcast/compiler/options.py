@@ -353,7 +353,11 @@ class Options(BaseModel):
 
     def require_generator(self, task: Task) -> None:
         """Raise UsageError if a model that pools is given an option that needs logits."""
-        needy: dict[str, object] = {"calibrate": self.calibrate, "size": self.size, "split": self.split}
+        needy: dict[str, object] = {
+            "calibrate": self.calibrate,
+            "size": self.size,
+            "split": self.split,
+        }
         needy |= {"shards": self.shards > 1, "sample-prompt": self.sample_prompt}
         for name in filter(needy.get, needy if task != "generate" else ()):
             raise UsageError(f"--{name} is for models that generate text, and this one {task}s")
@@ -362,7 +366,9 @@ class Options(BaseModel):
         default = ENCODER_CHUNK if is_encoder else EXPERTS_CHUNK if has_experts else DEFAULT_CHUNK
         return self.chunk or default
 
-    def resolve(self, limits: Limits, parameters: int, is_converted: bool, pools: bool = False) -> Settings:
+    def resolve(
+        self, limits: Limits, parameters: int, is_converted: bool, pools: bool = False
+    ) -> Settings:
         """Return the bundle's settings, with the defaults that depend on the model filled in."""
         keeps = is_converted and not (self.calibrate or self.size)
         # A model that pools only ever prefills, so fewer bits would gain it no speed.

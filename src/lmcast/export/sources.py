@@ -1,11 +1,13 @@
 """Opens what is to be exported: a source, or a bundle, whose values then stay as they are."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from lmcast.bundle.read import looks_like_bundle, open_bundle
 from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.options import Options, options_as_given
 from lmcast.compiler.rebuild import export_options, rebuild_inputs
+from lmcast.errors import UsageError
 from lmcast.families.opening import open_source
 from lmcast.files import expanded
 
@@ -17,11 +19,16 @@ def options_for(source: str, given: Mapping[str, object]) -> Options:
     return options_as_given(given)
 
 
-def inputs_for(source: str, options: Options) -> Inputs:
+def inputs_for(source: str, options: Options, output: Path) -> Inputs:
     """Open a source or a bundle. The checksums of a bundle's weights are checked."""
     if not looks_like_bundle(folder := expanded(source)):
-        return Inputs.of(open_source(source, options.mmproj, options.base), options)
-    inputs = rebuild_inputs(open_bundle(folder), options)
-    assert inputs.checkpoint.quantised
-    inputs.checkpoint.quantised.check()
+        inputs = Inputs.of(open_source(source, options.mmproj, options.base), options)
+    elif output.resolve().is_relative_to(folder.resolve()):
+        raise UsageError(f"{output} is within the bundle, and would spoil it; choose another place")
+    else:
+        inputs = rebuild_inputs(open_bundle(folder), options)
+    if pooling := inputs.checkpoint.pooling:
+        raise UsageError(f"export is for models that generate text, and this one {pooling.task}s")
+    if inputs.checkpoint.quantised:
+        inputs.checkpoint.quantised.check()
     return inputs

@@ -71,7 +71,9 @@ def build(net: Network, config: BertConfig) -> Tensor:
         count, _, size = config.heads(index)
         inputs = {"q": x, "k": x, "v": net.balanced(f"{name}.v_proj", x)}
         q, k, v = (net.heads(f"{name}.{p}_proj", inputs[p], count, size, bias=True) for p in "qkv")
-        return net.linear(f"{name}.o_proj", self_attention(net, config, index, q, k, v), width, True)
+        return net.linear(
+            f"{name}.o_proj", self_attention(net, config, index, q, k, v), width, True
+        )
 
     def classifier(x: Tensor) -> Tensor:
         is_roberta = weights.has("classifier.dense.weight", config.model_type != "bert")

@@ -12,6 +12,7 @@ from lmcast.native import host
 from lmcast.runtime.prompts import EncodedPrompt
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling
+from lmcast.runtime.texts import EncodedText
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def bench(
     image_times = [_time_image(runner, path, repetitions, chosen) for path in images]
     if not (prompt or new or image_times):
         raise UsageError("there is nothing to measure: -p and -n are both 0")
+    if manifest.pooling:
+        return _bench_texts(runner, prompt, depth, repetitions, adapter)
     if (needed := depth + max(prompt, new)) > manifest.settings.context:
         raise UsageError(
             f"this benchmark needs a context of {needed} tokens, and the model has "
@@ -98,21 +101,39 @@ def bench(
         return Speed(count, statistics.median(rates), min(rates), max(rates))
 
     seconds(max(1, prompt), 1)  # a warm-up, which touches the memory
-    target, quant = runner.local.session.target, manifest.settings.quant
-    prefill, decode = speed(prompt, prompt, 1), speed(new, 1, new)
-    device = runner.hardware
-    return Benchmark(
-        host.name(),
-        target,
-        device,
-        quant,
-        runner.threads,
-        depth,
-        prefill,
-        decode,
-        image_times,
-        adapter,
+    return _results(
+        runner, depth, speed(prompt, prompt, 1), speed(new, 1, new), image_times, adapter
     )
+
+
+def _results(
+    runner: Runner,
+    depth: int,
+    prefill: Speed | None,
+    decode: Speed | None,
+    images: list[ImageTime],
+    adapter: str | None,
+) -> Benchmark:
+    machine = host.name(), runner.local.session.target, runner.hardware
+    quant = runner.manifest.settings.quant
+    return Benchmark(*machine, quant, runner.threads, depth, prefill, decode, images, adapter)
+
+
+def _bench_texts(
+    runner: Runner, tokens: int, depth: int, repetitions: int, adapter: str | None
+) -> Benchmark:
+    """Time a model that pools, on so many tokens in as few texts as its context allows."""
+    if depth or not tokens:
+        raise UsageError("this model only prefills; give -p above 0, and leave -d out")
+    manifest, random, rates = runner.manifest, np.random.default_rng(0), []
+    for _ in range(1 + repetitions):  # the first is a warm-up
+        ids, size = random.integers(manifest.vocabulary, size=tokens), manifest.settings.context
+        texts = [EncodedText(ids[first : first + size]) for first in range(0, tokens, size)]
+        start = time.perf_counter()
+        list(runner.pooled(texts, adapter))
+        rates.append(tokens / (time.perf_counter() - start))
+    prefill = Speed(tokens, statistics.median(rates[1:]), min(rates[1:]), max(rates[1:]))
+    return _results(runner, 0, prefill, None, [], adapter)
 
 
 def _time_image(runner: Runner, path: str, repetitions: int, adapter: int) -> ImageTime:

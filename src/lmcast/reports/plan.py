@@ -121,6 +121,8 @@ class Report:
     @property
     def ceilings(self) -> list[Ceiling]:
         """The limits on decoding speed, with an empty cache and with a full one."""
+        if self.manifest.pooling:  # it never decodes
+            return []
         sizes = {
             depth: sum(
                 _bytes_read(w, depth) for launch in self.launches(Entry.STEP) for w in launch.work
@@ -291,6 +293,8 @@ class Report:
         yield from self._speeds() if self.timings else self._ceiling()
 
     def _ceiling(self) -> Iterator[str]:
+        if not self.ceilings:
+            return
         yield f"\nDecode ceiling, if memory is read at {self.bandwidth / 1e9:g} GB/s (--bandwidth)"
         yield from ["It is an estimate, and includes the time on the link"] * bool(self.ranks)
         for ceiling in self.ceilings:

@@ -64,6 +64,8 @@ class Timer:
         if manifest.settings.split or all("depths" in report for report in reports):
             last = _Run(Entry.STEP, 1, 1, context - 1)
             works["decode_full"] = f"Decode with {context:,} tokens cached", 1, [last]
+        if manifest.pooling:
+            works.clear()
         works["prefill"] = f"Prefill of {prompt} tokens", prompt, list(self._prefill(prompt))
         for tower in manifest.programs_of(Entry.TOWER):
             for name, tokens in (

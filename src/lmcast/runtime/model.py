@@ -15,7 +15,7 @@ from lmcast.runtime.prompts import EncodedPrompt, Prompt, is_messages
 from lmcast.runtime.requests import Piece, Result
 from lmcast.runtime.runner import Runner
 from lmcast.runtime.sampling import Sampling, SamplingOptions, read_sampling
-from lmcast.runtime.texts import Texts, indexed
+from lmcast.runtime.texts import Named, Texts, indexed
 
 
 class ChatOptions(TypedDict, total=False):
@@ -202,9 +202,9 @@ class Model:
         same to the last bit whatever other texts come with it.
         """
         runner = self._runner
-        encoder = Texts(runner.manifest, runner.prompts, "embed", prompt_name, truncate)
-        kept, given = Dimensions(runner.manifest, dimensions), _listed(texts, "texts")
-        encoded = list(encoder.passages(given, indexed("texts", len(given))))
+        encoder = Texts(runner.prompts, "embed", prompt_name, truncate)
+        kept = Dimensions(runner.manifest, dimensions)
+        encoded = list(encoder.passages(_named(texts, "texts")))
         vectors = np.empty((len(encoded), kept.count), np.float32)
         for row, vector in enumerate(runner.pooled(encoded, adapter)):
             vectors[row] = kept.of(vector)
@@ -225,9 +225,8 @@ class Model:
         The other parameters are those of `embed`.
         """
         runner = self._runner
-        encoder = Texts(runner.manifest, runner.prompts, "rerank", prompt_name, truncate)
-        given = _listed(documents, "documents")
-        encoded = list(encoder.pairs(query, given, indexed("documents", len(given))))
+        encoder = Texts(runner.prompts, "rerank", prompt_name, truncate)
+        encoded = list(encoder.pairs(query, _named(documents, "documents")))
         return np.array([score for (score,) in runner.pooled(encoded, adapter)], np.float32)
 
     def close(self) -> None:
@@ -253,10 +252,10 @@ class Model:
         return self._open
 
 
-def _listed(texts: object, name: str) -> list[object]:
+def _named(texts: object, name: str) -> Iterable[Named]:
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise UsageError(f"{name} must be a list of str, and not one {type(texts).__name__}")
-    return list(texts)
+    return indexed(name, texts)
 
 
 def _separated(options: Mapping[str, Any]) -> tuple[Sampling, dict[str, Any]]:

@@ -1,16 +1,17 @@
 """Turns the texts for an embedder or a reranker into token ids, as `sentence-transformers` does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from os.path import commonprefix
+from typing import TypeAlias
 
 import numpy as np
 
 from lmcast.bundle.manifest import Manifest
 from lmcast.bundle.pooling import Pooling, Task
-from lmcast.errors import UsageError
+from lmcast.errors import UsageError, naming
 from lmcast.formats import Array
 from lmcast.runtime.prompts import Prompts, require_task
 from lmcast.text.tokenizer import Tokenizer
@@ -20,6 +21,9 @@ from lmcast.text.tokenizer import Tokenizer
 _PER_TOKEN, _LEAST_READ, _MOST_READ = 16, 4096, 1 << 20
 _TOKENS_PER_CUT = 128  # the most that cutting a text short is taken to change, at its end
 _BATCH = 64  # the texts that are tokenized together
+
+# A text as it was given, and what an error calls it.
+Named: TypeAlias = tuple[object, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +43,10 @@ class TextTooLong(UsageError):
 class Texts:
     """Encodes texts for one model, with one of its prompts.
 
-    A text that is too long is cut only with `truncate`. Otherwise the error has its entry in
-    `names`, and says that `cutting` is the way to ask for that.
+    Each text comes with the name that an error calls it. One that is too long is cut only with
+    `truncate`, and otherwise the error says that `cutting` is the way to ask for that.
     """
 
-    manifest: Manifest
     prompts: Prompts
     task: Task
     prompt_name: str | None = None
@@ -56,34 +59,38 @@ class Texts:
             others = f"it has {', '.join(known)}" if known else "it has none"
             raise UsageError(f"this model has no prompt {self.prompt_name!r:.80}; {others}")
 
-    def passages(self, texts: Sequence[object], names: Sequence[str]) -> Iterator[EncodedText]:
+    @property
+    def manifest(self) -> Manifest:
+        return self.prompts.manifest
+
+    def passages(self, texts: Iterable[Named]) -> Iterator[EncodedText]:
         """Yield the encoding of each text, which is a str or a list of token ids."""
-        pending = zip(texts, names, strict=True)
+        pending = iter(texts)
         while batch := list(islice(pending, _BATCH)):
             words = [(text, name) for text, name in batch if not isinstance(text, list)]
-            found = iter(self._passages([_checked(*item) for item in words], [n for _, n in words]))
+            found = self._passages([_checked(*item) for item in words], [n for _, n in words])
             for text, name in batch:
                 yield self._given_ids(text, name) if isinstance(text, list) else next(found)
 
     def pairs(
-        self, query: object, documents: Sequence[object], names: Sequence[str]
+        self, query: object, documents: Iterable[Named], most: int | None = None
     ) -> Iterator[EncodedText]:
-        """Yield the encoding of a query with each of some documents."""
-        asked = _checked(query, "the query")
-        if self._pooling.messages:
-            for document, name in zip(documents, names, strict=True):
-                turns = {"query": asked, "document": _checked(document, name)}
-                yield self._rendered(turns, f"the query with {name}")
-            return
-        frame = self._tokenizer.frame(is_pair=True)
+        """Yield the encoding of a query with each document, or with its first `most` tokens."""
+        asked, tokenizer = _checked(query, "the query"), self._tokenizer
+        frame = tokenizer.frame(is_pair=True)
         (first,) = self._heads([self._prompt + asked], ["the query"])
-        for document, name in zip(documents, names, strict=True):
-            (second,) = self._heads([_checked(document, name)], [name])
-            a, b = self._fitted([first, second], len(frame), f"the query with {name}")
+        for document, name in documents:
+            text, both = _checked(document, name), f"the query with {name}"
+            (second,) = [[]] if self._pooling.messages and not most else self._heads([text], [name])
+            if self._pooling.messages:
+                text = tokenizer.decode(second[:most]) if most and len(second) > most else text
+                yield self._rendered({"query": asked, "document": text}, both)
+                continue
+            a, b = self._fitted([first, second[:most]], len(frame), both)
             tokens = [*frame.before, *a, *frame.between, *b, *frame.after]
             has_types = self._pooling.has_token_types and frame.second_type_at is not None
             second_from = len(frame.before) + len(a) + (frame.second_type_at or 0)
-            yield self._encoded(tokens, name, second_from if has_types else None)
+            yield self._encoded(tokens, both, second_from if has_types else None)
 
     def _passages(self, texts: list[str], names: list[str]) -> Iterator[EncodedText]:
         if self._pooling.messages:
@@ -99,7 +106,9 @@ class Texts:
 
     def _given_ids(self, ids: list[object], name: str) -> EncodedText:
         """Encode token ids, which get no prompt and no special tokens."""
-        (kept,) = self._fitted([self.prompts.checked_ids(ids[: self._longest + 1])], 0, name)
+        with naming(name):
+            checked = self.prompts.checked_ids(ids[: self._longest + 1])
+        (kept,) = self._fitted([checked], 0, name)
         if not kept:
             raise UsageError(f"{name} is an empty list of token ids")
         return EncodedText(np.array(kept, np.int32))
@@ -208,9 +217,9 @@ class Texts:
         return self.prompts.text_tokenizer
 
 
-def indexed(name: str, count: int) -> list[str]:
-    """Return what errors call the items of a list, such as `texts[3]`."""
-    return [f"{name}[{index}]" for index in range(count)]
+def indexed(name: str, texts: Iterable[object]) -> Iterator[Named]:
+    """Yield each item of a list with a name for it, such as `texts[3]`."""
+    return ((text, f"{name}[{index}]") for index, text in enumerate(texts))
 
 
 def _checked(text: object, name: str) -> str:

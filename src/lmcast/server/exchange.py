@@ -15,9 +15,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from lmcast.runtime.prompts import require_task
 from lmcast.runtime.runner import Runner
 from lmcast.server import log
 from lmcast.server.apis.base import Body, Completion, Query, Reply
+from lmcast.server.apis.pooling import PoolingBody, token_count
 from lmcast.server.bodies import SMALL_BODY, require_few_values
 from lmcast.server.errors import ApiError, api_error
 from lmcast.server.guards import client_keys, error_response
@@ -29,7 +31,7 @@ from lmcast.server.streams import Stream
 Value = TypeVar("Value")
 
 _CLIENT_CLOSED_REQUEST = 499  # the status that is counted and logged for a client that hung up
-_FEW_TOKENS = 4096  # a reply with more is written in a thread
+_FEW_TOKENS, _FEW_TEXTS = 4096, 8  # a reply with more is written in a thread
 
 
 class Exchange(Response):
@@ -63,7 +65,7 @@ class Exchange(Response):
             else:
                 await error_response(error, scope)(scope, receive, send)
         scope[log.STATUS], scope[log.DETAILS] = status, self._details
-        if issubclass(self._kind, Completion):
+        if not issubclass(self._kind, Query):
             self._service.metrics.requests.labels(status).inc()
 
     def _parse(self, data: bytearray) -> Body:
@@ -74,13 +76,9 @@ class Exchange(Response):
 
     async def _until_hang_up(self, body: Body) -> bytes:
         """Answer a request, and return any whole reply. A hang-up raises ClientDisconnect."""
-        model, adapter = self._service.models.find(body.model)
+        model, adapter = self._service.models.find(body.model, body.needs)
         self._details["model"] = adapter or model.name
-        assert isinstance(body, Query | Completion)
-        work = (
-            self._query(body, model) if isinstance(body, Query) else self._run(body, model, adapter)
-        )
-        answer = asyncio.create_task(work)
+        answer = asyncio.create_task(self._answer(body, model, adapter))
         hang_up = asyncio.ensure_future(self._request.receive())  # nothing else follows the body
         try:
             await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
@@ -92,6 +90,33 @@ class Exchange(Response):
         finally:
             answer.cancel()
             hang_up.cancel()
+
+    async def _answer(self, body: Body, model: ServedModel, adapter: str | None) -> bytes:
+        if isinstance(body, Query):
+            return await self._query(body, model)
+        require_task(model.bundle.manifest, body.needs)
+        if isinstance(body, PoolingBody):
+            return await self._pool(body, model, adapter)
+        assert isinstance(body, Completion)
+        return await self._run(body, model, adapter)
+
+    async def _pool(self, body: PoolingBody, model: ServedModel, adapter: str | None) -> bytes:
+        """Return the reply with the vector or the score of each of a request's texts."""
+        service, name = self._service, adapter or model.name
+        async with self._using(model) as runner:
+            # A reranker's query is repeated for each document, so a short body may be slow too.
+            threads = self._threads(False, is_slow=body.needs == "rerank")
+            given = runner, adapter, self._cache_salt(body)
+            texts = await asyncio.wrap_future(threads.submit(body.requests, *given))
+            self._details["prompt"] = tokens = token_count(texts)
+            with service.models.loop.watching(runner.engine, texts) as watch:
+                await watch.until_done()
+            service.metrics.record_texts(tokens, seconds := time.perf_counter() - self._start)
+            self._is_small &= len(texts) <= _FEW_TEXTS
+            whole = await self._for_json(lambda: encode(body.answer(runner, name, texts, seconds)))
+        if body.unloads_model:
+            await service.models.unload_if_idle(model)
+        return whole
 
     async def _query(self, body: Query, model: ServedModel) -> bytes:
         async with self._using(model) if body.loads_model else contextlib.nullcontext():
@@ -120,14 +145,11 @@ class Exchange(Response):
     async def _generate(self, runner: Runner, reply: Reply) -> None:
         job, stream, service = reply.job, self._stream, self._service
         try:
-            with service.models.loop.watching(
-                runner.engine, job.generations, bool(stream)
-            ) as watch:
+            streamed = job.generations if stream else ()
+            with service.models.loop.watching(runner.engine, job.generations, streamed) as watch:
                 if stream:
                     await stream.follow(watch)
-                while not watch.is_done:
-                    await watch.changed.wait()
-                    watch.changed.clear()
+                await watch.until_done()
         finally:
             service.metrics.record(job, self._start, time.perf_counter())
             counts = job.prompt_tokens, job.cached_tokens, job.generated_tokens
@@ -160,7 +182,7 @@ class Exchange(Response):
             raise ApiError(503, message, "server_overloaded")
         return self._service.models.using(model)
 
-    def _cache_salt(self, body: Completion) -> bytes:
+    def _cache_salt(self, body: Body) -> bytes:
         """Return a digest of the API keys and `cache_salt`, which keeps clients' caches apart.
 
         A key that the client sends counts even if the server requires none.

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from lmcast.runtime.engine import Engine
+from lmcast.runtime.engine import Engine, Request
 from lmcast.runtime.requests import Generation
 from lmcast.server.errors import api_error
 
@@ -18,39 +18,44 @@ _PAUSE, _LONGEST_PAUSE = 0.02, 0.15
 
 
 class Watch:
-    """The generations of one request, and the event that its handler waits on.
+    """What one HTTP request has the engine run, and the event that its handler waits on.
 
-    `changed` is set when they have all ended or, for a stream, when one has output to send.
+    `changed` is set when all have ended, or when one of the `streamed` ones has output to send.
     They join the engine a batch at a time, so that later requests take turns with their rest.
     """
 
     def __init__(
-        self, engine: Engine, generations: Sequence[Generation], is_streaming: bool
+        self, engine: Engine, requests: Sequence[Request], streamed: Sequence[Generation]
     ) -> None:
-        self.engine, self.generations, self._is_streaming = engine, generations, is_streaming
+        self.engine, self.requests, self.streamed = engine, requests, streamed
         self.changed, self._has_output = asyncio.Event(), False
-        self._later, self._added = deque(generations), list[Generation]()
+        self._later, self._added = deque(requests), list[Request]()
 
     def add_more(self) -> None:
-        """Add generations to the engine, until the request has as many there as fill a batch."""
-        while self._later:
-            self._added = [generation for generation in self._added if not generation.done]
-            if len(self._added) >= self.engine.manifest.settings.batch:
-                return
-            self._added.append(generation := self._later.popleft())
-            self.engine.add(generation)
+        """Add requests to the engine, until it has as many of them as fill a batch."""
+        if self._later:
+            self._added = [request for request in self._added if not request.done]
+        while self._later and len(self._added) < self.engine.slots:
+            if not (request := self._later.popleft()).done:
+                self._added.append(request)
+                self.engine.add(request)
 
     @property
     def is_done(self) -> bool:
-        return all(generation.done for generation in self.generations)
+        return all(request.done for request in reversed(self.requests))
+
+    async def until_done(self) -> None:
+        while not self.is_done:
+            await self.changed.wait()
+            self.changed.clear()
 
     def should_wake(self, is_due: bool) -> bool:
         """Return whether to wake the handler.
 
         A stream's first output wakes it at once, and later output only when a write `is_due`.
         """
-        may_write = self._is_streaming and (is_due or not self._has_output)
-        if may_write and any(generation.pieces for generation in self.generations):
+        may_write = is_due or not self._has_output
+        if may_write and any(generation.pieces for generation in self.streamed):
             self._has_output = True
             return True
         return self.is_done
@@ -79,17 +84,17 @@ class EngineLoop:
 
     @contextlib.contextmanager
     def watching(
-        self, engine: Engine, generations: Sequence[Generation], is_streaming: bool
+        self, engine: Engine, requests: Sequence[Request], streamed: Sequence[Generation] = ()
     ) -> Iterator[Watch]:
-        """Run generations for the duration of the block, and then free their slots."""
-        self._watches |= {watch := Watch(engine, generations, is_streaming)}
+        """Run requests for the duration of the block, and then free their slots."""
+        self._watches |= {watch := Watch(engine, requests, streamed)}
         try:
             self._wake.set()
             yield watch
         finally:
             self._watches -= {watch}
-            for generation in generations:
-                engine.remove(generation)
+            for request in requests:
+                engine.remove(request)
             self._wake.set()
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -110,9 +115,9 @@ class EngineLoop:
         except Exception as cause:  # its current requests fail, and the server keeps running
             error = api_error(cause)
             for watch in own:
-                for generation in watch.generations:
-                    generation.error = generation.error if generation.done else error
-                    engine.remove(generation)
+                for request in watch.requests:
+                    request.error = request.error if request.done else error
+                    engine.remove(request)
         watches, now = self._watches, time.perf_counter()
         if is_due := now - self._last_write >= min(_PAUSE * (len(watches) - 1), _LONGEST_PAUSE):
             self._last_write = now

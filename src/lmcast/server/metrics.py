@@ -36,7 +36,7 @@ class Metrics:
 
         self.requests = counter(
             "requests",
-            "Completion requests by HTTP status; 499 means the client hung up.",
+            "Requests that run a model, by HTTP status; 499 means the client hung up.",
             "status",
         )
         self._prompt = counter("prompt_tokens", "Tokens in prompts.")
@@ -78,6 +78,11 @@ class Metrics:
             "Blocks that no sequence holds, and that the prefix cache keeps.",
             lambda: sum(use.cached for use in uses()),
         )
+
+    def record_texts(self, tokens: int, seconds: float) -> None:
+        """Count a request that has embedded or reranked texts."""
+        self._prompt.inc(tokens)
+        self._request_time.observe(seconds)
 
     def record(self, job: Job, start: float, end: float) -> None:
         """Count the tokens and times of a request that has ended."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from lmcast.bundle.configs import own_sampling
+from lmcast.bundle.pooling import Task
 from lmcast.bundle.read import Bundle
 from lmcast.errors import UsageError
 from lmcast.runtime.prompts import Prompts
@@ -78,13 +79,14 @@ class Models:
                 self.listed[name] = model
         self._turn, self._released = asyncio.Lock(), asyncio.Event()
 
-    def find(self, name: str | None) -> tuple[ServedModel, str | None]:
-        """Return the model that a request names, and its adapter if any. None names the first.
+    def find(self, name: str | None, task: Task = "generate") -> tuple[ServedModel, str | None]:
+        """Return the model that a request names, and its adapter if any.
 
+        None names the first that does the `task`.
         Raise a 404 ApiError for any other name. It is only compared, and never opened.
         """
         if not name:
-            return self.all[0], None
+            return min(self.all, key=lambda model: model.bundle.manifest.task != task), None
         for spelling in (name, name.removesuffix(":latest")):  # Ollama's clients add that tag
             if model := self.listed.get(spelling):
                 return model, None if spelling == model.name else spelling

@@ -62,7 +62,7 @@ class Stream:
 
     async def follow(self, watch: Watch) -> None:
         """Send the events for each generation's pieces, until all of them have ended."""
-        unfinished, ready = dict(enumerate(watch.generations)), list[tuple[int, Piece]]()
+        unfinished, ready = dict(enumerate(watch.streamed)), list[tuple[int, Piece]]()
 
         def events() -> Iterable[Json]:
             return (event for numbered in ready for event in self.reply.events(*numbered))
@@ -80,7 +80,7 @@ class Stream:
                     if len(generation.sequence.tokens) == len(generation.prompt.tokens):
                         ready.append((index, Piece("", [], "length")))
             # The first piece of an echo has the log probabilities of the whole prompt.
-            is_echo = any(watch.generations[index].prompt_logprobs for index, _ in ready)
+            is_echo = any(watch.streamed[index].prompt_logprobs for index, _ in ready)
             await self.write(events, is_quick=len(ready) <= _FEW_PIECES and not is_echo)
             if errors:
                 raise errors[0]

@@ -9,10 +9,9 @@ from lmcast.checks.conformance.case import Case, LeafFactory, Step
 from lmcast.checks.conformance.state_cases import SEQUENCES
 from lmcast.formats import F32, Paged, Stored
 from lmcast.ir import ops
-from lmcast.ir.paged import Attention, Convolve
+from lmcast.ir.paged import BLOCK_SIZE, Attention, Convolve
 from lmcast.ir.samples import faint, outlying
 from lmcast.ir.tensor import Op, Tensor
-from lmcast.ir.paged import BLOCK_SIZE
 
 _STEPS = *SEQUENCES, Step.of(9, outlying), Step.of(9, faint)
 

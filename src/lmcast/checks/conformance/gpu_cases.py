@@ -12,10 +12,10 @@ from lmcast.formats import F16, F32, I8, I32, Paged, Plain
 from lmcast.ir import activations, attention, experts, ops
 from lmcast.ir.greedy import Greedy
 from lmcast.ir.leaves import BlockTable, State
+from lmcast.ir.paged import BLOCK_SIZE
 from lmcast.ir.recurrent import NO_DRAFTS, Column, RecurrentConvolve, Scan
 from lmcast.ir.samples import faint, outlying
 from lmcast.ir.tensor import Tensor, Type
-from lmcast.ir.paged import BLOCK_SIZE
 
 _STEPS = Step.of(1), Step.of(5), Step.of(70), Step.of(9, faint)
 _WITH_OUTLIERS = *_STEPS, Step.of(19, outlying)

@@ -7,10 +7,9 @@ from lmcast.checks.conformance.matrix_cases import projected
 from lmcast.formats import BF16, F16, F32, I8, Paged, Plain
 from lmcast.ir import ops
 from lmcast.ir.leaves import BlockTable, State, Transient
-from lmcast.ir.paged import Attention, Convolve, PartialAttention
+from lmcast.ir.paged import BLOCK_SIZE, Attention, Convolve, PartialAttention
 from lmcast.ir.samples import outlying
 from lmcast.ir.tensor import Rows, Tensor
-from lmcast.ir.paged import BLOCK_SIZE
 
 SEQUENCES = (
     Step([(0, range(70))], 11),

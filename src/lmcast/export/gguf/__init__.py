@@ -60,7 +60,7 @@ def export_gguf(
     would run differently from lmcast is refused, unless the export may be `inexact`.
     """
     options = options_for(source, given)
-    type, inputs = _file_type(type, options), inputs_for(source, options)
+    type, inputs = _file_type(type, options), inputs_for(source, options, output)
     checkpoint = inputs.checkpoint
     if options.lora or (checkpoint.quantised and checkpoint.quantised.index.contents.adapters):
         raise UsageError(

@@ -54,7 +54,7 @@ def export_onnx(
     """
     options = _export_options(options_for(source, given))
     options = options if qdq_bits is None else _qdq_options(options, qdq_bits)
-    inputs, workers = inputs_for(source, options), options.workers(show)
+    inputs, workers = inputs_for(source, options, output), options.workers(show)
     checkpoint = inputs.checkpoint
     if checkpoint.quantised:
         _require_exportable(checkpoint.quantised, options, qdq_bits is not None)

@@ -210,7 +210,7 @@ class _Attention:
     def _merge_splits(
         self, f: Task, queries: "_Queries", first: Expr, splits: Expr, fresh: Expr, merged: Expr
     ) -> None:
-        """Merge each query's partials into `merged`. Those that are not stored go through `fresh`."""
+        """Merge each query's partials into `merged`. Those not yet stored go through `fresh`."""
         size, stride, head = self.value_size, self.caches.partial_size, queries.head
         with f.loop("i", 0, queries.count * stride) as index:
             f.set(merged[index], 0.0)

@@ -62,7 +62,9 @@ class Branch:
         """The narrowest strip that cuts no tile, and no columns that an op must see together."""
         row_ops = ((t.op, t) for t in self.tensors if isinstance(t.op, RowOp))
         tiles = _GELU_TILES if any(isinstance(t.op, Gelu) for t in self.tensors) else 1
-        return math.lcm(self.tile * tiles, *(op.fusion_width(t) or self.columns for op, t in row_ops))
+        return math.lcm(
+            self.tile * tiles, *(op.fusion_width(t) or self.columns for op, t in row_ops)
+        )
 
     @property
     def strip_count(self) -> int:

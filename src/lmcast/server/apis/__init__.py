@@ -3,7 +3,15 @@
 None of them needs the web framework, so `lmcast batch` uses them too.
 """
 
-from lmcast.server.apis import anthropic, llama_cpp, ollama, openai_chat, openai_text, responses
+from lmcast.server.apis import (
+    anthropic,
+    llama_cpp,
+    ollama,
+    openai_chat,
+    openai_text,
+    pooling,
+    responses,
+)
 from lmcast.server.apis.base import Body, Json, openai_error
 from lmcast.server.errors import ApiError
 
@@ -15,6 +23,10 @@ POST_ROUTES: dict[str, type[Body]] = {
     "/v1/messages/count_tokens": anthropic.CountBody,
     "/api/chat": ollama.ChatBody,
     "/api/generate": ollama.GenerateBody,
+    "/v1/embeddings": pooling.EmbeddingsBody,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/v1/reranking", "/rerank"), pooling.RerankBody),
+    "/api/embed": pooling.OllamaEmbedBody,
+    "/api/embeddings": pooling.OllamaPromptBody,
     "/api/show": ollama.ShowBody,
     "/tokenize": llama_cpp.TokenizeBody,
     "/detokenize": llama_cpp.DetokenizeBody,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from lmcast.bundle import pooling
 from lmcast.runtime.requests import Piece
 from lmcast.runtime.sampling import Logprob
 from lmcast.server.errors import ApiError
@@ -55,7 +56,16 @@ class ApiObject(BaseModel):
 class Body(ApiObject):
     """The body of a POST request, which is for one model."""
 
+    needs: ClassVar[pooling.Task] = "generate"  # if it names no model, the first that does this
     model: str | None = None
+    # Under vLLM's name. An empty salt is refused: it is more likely a lost secret than a choice.
+    cache_salt: str | None = Field(default=None, min_length=1)
+    cache_prompt: bool = True  # under llama.cpp's name
+
+    @property
+    def unloads_model(self) -> bool:
+        """Whether the model is to be unloaded afterwards, if no other request is using it."""
+        return False
 
 
 class Query(Body):
@@ -76,14 +86,6 @@ class Completion(Body):
     """A request that generates."""
 
     stream: bool = False
-    # Under vLLM's name. An empty salt is refused: it is more likely a lost secret than a choice.
-    cache_salt: str | None = Field(default=None, min_length=1)
-    cache_prompt: bool = True  # under llama.cpp's name
-
-    @property
-    def unloads_model(self) -> bool:
-        """Whether the model is to be unloaded afterwards, if no other request is using it."""
-        return False
 
     def task(self) -> Task:
         raise NotImplementedError

@@ -75,7 +75,7 @@ class Request(Completion):
 
     @property
     def unloads_model(self) -> bool:
-        return bool(re.fullmatch(r"0+(\.0+)?(ms|s|m|h)?", str(self.keep_alive)))
+        return asks_to_unload(self.keep_alive)
 
     def with_defaults(self, defaults: Mapping[str, object]) -> Self:
         return self.model_copy(update={"options": self.options.with_defaults(defaults)})
@@ -288,6 +288,8 @@ class ShowBody(Query):
 def _described(model: ServedModel) -> tuple[str, list[str]]:
     """Return a model's chat template and its capabilities, without loading its weights."""
     tokenizer, manifest, template = model.bundle.tokenizer(), model.bundle.manifest, ""
+    if manifest.pooling:
+        return template, ["embedding" if manifest.task == "embed" else "rerank"]
     can = {"completion": True, "vision": bool(manifest.images)}
     if tokenizer and tokenizer.template:
         dialect = Dialect(tokenizer, manifest.end_tokens, bool(manifest.images))
@@ -296,6 +298,11 @@ def _described(model: ServedModel) -> tuple[str, list[str]]:
     with contextlib.suppress(UsageError):
         can["insert"] = bool(tokenizer and Infill("", "").text(tokenizer))
     return template, list(filter(can.get, can))
+
+
+def asks_to_unload(keep_alive: float | str | None) -> bool:
+    """Return whether a request's `keep_alive` is a duration of zero."""
+    return bool(re.fullmatch(r"0+(\.0+)?(ms|s|m|h)?", str(keep_alive)))
 
 
 def model_entry(name: str, model: ServedModel) -> Json:

@@ -290,4 +290,4 @@ def model_entry(name: str, model: ServedModel) -> Json:
     manifest = model.bundle.manifest
     entry = {"id": name, "object": "model", "created": int(model.created), "owned_by": "lmcast"}
     extra = {"max_model_len": manifest.settings.context, "images": bool(manifest.images)}
-    return {**entry, **extra, "sampling": model.own_sampling}
+    return {**entry, **extra, "task": manifest.task, "sampling": model.own_sampling}

@@ -16,7 +16,9 @@ export async function listModels() {
   const response = await request("v1/models");
   const listed = await response.json().catch(() => null);
   if (!listed?.data?.length) throw fromProxy(response);
-  return listed;
+  const chatting = listed.data.filter(({ task }) => task === "generate");
+  if (!chatting.length) throw new Error("This server has no model that can chat.");
+  return { ...listed, data: chatting };
 }
 
 /** Yields the chunks of a chat completion. It throws if the stream does not end as it should. */
