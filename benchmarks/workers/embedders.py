@@ -1,4 +1,4 @@
-"""The workers that embed texts. Each gives vectors of length 1, and imports only its own runtime."""
+"""The workers that embed texts. Each gives vectors of length 1, and imports only its runtime."""
 
 import ctypes
 import os

@@ -127,7 +127,9 @@ def _decoding(name: object, error: type[LmcastError]) -> Iterator[None]:
     try:
         yield
     except UnicodeError as cause:
-        where = f"byte {cause.start}" if isinstance(cause, UnicodeDecodeError) else cause
+        where: object = cause
+        if isinstance(cause, UnicodeDecodeError):  # its offset may be one within a block
+            where = f"at {cause.object[max(0, cause.start - 20) : cause.end]!r}"
         raise error(f"{name} is not UTF-8 text ({where}); save it as UTF-8") from cause
 
 

@@ -14,7 +14,8 @@ from lmcast.cli import COMMANDS, application
 from lmcast.compiler import implicit
 from lmcast.export.gguf import export_gguf
 from lmcast.families.opening import open_source
-from tests.checkpoints import editing_tensors
+from lmcast.sources.gguf import repository
+from tests.checkpoints import editing_json, editing_tensors
 from tests.converted import write_blocky
 from tests.hub import COMMIT, Hub, serving_hub
 
@@ -167,10 +168,13 @@ def test_rm_deletes_only_what_lmcast_made_of_that_model(hub, cache, bundle, tmp_
     for name in (hub.folder, bundle):
         bundle_folder(name, INT4 | {"kv": "int8"}, False)
     (cache / "bundles" / "mine").mkdir()
-    (folder / "notes.txt").write_text("Keep this.")
-    with pytest.raises(UsageError, match=r"notes\.txt was not made by lmcast"):
-        command("rm", "acme/tiny")
-    (folder / "notes.txt").unlink()
+    for place in (folder, *(path for path in cache.glob("weights/tiny-*") if path.is_dir())):
+        (place / "notes.txt").write_text("Keep this.")
+        with pytest.raises(UsageError, match=r"notes\.txt was not made by lmcast"):
+            command("rm", "acme/tiny")
+        (place / "notes.txt").unlink()
+    with pytest.raises(UsageError, match="leave out the @"):
+        command("rm", "acme/tiny@typo")
     others = [hub.folder, bundle, tmp_path / "hub"]
     files = [sorted(other.rglob("*")) for other in others]
 
@@ -185,7 +189,30 @@ def test_rm_deletes_only_what_lmcast_made_of_that_model(hub, cache, bundle, tmp_
 
 
 def test_a_bundle_that_an_earlier_release_cached_is_listed_and_removed(cache, bundle, tiny):
+    shutil.copytree(bundle, mine := cache / "bundles" / "release-20261231113900aa")
     shutil.copytree(bundle, old := cache / "bundles" / "tiny-0123456789abcdef")
+    with editing_json(old / "manifest.json") as manifest:
+        manifest["version"] = 1
     assert list(listed()) == [tiny.name]
     command("rm", tiny.name)
-    assert not old.exists()
+    assert mine.exists() and not old.exists()
+
+
+@pytest.mark.parametrize(
+    ("types", "tag", "expected"),
+    [
+        ("IQ1_S Q3_K_M Q5_K_S Q4_1", None, "Q4_1"),
+        ("BF16 Q5_K_S Q3_K_L", None, "Q5_K_S"),
+        ("qat-q4_0-IQ2_M qat-q4_0-Q4_0", None, "qat-q4_0-Q4_0"),
+        ("qat-q4_0-Q8_0 qat-q4_0-Q4_0", "Q4_0", "qat-q4_0-Q4_0"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:a/b holds GGUF files")
+def test_a_files_type_is_the_last_in_its_name_and_the_nearest_one_is_taken(types, tag, expected):
+    files = [f"model-4b-{type}.gguf" for type in types.split()]
+    assert repository._chosen("a/b", files, tag) == f"model-4b-{expected}.gguf"
+
+
+def test_the_only_tower_of_a_repository_is_its_models():
+    files = ["gemma-3-4b-it-q4_0.gguf", "mmproj-model-f16-4B.gguf"]
+    assert repository._towers_for(files[0], files) == files[1:]

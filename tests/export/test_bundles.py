@@ -189,6 +189,11 @@ def test_what_would_change_a_bundles_values_is_refused(compiled, tmp_path, argum
 
 
 @pytest.mark.filterwarnings("ignore:::peft")
+def test_an_export_into_the_bundle_itself_is_refused(bundle):
+    with pytest.raises(UsageError, match="is within the bundle"):
+        export_onnx(str(bundle), bundle / "onnx", {}, False)
+
+
 def test_adapters_are_not_dropped_and_damage_is_not_exported(tiny, bundle, tmp_path):
     lora = {"a": write_adapter(tiny, tmp_path / "a", target_modules=["q_proj"])}
     with unoptimised():

@@ -17,6 +17,7 @@ from lmcast.families.opening import open_source
 from lmcast.runtime.runner import Runner
 from tests.adapters import merged_logits, write_adapter
 from tests.checkpoints import (
+    TEMPLATE,
     editing_json,
     random_ids,
     reference_logits,
@@ -82,6 +83,24 @@ def test_fused_scaled_and_recurrent_modules_are_merged(family, tmp_path, case):
     write_adapter(family(case), tmp_path, r=4, target_modules=targets, use_dora=True)
     found = interpreted_logits(lowered(tmp_path), IDS)
     assert relative_error(found, merged_logits(family(case), tmp_path, IDS)) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["qwen3-moe", "mixtral", "gpt-oss", "glm", "qwen3.5-moe"])
+def test_stacked_experts_are_merged(family, tmp_path, case):
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    options = {"target_modules": ["o_proj"], "alpha_pattern": {"gate_up_proj": 11}}
+    write_adapter(family(case), tmp_path, r=3, target_parameters=stacks, **options)
+    found = interpreted_logits(lowered(tmp_path), IDS)
+    assert relative_error(found, merged_logits(family(case), tmp_path, IDS)) < 1e-4
+
+
+def test_a_template_comes_from_the_adapter_or_else_from_the_base(tiny, tmp_path):
+    write_adapter(tiny, tmp_path, **ATTENTION)
+    shutil.copy(tiny / "tokenizer.json", tmp_path)
+    assert open_source(tmp_path).tokenizer.template.source == TEMPLATE
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    assert open_source(tmp_path).tokenizer.template.source == "{{ messages }}"
 
 
 def test_an_adapter_of_a_multimodal_model_fits_it_and_its_text_model(family, tmp_path):

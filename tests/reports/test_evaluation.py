@@ -142,6 +142,7 @@ def test_an_unmerged_adapter_scores_as_its_merged_model(tiny, compiled, evaluate
         ({"prompt": "a", "choices": ["b", "c"], "answer": -1}, "the answer -1 is not among"),
         ({"prompt": "a", "choices": ["b", "c"], "answer": True}, "the answer true is not among"),
         ({"prompt": "a", "choices": ["b", "c"], "answer": "d"}, 'the answer "d" is not among'),
+        ({"prompt": "a", "choices": [1, 2, 3], "answer": 2}, "the answer 2 may be a choice or an"),
         ({"prompt": "a", "choices": ["b", ""], "answer": 0}, '"choices" must have text'),
         ({"prompt": "a", "choices": "bc", "answer": 0}, '"choices" must be a list'),
         ({"prompt": 3, "answer": "b"}, '"prompt" must be a text'),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -126,6 +127,22 @@ def test_brackets_and_commas_within_strings_are_no_values(server):
     assert server.fetch("/v1/completions", body)[0] == 200
 
 
+def test_text_cannot_pass_for_an_image_outside_a_messages_parts(server):
+    variables = {"a": {"type": "image", "b": "<s>" * 5_000_000}}
+    status, text = server.fetch(
+        "/v1/chat/completions", {"messages": HI, "chat_template_kwargs": variables}
+    )
+    assert status == 400 and "the prompt is too long" in text
+
+
+def test_a_grammar_that_gets_slower_with_each_token_is_ended(server):
+    grammar = 'root ::= b "\\u4e00"\nb ::= [a-z] b b b | [a-z] b b | [a-z] b | [a-z]'
+    letters = dict.fromkeys(map(str, range(64, 90)), 100)
+    body = {"prompt": "a", "grammar": grammar, "max_tokens": -1, "logit_bias": letters}
+    status, text = server.fetch("/v1/completions", body)
+    assert status == 400 and "at most 10 ms a token" in text
+
+
 def test_many_choices_take_turns_with_a_later_request(server):
     before = server.metric("generated_tokens_total")
     with contextlib.closing(server.send("/v1/completions", ENDLESS | {"n": 128})):
@@ -146,13 +163,14 @@ def test_log_probabilities_of_many_choices_are_bounded(server):
     assert status == 400 and "limit of 250,000 log probabilities" in text
 
 
-def test_bodies_in_progress_share_a_limit_that_small_requests_are_free_of(compiled):
+def test_bodies_in_progress_share_a_limit_at_which_a_slow_one_is_dropped(compiled):
     with serving(compiled(), "--max-body", "1MB") as server:
         large = {"prompt": "a", "user": "x" * 999_000}
         unfinished = [server.send("/v1/completions", large, promised=1) for _ in range(8)]
-        while (found := server.fetch("/v1/completions", large))[0] == 200:
-            pass
-        assert found[0] == 503 and "limit of 8,000,000 bytes" in found[1]
+        while not (dropped := select.select([each.sock for each in unfinished], [], [], 0)[0]):
+            assert server.fetch("/v1/completions", large)[0] == 200
+        response = next(each for each in unfinished if each.sock in dropped).getresponse()
+        assert response.status == 503 and b"limit of 8,000,000 bytes" in response.read()
         assert server.complete("a").choices
         for connection in unfinished:
             connection.close()

@@ -182,6 +182,20 @@ def test_chats_and_a_draft_survive_a_reload_and_are_listed(chat, photo):
     expect(chat.page.locator("nav .title")).to_have_text(["First"])
 
 
+def test_a_second_tab_erases_no_turn_of_the_first(chat, server):
+    chat.answer = streaming("Yes")
+    chat.say("First")
+    chat.page.wait_for_timeout(100)
+    other = Chat(chat.page.context.new_page(), server.url)
+    expect(other.answers).to_have_count(1)
+    chat.say("Second")
+    other.text.fill("A draft")
+    other.button("New chat").click()
+    chat.reload()
+    expect(chat.page.locator(".said")).to_have_text(["First", "Second"])
+    expect(chat.page.locator("nav .title")).to_have_count(2)
+
+
 def test_a_message_is_edited_and_an_answer_made_again_and_later_turns_are_kept(chat):
     chat.answer = streaming("Old")
     chat.say("One")

@@ -76,6 +76,7 @@ def test_a_prompt_has_exactly_one_bos_and_is_never_truncated(prompt):
     ids = (
         Prompts(
             SimpleNamespace(
+                task="generate",
                 vocabulary=1000,
                 end_tokens=[],
                 images=None,

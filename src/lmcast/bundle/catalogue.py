@@ -9,11 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lmcast.bundle.index import INDEX_FILE
+from lmcast.bundle.manifest import RECIPE_FILE, WEIGHTS_FILE
 from lmcast.bundle.read import read_manifest
 from lmcast.bundle.write import foreign_file
-from lmcast.cache import BUNDLES, MODEL_FOLDERS, use_record
+from lmcast.cache import BUNDLES, MODEL_FOLDERS, TUNING, use_record
 from lmcast.errors import BundleError, UsageError
 from lmcast.files import cache_folder, expanded, writing
+
+# The files that lmcast writes into a folder of weights. A journal has a lock, and else folders.
+_OWN_FILES = {WEIGHTS_FILE, INDEX_FILE, f"{INDEX_FILE}.xxh3", RECIPE_FILE, "lock"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,10 @@ def find_model(name: str, models: Sequence[CachedModel]) -> CachedModel:
     """Return the model that a name or a path stands for. It may lack its owner, folder or tag."""
     path = expanded(name)
     exact = name, str(path.absolute()), str(path.resolve())
-    found = [model for model in models if model.name in exact]
+    if "@" in name and not path.exists() and not any(model.name in exact for model in models):
+        raise UsageError(f"rm removes all revisions of a model together; leave out the @ in {name}")
+    found = [model for model in models if model.name == name]
+    found = found or [model for model in models if model.name in exact]
     if not (found or path.exists()):
         found = [model for model in models if _short(name) in _short_names(model.name)]
     if len(found) > 1:
@@ -57,9 +65,9 @@ def find_model(name: str, models: Sequence[CachedModel]) -> CachedModel:
 
 
 def remove(model: CachedModel) -> None:
-    """Delete a model's folders, unless somebody has put another file into one of its bundles."""
-    for folder in (folder for folder in model.folders if folder.parent.name == BUNDLES):
-        if foreign := foreign_file(folder):
+    """Delete a model's folders, unless somebody has put another file into one of them."""
+    for folder in model.folders:
+        if foreign := _foreign_file(folder):
             raise UsageError(f"{foreign} was not made by lmcast, and would be lost; move it away")
     for folder in model.folders:
         # It is moved first, so that an interruption leaves no half of it under its name.
@@ -68,6 +76,13 @@ def remove(model: CachedModel) -> None:
             folder.rename(aside / folder.name)
             shutil.rmtree(aside)
             use_record(folder).unlink(missing_ok=True)
+
+
+def _foreign_file(folder: Path) -> Path | None:
+    if folder.parent.name == BUNDLES:
+        return foreign_file(folder)
+    paths = (p for p in folder.iterdir() if not (folder.parent.name == TUNING and p.is_dir()))
+    return min((p for p in paths if p.name not in _OWN_FILES and p.name[0] != "."), default=None)
 
 
 def size_of(folders: Iterable[Path]) -> int:
@@ -87,12 +102,13 @@ def _entries() -> Iterator[tuple[Path, str, float]]:
                 if (record := use_record(folder)).exists():
                     yield folder, record.read_text("utf-8", "replace"), record.stat().st_mtime
                 else:  # an earlier release kept no records, but a bundle names its source
-                    name = str(read_manifest(folder)["source"]["name"])
-                    yield folder, name, folder.stat().st_mtime
+                    manifest = read_manifest(folder)
+                    if manifest["version"] == 1:
+                        yield folder, str(manifest["source"]["name"]), folder.stat().st_mtime
 
 
 def _short(name: str) -> str:
-    return re.sub(r"^hf\.co/|@[^:]*", "", name).lower()
+    return re.sub(r"^hf\.co/", "", name).lower()
 
 
 def _short_names(name: str) -> set[str]:

@@ -91,8 +91,11 @@ def _opened(
 ) -> list[Contender]:
     """Load all the models. Raise UsageError if an adapter is named that none of them has."""
     contenders = []
+    adapters = [name for name in models if (expanded(name) / "adapter_config.json").exists()]
     for name in models:
-        watch_ranks(runner := api.open_runner(name, loading, True, options))
+        # `--base` is for the adapters, beside which their base may be measured too.
+        own = options | {"base": None} if adapters and name not in adapters else options
+        watch_ranks(runner := api.open_runner(name, loading, True, own))
         require_task(runner.manifest, "generate")
         has_adapter = adapter in runner.manifest.settings.lora
         contenders.append(Contender(name, runner, adapter if has_adapter else None))

@@ -20,7 +20,8 @@ def renamed_adapter(adapter: Adapter, checkpoint: Checkpoint, config: Config) ->
     If it was trained on a multimodal model and the checkpoint has only the text model, its tensors
     for the towers are left out.
     """
-    names = {name: name for name in (*adapter.modules, *adapter.token_rows, *adapter.saved)}
+    parts = adapter.modules, adapter.stacks, adapter.token_rows, adapter.saved
+    names = {name: name for part in parts for name in part}
     if "vision_config" not in checkpoint.config and multimodal.is_nested(names):
         names = multimodal.text_items(names, _TOWERS)
     new_names = {old: new for new, old in renamed(checkpoint, config, names).items()}
@@ -31,6 +32,7 @@ def renamed_adapter(adapter: Adapter, checkpoint: Checkpoint, config: Config) ->
     return replace(
         adapter,
         modules=under_new_names(adapter.modules),
+        stacks=under_new_names(adapter.stacks),
         token_rows=under_new_names(adapter.token_rows),
         saved=under_new_names(adapter.saved),
     )

@@ -1,10 +1,11 @@
 """Merges an adapter into its base model. Each matrix is merged only when its rows are read."""
 
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from lmcast.errors import SourceError
 from lmcast.families import read_config, renamed
 from lmcast.families.adapters import depth_of, halved_factors, renamed_adapter
-from lmcast.families.layouts import halved
+from lmcast.families.layouts import as_slice, halved, stack_of
 from lmcast.families.registry import TEXT_MODELS
 from lmcast.formats import Array, Stored
 from lmcast.nn.config import Config
@@ -44,7 +45,13 @@ def merged(base: Checkpoint, adapter: Adapter, name: str) -> Checkpoint:
                 f"the adapter {name} does not fit {base.name}: {problem}{made}"
             ) from None
 
-    fields = _with_vocabulary(base.config, config.vocab_size + _added_rows(adapter, config))
+    added = _added_rows(adapter, config)
+    if added > 0 and getattr(config, "hidden_size_per_layer_input", None):
+        raise SourceError(
+            f"the adapter {name} adds tokens, which a model with an embedding for each layer has "
+            "no rows for; merge it with PEFT's merge_and_unload, and compile that"
+        )
+    fields = _with_vocabulary(base.config, config.vocab_size + added)
     return replace(base, config=fields, open_tensors=open_tensors, is_converted=False, base=base)
 
 
@@ -101,9 +108,54 @@ def _merged_tensors(
         found[f"{module}.weight"] = _updated(_existing(found, f"{module}.weight"), factors, module)
         if factors.bias:
             found[f"{module}.bias"] = _sum(_existing(found, f"{module}.bias"), factors.bias)
+    if adapter.stacks:
+        _update_experts(found, config, adapter)
     if is_tied and found[_TABLE] is found[_HEAD]:
         del found[_HEAD if _TABLE in own_names else _TABLE]
     return {own_names.get(name, name): tensor for name, tensor in found.items()}
+
+
+def _update_experts(found: dict[str, Stored], config: Config, adapter: Adapter) -> None:
+    """Stack a model's experts as its graph takes them, and add to each expert its own update.
+
+    An expert has adjacent rows of the first factor, and every n-th column of the second. The shape
+    of their product tells which of the layer's stacks it is for.
+    """
+    release = [int(number) for number in re.findall(r"\d{1,9}", adapter.config.peft_version)]
+    if release < [0, 19] and config.model_type != "gpt_oss":
+        raise _Misfit(
+            "PEFT before 0.19 held the factors of experts the other way round; merge it with the "
+            "PEFT that trained it"
+        )
+    layout, names = TEXT_MODELS[config.model_type].layout, [n for n in found if ".experts." in n]
+    found |= layout.arranged({name: found.pop(name) for name in names}, config)
+    for wrapped, factors in adapter.stacks.items():
+        module = wrapped.replace(".base_layer", "")
+        count, width, inner = _existing(found, f"{module}.down_proj.weight").shape
+        shape, (rank, spare) = (
+            (factors.up.shape[0], factors.down.shape[1]),
+            divmod(factors.down.shape[0], count),
+        )
+        parameters = {(inner, width): "up_proj", (2 * inner, width): "gate_up_proj"}
+        parameters = {} if spare else parameters | {(width, inner): "down_proj"}
+        if not (parameter := parameters.get(shape)):
+            raise _Misfit(f"its factors for {module} fit none of the experts' matrices")
+        scale = partial(np.multiply, adapter.config.scale(f"{module}.{parameter}", rank))
+        is_fused = parameter == "gate_up_proj"
+        for part, rows in (
+            layout.halves(shape[0]) if is_fused else {parameter: range(shape[0])}
+        ).items():
+            name, experts = f"{module}.{part}.weight", []
+            for index, matrix in enumerate(_existing(found, name).matrices()):
+                down = factors.down.sliced(range(index * rank, (index + 1) * rank))
+                up = _columns(factors.up, as_slice(rows), slice(index, None, count)).changed(scale)
+                experts.append(_updated(matrix, Factors(down, up, False), name))
+            found[name] = stack_of(experts)
+
+
+def _columns(matrix: Stored, rows: slice, columns: slice) -> Stored:
+    shape = np.broadcast_to(False, matrix.shape)[rows, columns].shape
+    return Stored(shape, lambda part: _whole(matrix)[rows, columns][part])
 
 
 def _with_tied_changes(adapter: Adapter) -> Adapter:

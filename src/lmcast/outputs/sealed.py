@@ -23,6 +23,7 @@ BLANK_SEAL = _MARK + "0" * 32
 _SEAL = re.compile(_MARK.encode() + b"([0-9a-f]{32})")
 _HEAD_BYTES = 4096  # a seal must lie within this many bytes of the start
 _READ_BYTES = 1 << 20
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".onnx", ".bin")
 
 
 def check_destination(path: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
@@ -46,8 +47,10 @@ def check_destination(path: Path, force: bool, inputs: Iterable[Path] = ()) -> N
 def check_report_destination(path: Path, force: bool, model: Path) -> None:
     """Raise UsageError unless a plan's page or a trace may be written to `path`.
 
-    It may lie in the model's folder, but never replaces a file of the model.
+    It may lie in the model's folder, but never replaces a file of the model, or any weights.
     """
+    if path.is_file() and (path.suffix in _WEIGHT_SUFFIXES or path.name == "config.json"):
+        raise UsageError(f"{path} is the source itself, or a part of a model; choose another name")
     if path.is_file() and not (path.suffix in (".html", ".json") and _is_sealed(path)):
         files = model.rglob("*") if model.is_dir() else [model]
         check_destination(path, force, (file for file in files if file.is_file()))

@@ -50,7 +50,7 @@ def _texts(value: object) -> Iterator[str]:
     while pending:
         if isinstance(item := pending.pop(), str):
             yield item
-        elif isinstance(item, Mapping) and item.get("type") not in ("image", "image_url"):
+        elif isinstance(item, Mapping):
             pending += (*item.keys(), *item.values())
         elif isinstance(item, list | tuple):
             pending += item

@@ -292,10 +292,25 @@ def _texts_of(prompt: Prompt) -> object:
     """Return a JSON value with all of a prompt's texts."""
     if isinstance(prompt, Conversation):
         tools = [tool.declaration for tool in prompt.tool_use.tools]
-        return prompt.messages, prompt.variables, tools
+        return list(map(_without_images, prompt.messages)), prompt.variables, tools
     if isinstance(prompt, list | tuple) and not isinstance(next(iter(prompt), None), Mapping):
         return ()  # token ids
-    return (prompt.prefix, prompt.suffix) if isinstance(prompt, Infill) else prompt
+    if isinstance(prompt, Infill):
+        return prompt.prefix, prompt.suffix
+    return list(map(_without_images, prompt)) if is_messages(prompt) else _text_parts(prompt)
+
+
+def _without_images(message: Any) -> object:
+    """Return a message without its images, which may be long data URLs but are no text."""
+    is_whole = isinstance(message, Mapping) and "content" in message
+    return {**message, "content": _text_parts(message["content"])} if is_whole else message
+
+
+def _text_parts(content: object) -> object:
+    if not isinstance(content, list | tuple):
+        return content
+    images = "image", "image_url"
+    return [p for p in content if not (isinstance(p, Mapping) and p.get("type") in images)]
 
 
 def _bos_after_images(text: str, placeholder: str, bos: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from starlette.requests import Request
 
@@ -16,37 +17,67 @@ MOST_VALUES, MOST_CONTAINERS = 500_000, 50_000
 _LARGEST_BODIES = 8
 
 
+@dataclass(eq=False)
+class _Body:
+    """A body, with the bytes of it that count against the shared limit."""
+
+    deadline: asyncio.Timeout
+    counted: int = 0
+    is_dropped: bool = False
+
+
 class Bodies:
-    """The bodies that a server holds, each of at most `largest` bytes."""
+    """The bodies that a server holds, each of at most `largest` bytes.
+
+    If they pass their shared limit, those that have been arriving for longest are dropped, so that
+    slow clients cannot keep others out.
+    """
 
     def __init__(self, largest: int, seconds: float) -> None:
         self._largest, self._seconds, self._held = largest, seconds, 0
+        self._arriving: dict[_Body, None] = {}  # from the oldest
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
         """Yield a request's body without any byte-order mark, and count it within the block."""
-        data, counted, limit = bytearray(), 0, _LARGEST_BODIES * self._largest
         self._require_size(int(request.headers.get("content-length", 0)))
+        data, body = bytearray(), _Body(asyncio.timeout(self._seconds))
+        self._arriving[body] = None
         try:
             try:
-                async with asyncio.timeout(self._seconds):
+                async with body.deadline:
                     async for piece in request.stream():
                         data += piece
                         self._require_size(len(data))
-                        more = max(0, len(data) - SMALL_BODY) - counted
-                        self._held, counted = self._held + more, counted + more
-                        if more and self._held > limit:
-                            message = f"the requests in progress hold the limit of {limit:,} bytes"
-                            raise ApiError(
-                                503, f"{message}; try again shortly", "server_overloaded"
-                            )
+                        self._count(body, max(0, len(data) - SMALL_BODY))
             except TimeoutError:
                 message = f"the body did not arrive within the limit of {self._seconds:g} seconds"
-                raise ApiError(408, f"{message}; send the request again") from None
+                late = ApiError(408, f"{message}; send the request again")
+                raise self._full() if body.is_dropped else late from None
+            finally:
+                del self._arriving[body]
             del data[: 3 * data.startswith(b"\xef\xbb\xbf")]
             yield data
         finally:
-            self._held -= counted
+            self._held -= body.counted
+
+    def _count(self, body: _Body, size: int) -> None:
+        """Count a body at its new size, and make room for it or raise a 503 ApiError."""
+        self._held, body.counted = self._held + size - body.counted, size
+        for old in self._arriving if size else ():
+            if self._held <= _LARGEST_BODIES * self._largest:
+                return
+            if old is body:
+                raise self._full()
+            if old.counted and not old.deadline.expired():
+                self._held, old.counted, old.is_dropped = self._held - old.counted, 0, True
+                old.deadline.reschedule(0)
+
+    def _full(self) -> ApiError:
+        message = (
+            f"the requests in progress hold the limit of {_LARGEST_BODIES * self._largest:,} bytes"
+        )
+        return ApiError(503, f"{message}; try again shortly", "server_overloaded")
 
     def _require_size(self, size: int) -> None:
         if size > self._largest:

@@ -5,12 +5,16 @@ from pathlib import Path
 
 from lmcast.errors import SourceError
 from lmcast.sources import lora
-from lmcast.sources.checkpoint import Checkpoint
+from lmcast.sources.checkpoint import MODULES_FILE, Checkpoint
 from lmcast.sources.folder import Folder
 from lmcast.sources.hub_names import hub_name
 from lmcast.sources.huggingface import GENERATION_FILE, holds_weights
-from lmcast.sources.tokenizer import end_tokens, read_tokenizer
+from lmcast.sources.pooling import with_pooling
+from lmcast.sources.tokenizer import SETTINGS_FILE, end_tokens, read_tokenizer
 from lmcast.sources.tokenizer.classes import AutoTokenizerRules
+from lmcast.sources.tokenizer.template import read_template
+from lmcast.text.template import ChatTemplate
+from lmcast.text.tokenizer import Tokenizer
 
 
 def is_fine_tune(folder: Folder) -> bool:
@@ -42,10 +46,16 @@ def with_own_files(
     """
     inherited = merged.tokenizer.definition if merged.tokenizer else None
     tokenizer = read_tokenizer(folder, merged.config, rules, inherited) or merged.tokenizer
+    source = read_template(folder, folder.json(SETTINGS_FILE), "vision_config" in merged.config)
+    if not source and merged.tokenizer and merged.tokenizer.template:
+        source = merged.tokenizer.template.source
+    if tokenizer and source and source != (tokenizer.template and tokenizer.template.source):
+        special = tokenizer.special_tokens
+        tokenizer = Tokenizer(tokenizer.definition, special, ChatTemplate(source, special))
     generation = folder.json(GENERATION_FILE)
     ends = end_tokens({folder.path / GENERATION_FILE: generation}, tokenizer)
     weights = adapter.files[1]
-    return replace(
+    tuned = replace(
         merged,
         name=folder.name,
         revision=folder.revision,
@@ -57,3 +67,4 @@ def with_own_files(
         other_files=[file for file in folder.used.values() if file != weights],
         original_name="",
     )
+    return with_pooling(tuned, folder) if folder.has(MODULES_FILE) else tuned

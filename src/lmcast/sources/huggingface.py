@@ -85,7 +85,8 @@ def local_folder(source: str | Path) -> Folder:
         return Folder(path, str(path.resolve()))
     if path.exists():
         raise SourceError(
-            f"{path} is a file, and not a GGUF; give the folder that holds config.json"
+            f"{path} is a file, and not a GGUF; give the folder that holds config.json, "
+            "or adapter_config.json"
         )
     raise SourceError(f"there is no folder {str(source)!r}, and it is not a Hugging Face id")
 

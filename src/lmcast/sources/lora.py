@@ -28,13 +28,15 @@ _VARIANTS = (
     "arrow_config",
     "kasa_config",
     "layer_replication",
-    "target_parameters",
 )
 
 # The accepted ways to initialise an adapter. The others change the base model's weights too.
 _INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 _PREFIX = "base_model.model."
+
+# With `target_parameters`, PEFT wraps a layer's experts once for each of their stacks of matrices.
+_EXPERTS = re.compile(r"(.+\.experts)(\.base_layer)*")
 
 # A tensor's name is a module's, and then one of these endings, which say what it is.
 _ENDINGS = {
@@ -66,6 +68,7 @@ class AdapterConfig(BaseModel):
     lora_bias: bool = False
     base_model_name_or_path: str = ""
     revision: str | None = None  # of the base model
+    peft_version: str = "0"
     layers_to_transform: int | list[int] | None = None
     target_modules: str | list[str] = []
     modules_to_save: list[str] = []
@@ -127,6 +130,8 @@ class Adapter:
     config: AdapterConfig
     files: Sequence[SourceFile]
     modules: dict[str, Factors] = field(default_factory=dict)
+    # The factors of all of a layer's experts, side by side and not yet scaled.
+    stacks: dict[str, Factors] = field(default_factory=dict)
     token_rows: dict[str, TokenRows] = field(default_factory=dict)  # by module
     # By tensor: the modules that were trained whole, and the copies that PEFT keeps of embeddings.
     saved: dict[str, Stored] = field(default_factory=dict)
@@ -137,6 +142,8 @@ class Adapter:
         for name in ("use_dora", "lora_bias", "trainable_token_indices"):
             if getattr(self.config, name):
                 return f"it sets {name}"
+        if self.stacks:
+            return "it changes the experts (target_parameters)"
         for name in self.saved:
             if self.config.was_trained_whole(module := name.rpartition(".")[0]):
                 return f"it replaces {module} (modules_to_save)"
@@ -206,8 +213,11 @@ def _with_tensors(adapter: Adapter, views: Mapping[str, TensorView]) -> Adapter:
             adapter.token_rows[module] = _token_rows(adapter.config, module, view)
         elif not found["spare"]:
             parts[module][str(found.lastgroup)] = view
-    adapter.modules.update({name: _factors(adapter.config, name, p) for name, p in parts.items()})
-    if not (adapter.modules or adapter.token_rows or adapter.config.modules_to_save) or not views:
+    for name, tensors in parts.items():
+        is_stack = bool(_EXPERTS.fullmatch(name))
+        factors = _factors(adapter.config, name, tensors, is_stack)
+        (adapter.stacks if is_stack else adapter.modules)[name] = factors
+    if not (parts or adapter.token_rows or adapter.config.modules_to_save) or not views:
         raise SourceError("it has no LoRA tensors")
     return adapter
 
@@ -222,7 +232,9 @@ def _token_rows(config: AdapterConfig, module: str, view: TensorView) -> TokenRo
     return TokenRows(tokens, view.stored())
 
 
-def _factors(config: AdapterConfig, module: str, parts: Mapping[str, TensorView]) -> Factors:
+def _factors(
+    config: AdapterConfig, module: str, parts: Mapping[str, TensorView], is_stack: bool
+) -> Factors:
     """Return a module's update. The factors of a convolution become matrices."""
     is_table = "table_down" in parts
     down, up = (parts.get("table_" * is_table + side) for side in ("down", "up"))
@@ -238,7 +250,7 @@ def _factors(config: AdapterConfig, module: str, parts: Mapping[str, TensorView]
             if (vector := parts[kind].flattened(0)).shape[1] != up.shape[0]:
                 raise SourceError(f"{vector.name} should have {up.shape[0]} values")
             vectors[kind] = vector.reshaped(up.shape[0]).stored()
-    scaled = partial(np.multiply, config.scale(module, rank))
+    scaled = partial(np.multiply, 1 if is_stack else config.scale(module, rank))
     return Factors(
         down.flattened(1).stored(),
         up.flattened(1).stored().changed(scaled),

@@ -27,13 +27,19 @@ _SECONDS, _SECONDS_PER_MESSAGE, _SECONDS_PER_MILLION = 1, 0.001, 1
 _SIZE, _GROWTH = 2_000_000, 8
 # A text is written again by each macro that it passes through.
 _REWRITES = 8
+# All that a template makes may be this many times the largest value, and this many times its input
+# for each message, since it may copy what it has so far at each one.
+_MADE, _MADE_PER_MESSAGE = 12, 16
 _LONGEST_NUMBER = 4096  # bits
-_STEPS_PER_CHECK = 256  # reading the clock costs more than a step
+_STEPS_PER_CHECK = 32  # reading the clock costs more than a step
 
 # The filters and methods whose result grows with a number or a text among their arguments: by that
 # much in all, or by that much for each part of their subject.
 _PADDING = {"center", "ljust", "rjust", "zfill", "to_bytes", "batch", "slice"}
 _REPEATING = {"indent", "expandtabs", "tojson", "translate", "wordwrap", "urlize", "join"}
+# Those whose time may grow with the square of their subject, or with it times an argument.
+_QUADRATIC = {"sum", "wordwrap", "striptags", "urlize"}
+_SEARCHING = {"trim", "strip", "lstrip", "rstrip"}
 _FORMATTING = {"%", "format", "format_map", "strftime_now"}
 
 
@@ -51,6 +57,8 @@ class Budget:
         self._largest = float("inf")
         given, messages = self.size(variables), len(variables.get("messages", ()))
         self._largest, self._written, self._steps = _SIZE + _GROWTH * given, 0, 0
+        self._room = _MADE * self._largest + _MADE_PER_MESSAGE * messages * given
+        self._made = 0
         self._seconds = (
             _SECONDS + _SECONDS_PER_MESSAGE * messages + _SECONDS_PER_MILLION * given / 1e6
         )
@@ -91,6 +99,9 @@ class Budget:
         if isinstance(value, Iterator) and not isinstance(value, jinja2.runtime.LoopContext):
             return self._items(value)
         self.require(self.size(value))
+        self._made += len(value) if isinstance(value, str | bytes | list | tuple | dict) else 0
+        if self._made > self._room:
+            raise OverBudget(f"{self._room:,} characters in all")
         return value
 
     def written(self, value: object) -> object:
@@ -101,6 +112,10 @@ class Budget:
     def foresee(self, name: str, subject: Any, arguments: Sequence[Any]) -> None:
         """Raise OverBudget if an operator, a filter or a method would make too large a value."""
         numbers = [abs(x) for x in arguments if isinstance(x, int)]
+        if name in _QUADRATIC or name in _SEARCHING:
+            self.require(
+                self.size(subject) * self.size(subject if name in _QUADRATIC else arguments) // 256
+            )
         if name in ("*", "**", "round") and numbers and isinstance(subject, int | float):
             bits = max(numbers) * (int(subject).bit_length() - 1 if name == "**" else 4)
             if name != "*" and bits > _LONGEST_NUMBER:
@@ -154,6 +169,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         super().__init__(optimized=False, finalize=_finalized, **options)
         self.filters = {name: _metered(name, f) for name, f in {**self.filters, **filters}.items()}
         self.filters |= {"_checked": _checked, "_stepped": _stepped}
+        self.tests = {name: _stepping(test) for name, test in self.tests.items()}
         del self.globals["lipsum"]
 
     def compiled(self, source: str) -> jinja2.Template:
@@ -201,6 +217,17 @@ def _stepped(items: Iterable[object]) -> Iterator[object]:
         yield item
 
 
+def _stepping(test: Any) -> Callable[..., Any]:
+    """Return a test that counts as a step, since a filter may apply it to each item of a list."""
+
+    @functools.wraps(test)
+    def counted(*given: Any, **named: Any) -> Any:
+        BUDGET.get().step()
+        return test(*given, **named)
+
+    return counted
+
+
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     skipped = hasattr(function, "jinja_pass_arg")  # Jinja then passes its context first
 
@@ -225,6 +252,13 @@ class _Metering(jinja2.visitor.NodeTransformer):
     def _visit_built(self, node: nodes.Expr) -> nodes.Node:
         self.generic_visit(node)
         return node if getattr(node, "ctx", "load") != "load" else _filtered(node, "_checked")
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        return (
+            self._visit_built(node)
+            if isinstance(node.arg, nodes.Slice)
+            else self.generic_visit(node)
+        )
 
     visit_Concat = visit_List = visit_Tuple = visit_Dict = _visit_built
 

@@ -59,6 +59,12 @@ def _row(place: str, line: str) -> Row:
     if not isinstance(choices, list):
         raise UsageError('"choices" must be a list of texts')
     texts = _texts(choices, "choices")
+    if type(answer) is int and answer in choices:
+        if 0 <= answer < len(choices) and choices[answer] != answer:
+            raise UsageError(
+                f'the answer {answer} may be a choice or an index; write the choice as "{answer}"'
+            )
+        return Row(place, prompt, texts, choices.index(answer))
     return Row(place, prompt, texts, _index_of(answer, texts))
 
 

@@ -3,6 +3,10 @@
 They run on `llguidance`. Every other module of this package is imported through this one.
 """
 
+import contextlib
+import math
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -22,21 +26,32 @@ with needing_extra("serve", "llguidance", "structured output, and calling tools,
     from lmcast.runtime.grammars.lark import matcher_of, require_sound
     from lmcast.runtime.grammars.worker import tried_grammars_of
 
+# In seconds of CPU time. A usual grammar takes well under a millisecond for a token.
+_ALLOWANCE, _SECONDS_PER_TOKEN = 1.0, 0.01
+
 
 class Constraint:
-    """The grammars that an answer may still fit, and how far it has got through each."""
+    """The grammars that an answer may still fit, and how far it has got through each.
 
-    def __init__(self, matchers: list[LLMatcher], sampling: Sampling) -> None:
+    An ambiguous grammar takes longer for each token than for the last, and the whole batch waits
+    for it. So a stranger's has an `allowance` of seconds, which each token adds a little to.
+    """
+
+    def __init__(self, matchers: list[LLMatcher], sampling: Sampling, allowance: float) -> None:
         self._matchers, self._sampling = matchers, sampling
+        self._allowance = self._left = allowance
         self._check()
 
     def copy(self) -> "Constraint":
-        return Constraint([matcher.deep_copy() for matcher in self._matchers], self._sampling)
+        matchers = [matcher.deep_copy() for matcher in self._matchers]
+        return Constraint(matchers, self._sampling, self._allowance)
 
     def mask(self, logits: Array, spared: Array | None = None) -> None:
         """Set to minus infinity the logits of the tokens that may not come next, if not spared."""
         masks = (np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers)
-        bits = reduce(np.bitwise_or, masks)
+        self._left = min(self._left + _SECONDS_PER_TOKEN, self._allowance)
+        with self._timed():
+            bits = reduce(np.bitwise_or, masks)
         self._check()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         if spared is not None:
@@ -51,10 +66,22 @@ class Constraint:
         """Advance by a token that was drawn, and return whether nothing may follow it."""
         if len(matchers := self._matchers) > 1:
             self._matchers = [m for m in matchers if m.validate_tokens([token])] or matchers
-        for matcher in self._matchers:
-            matcher.consume_token(token)
+        with self._timed():
+            for matcher in self._matchers:
+                matcher.consume_token(token)
         self._check()
         return all(matcher.is_stopped() for matcher in self._matchers)
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.thread_time()
+        yield
+        self._left -= time.thread_time() - start
+        if self._left < 0:
+            raise UsageError(
+                "the schema or grammar is too ambiguous: following one may take at most "
+                f"{_SECONDS_PER_TOKEN * 1000:g} ms a token, and {_ALLOWANCE:g} second more"
+            )
 
     def _check(self) -> None:
         for matcher in self._matchers:
@@ -82,6 +109,7 @@ class Grammars:
         self, tokenizer: Tokenizer, manifest: Manifest, for_strangers: bool = False
     ) -> None:
         self._grammars_of = tried_grammars_of if for_strangers else grammars_of
+        self._allowance = _ALLOWANCE if for_strangers else math.inf
         self._tokenizer, self._manifest = tokenizer, manifest
         self._size = max(manifest.vocabulary, tokenizer.size)
         self._marked: dict[frozenset[int], LLTokenizer] = {}
@@ -93,7 +121,7 @@ class Grammars:
         has_marks = form.tokens or form.marks or form.notations
         vocabulary = self._with_marks_as_text(form.tokens) if has_marks else self._plain
         matchers = [matcher_of(vocabulary, grammar) for grammar in grammars]
-        constraint = Constraint(matchers, sampling)
+        constraint = Constraint(matchers, sampling, self._allowance)
         if sampling.has_format and form.begun:
             if not constraint.allows(begun := vocabulary.greedy_tokenize(form.begun)):
                 raise UsageError("the message that is to be continued does not fit the format")

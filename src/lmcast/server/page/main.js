@@ -99,10 +99,20 @@ function showAll() {
 
 // Chats
 
+const isEmpty = (each) => !titleOf(each) && !each.messages.length;
+
+function remember() {
+  for (const storage of [localStorage, sessionStorage]) storage.setItem(OPEN_CHAT, chat.id);
+}
+
 function save(changed = chat) {
   if (!chats.includes(changed)) return; // it has been deleted
-  const isEmpty = !titleOf(changed) && !changed.messages.length && changed !== chat;
-  (isEmpty ? store.deleteChat : store.saveChat)(changed).catch((error) => {
+  const fork = () => {
+    Object.assign(changed, { id: newChat().id, isCopy: true });
+    if (changed === chat) remember();
+    showChats();
+  };
+  store.saveChat(changed, isEmpty(changed) && changed !== chat, fork).catch((error) => {
     say(`This chat cannot be saved in the browser (${error?.name}), so a reload would lose it.`);
   });
 }
@@ -111,9 +121,8 @@ function open(chosen) {
   const left = chat;
   chat = chosen;
   if (!chats.includes(chat)) chats.push(chat);
-  localStorage.setItem(OPEN_CHAT, chat.id);
-  sessionStorage.setItem(OPEN_CHAT, chat.id);
-  save(left);
+  remember();
+  if (isEmpty(left)) save(left); // which deletes it
   say();
   byId("menu").ariaExpanded = "false";
   byId("log").replaceChildren();

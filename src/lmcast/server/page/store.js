@@ -12,7 +12,6 @@ const database = new Promise((resolve, reject) => {
 async function inStore(mode, act) {
   const transaction = (await database).transaction(CHATS, mode);
   const request = act(transaction.objectStore(CHATS));
-  transaction.commit();
   return new Promise((resolve, reject) => {
     transaction.oncomplete = () => resolve(request.result);
     transaction.onabort = () => reject(transaction.error);
@@ -20,5 +19,20 @@ async function inStore(mode, act) {
 }
 
 export const loadChats = () => inStore("readonly", (store) => store.getAll());
-export const saveChat = (chat) => inStore("readwrite", (store) => store.put(chat));
+
+/**
+ * Stores a chat, or deletes it if it `isEmpty`. Another tab may have changed it since this one read
+ * it. That version then stays, and `fork` must give this one a new id.
+ */
+export const saveChat = (chat, isEmpty, fork) => inStore("readwrite", (store) => {
+  const reading = store.get(chat.id);
+  reading.onsuccess = () => {
+    const isStale = reading.result && reading.result.revision !== chat.revision;
+    if (isEmpty) return isStale || store.delete(chat.id);
+    if (isStale) fork();
+    chat.revision = Math.random();
+    store.put(chat);
+  };
+  return reading;
+});
 export const deleteChat = (chat) => inStore("readwrite", (store) => store.delete(chat.id));

@@ -1,5 +1,6 @@
 """Chooses one model among the GGUF files of a repository on the hub, and opens it."""
 
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from lmcast.sources.gguf.readers import Readers
 from lmcast.sources.names import model_label
 
 # With no tag, the first of these that a repository has is taken. Ollama's default is the same.
-_PREFERRED = "Q4_K_M Q4_K_S Q4_K_XL IQ4_XS IQ4_NL Q4_0 MXFP4 Q5_K_M Q6_K Q8_0 F16 BF16".split()  # noqa: SIM905
+_PREFERRED = "Q4_K_M Q4_K_S Q4_K_XL IQ4_XS IQ4_NL Q4_0 MXFP4 Q5_K_M".split()  # noqa: SIM905
 _PREFERRED_TOWERS = "F16", "BF16", "Q8_0"
 _TYPE = re.compile(
     r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?f\d\d|(?:mx|nv)fp4(?:_moe)?)\b", re.I
@@ -76,17 +77,31 @@ def _tagged(files: list[str], tag: str) -> list[str]:
     tag = SPLIT.sub("", tag)
     word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.I)
     found = [file for file in files if file == tag] or list(filter(word.search, files))
+    found = [file for file in found if _type_of(file) == tag.upper()] or found
     return [file for file in found if f"ud-{tag}".lower() not in file.lower()] or found
 
 
-def _preferred(files: list[str], tags: Sequence[str]) -> str:
-    return next((found[0] for tag in tags if (found := _tagged(files, tag))), files[0])
+def _preferred(files: list[str], types: Sequence[str]) -> str:
+    """Return a file of the first of some types that any has, or else the one nearest to 4 bits."""
+
+    def rank(file: str) -> tuple[int, float, bool]:
+        type = _type_of(file)
+        bits = int(found[0]) if (found := re.search(r"\d+", type)) else math.inf
+        distance = 2 * (4 - bits) if bits < 4 else bits - 4  # too few bits cost more than too many
+        return [*types, type].index(type), distance, "ud-" in file.lower()
+
+    return min(files, key=rank)
+
+
+def _type_of(file: str) -> str:
+    """Return a file's type, which is the last that its name has, or "" if that has none."""
+    return "".join(_TYPE.findall(PurePosixPath(file).name)[-1:]).upper()
 
 
 def _tag_of(model: str, models: list[str]) -> str:
     """Return the shortest usual tag that names only this model."""
-    types = _TYPE.findall(PurePosixPath(model).name)[-1:]
-    tags = (tag for type in types for tag in (type.upper(), f"UD-{type.upper()}"))
+    own = _type_of(model)
+    tags = (own, f"UD-{own}") if own else ()
     return next((tag for tag in tags if _tagged(models, tag) == [model]), model)
 
 
@@ -95,4 +110,7 @@ def _towers_for(model: str, files: list[str]) -> list[str]:
     labels = "", model_label(PurePosixPath(model).name)
     names = {file: PurePosixPath(file).name for file in files}
     towers = [f for f, name in names.items() if "mmproj" in name and model_label(name) in labels]
+    others = {model_label(name) for name in names.values() if "mmproj" not in name} - {labels[1]}
+    if not (towers or others):  # in a repository of one model, a tower of any name is that one's
+        towers = [file for file, name in names.items() if "mmproj" in name]
     return [_preferred(towers, _PREFERRED_TOWERS)] if towers else []
