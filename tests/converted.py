@@ -58,7 +58,9 @@ def write_gguf(path, architecture, metadata, tensors, **options):
     """Write a file. Each tensor is either a float array, or a pair of its bytes and its type."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        is_count = value.__class__ is int and 0 <= value < 2**32  # which llama.cpp wants unsigned
+        kinds = gguf.GGUFValueType
+        writer.add_key_value(key, value, kinds.UINT32 if is_count else kinds.get_type(value))
     for name, tensor in tensors.items():
         values, type = tensor if isinstance(tensor, tuple) else (tensor, "F32")
         writer.add_tensor(name, values, raw_dtype=gguf.GGMLQuantizationType[type])

@@ -198,6 +198,8 @@ def write_pooler_gguf(folder, path, pooling_type, type="F32"):
             "linear.weight"
         ]
     vocabulary = _gguf_vocabulary(folder)
+    if name == "bert":
+        vocabulary["tokenizer.ggml.token_type_count"] = config["type_vocab_size"]
     if "lm_head.weight" in stored:
         answers = [vocabulary["tokenizer.ggml.tokens"].index(word) for word in ("yes", "no")]
         tensors["cls.output.weight"] = stored["lm_head.weight"][answers]

@@ -65,6 +65,7 @@ class LlamaCpp:
         self.version, self.size, self._llama = llama.__version__, 0, llama
         defaults, options = llama.llama_model_default_params(), llama.llama_context_default_params()
         self._model = llama.llama_model_load_from_file(os.fsencode(path), defaults)
+        assert self._model, f"llama.cpp cannot load {path}"
         options.n_ctx = options.n_batch = options.n_ubatch = rows
         options.n_threads = options.n_threads_batch = threads
         options.n_seq_max, options.kv_unified, options.embeddings = 64, True, True
