@@ -10,7 +10,7 @@ from lmcast.errors import UsageError
 # The manifest does not record these options as they were given, so none can agree with it.
 _UNRECORDED = (
     *("calibrate", "size", "recipe", "mmproj", "base", "lora", "lora_base"),
-    *("only", "stop_after", "sample_prompt"),
+    *("only", "stop_after", "sample_prompt", "executable"),
 )
 
 # llama.cpp's options for how much of a model goes to a GPU.

@@ -5,8 +5,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 import msgspec
 import xxhash
@@ -128,13 +128,17 @@ class Images(Record, frozen=True, kw_only=True):
     deepstack_layers: int = 0  # how many features follow the embedding, in each of an image's rows
 
 
+StateKind: TypeAlias = Literal["pages", "window", "convolution", "images", "recurrent"]
+STATE_KINDS = get_args(StateKind)
+
+
 class StateEntry(Record, frozen=True, kw_only=True):
     """One kind of state: the tensors that one block table addresses.
 
     A kind with a `window` is a ring buffer.
     """
 
-    kind: Literal["pages", "window", "convolution", "images", "recurrent"]
+    kind: StateKind
     table: str
     blocks: int
     block_size: int  # in positions
@@ -561,6 +565,17 @@ class Manifest(Record, frozen=True, kw_only=True):
         """Return the text of `manifest.json`, with its checksum."""
         content = self.plain()
         return json.dumps({**content, "xxh3": f"{checksums(content)[1]:016x}"}) + "\n"
+
+
+def identity_of(layout: int, files: Mapping[str, File]) -> str:
+    """Return a string that is equal for bundles that compute the same, wherever they were made."""
+    sums = (files[name].xxh3 for name in (DEVICE_WEIGHTS, WEIGHTS_FILE) if name in files)
+    return "-".join([f"{layout:016x}", *sums])
+
+
+def state_identity(identity: str) -> int:
+    """Return the number by which a saved state names a bundle of this identity."""
+    return xxhash.xxh3_64_intdigest(identity.encode())
 
 
 def checksums(content: dict[str, Any]) -> tuple[int, int]:

@@ -59,9 +59,7 @@ class Bundle:
     @property
     def identity(self) -> str:
         """A string that is equal for bundles that compute the same, wherever they were made."""
-        names = entries.WEIGHTS_FILE, entries.DEVICE_WEIGHTS
-        sums = (file.xxh3 for name, file in self.manifest.files.items() if name in names)
-        return "-".join([f"{self.layout:016x}", *sums])
+        return entries.identity_of(self.layout, self.manifest.files)
 
     @property
     def local_paths(self) -> list[Path]:

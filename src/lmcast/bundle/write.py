@@ -30,6 +30,7 @@ _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 # How a bundle and its files are known if its manifest cannot be read.
 _MANIFEST_START = f'{{"format": "{entries.FORMAT}"'.encode()
 _LIBRARY = re.compile(r"\w+-\w+-[0-9a-f]{12}\.(so|dylib|dll)")
+_LINKED = re.compile(r"(lib)?lmcast(-\w+)?\.(so|dylib|dll)")
 _USUAL_FILES = {
     *(MANIFEST_FILE, entries.WEIGHTS_FILE, entries.TOKENIZER_FILE, entries.TEMPLATE_FILE),
     *(entries.HEADER_FILE, entries.NATIVE_FILE, entries.DEVICE_WEIGHTS, entries.DEVICE_PROGRAMS),
@@ -92,6 +93,7 @@ def foreign_file(folder: Path, recipe: Path | None = None) -> Path | None:
         if not _is_cut_short(folder / MANIFEST_FILE) or not any(map(_LIBRARY.fullmatch, names)):
             return folder
         ranks, own = [], {*_USUAL_FILES, *filter(_LIBRARY.fullmatch, names)}
+        own |= {*filter(_LINKED.fullmatch, names)}
         own |= {RECIPE_FILE} if holds_recipe(folder, recipe) else set()
     inner = (foreign_file(folder / rank) for rank in ranks if (folder / rank).is_dir())
     return next(filter(None, (*inner, *(folder / name for name in sorted(names - own)))), None)

@@ -27,6 +27,10 @@ def compile(
     output: Annotated[
         Path, Option("-o", "--output", metavar="BUNDLE", help="The folder to write the bundle to.")
     ],
+    executable: Annotated[
+        bool,
+        Option("--executable", help="Also write `chat`, a program that chats without Python."),
+    ] = False,
     only: Only = None,
     stop_after: Annotated[
         str | None,
@@ -46,6 +50,7 @@ def compile(
     """Compile a checkpoint into a bundle, or rebuild a bundle with other options."""
     start, folder = time.perf_counter(), expanded(output).resolve()
     options |= {"only": only, "stop_after": stop_after, "sample_prompt": sample_prompt}
+    options |= {"executable": True} if executable else {}
     api.compile(source, folder, progress=True, force=force, **options)
     if not looks_like_bundle(folder):
         note(f"Wrote the programs' files to {output} in {time.perf_counter() - start:.1f} s")

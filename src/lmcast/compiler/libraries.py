@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from lmcast.bundle.manifest import WEIGHTS_FILE, Library, device_library
-from lmcast.compiler.native_data import checked_file
 from lmcast.compiler.options import Options
 from lmcast.devices.library.segments import RunsFromC
 from lmcast.ir.leaves import Constant
 from lmcast.native import host
 from lmcast.native.check import InProcess, KernelCheck
-from lmcast.native.library import Numbers, kernel_units, runtime_units
+from lmcast.native.checksum import checked_file
+from lmcast.native.library import Numbers, chat_unit, kernel_units, runtime_units
 from lmcast.native.session import lacking
 from lmcast.native.toolchain import Toolchain, Unit, find_toolchain
 from lmcast.plan.launches import Code, Plan, retargeted
@@ -29,6 +29,7 @@ class Libraries:
 
     plans: Mapping[tuple[str, str], list[Plan]]  # by machine and system, best target first
     workers: Workers
+    with_chat: bool = False
 
     @classmethod
     def of(cls, plan: Plan, options: Options, workers: Workers) -> "Libraries":
@@ -41,7 +42,7 @@ class Libraries:
                 )
         for platform, platform_plans in plans.items():
             find_toolchain(*platform).objects(_kernels(platform_plans), workers)
-        return cls(plans, workers)
+        return cls(plans, workers, options.executable)
 
     def write(
         self, standalone: Mapping[str, Numbers], device: RunsFromC | None, folder: Path
@@ -56,8 +57,7 @@ class Libraries:
             toolchain = find_toolchain(machine, system)
             copied = _write_device_library(device, toolchain, plans[-1], folder) if device else {}
             units = _kernels(plans) + runtime_units(plans, {**standalone, **copied})
-            content = toolchain.build(units, replace(self.workers, show=False))
-            (folder / (file := toolchain.name(units))).write_bytes(content)
+            file = self._link(toolchain, units, folder)
             for plan in plans:
                 features = list(plan.table.features)
                 if (
@@ -71,6 +71,31 @@ class Libraries:
                     Library(target=plan.table.name, features=features, packing="panels-16", **place)
                 )
         return entries
+
+    def _link(self, toolchain: Toolchain, units: list[Unit], folder: Path) -> str:
+        """Write a library under two names, and any `chat`, and return the name that has a hash.
+
+        The other is the same in every bundle, so that a program which links to it runs any of
+        them. Where several platforms would share such a name, all but the first add to it.
+        """
+        machine, system, quiet = (
+            toolchain.machine,
+            toolchain.system,
+            replace(self.workers, show=False),
+        )
+        platforms = sorted(
+            self.plans, key=lambda each: (each[0] != host.machine(), each[1] != "linux")
+        )
+        first = next(other for other, its_system in platforms if its_system == system)
+        linked = toolchain.library_name("lmcast" + f"-{machine}" * (machine != first))
+        content, hashed = toolchain.build(units, quiet, linked), toolchain.name(units)
+        for name in (hashed, linked):
+            (folder / name).write_bytes(content)
+        if self.with_chat:
+            path = folder / ("chat" + f"-{machine}-{system}" * ((machine, system) != platforms[0]))
+            path.touch(0o777)
+            path.write_bytes(toolchain.program(chat_unit(), linked, content))
+        return hashed
 
     def _check(self, plan: Plan, folder: Path, file: str) -> None:
         """Check each kernel against the interpreter, using the files that will be published."""

@@ -1,7 +1,6 @@
-"""The content of `native.bin`, and the checksum by which the C runtime checks a bundle's files."""
+"""The content of `native.bin`, which holds the arrays and the texts that the C runtime reads."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -29,14 +28,3 @@ class Data(bytearray):
     def add_text(self, text: str) -> int:
         """Add a C string, and return its start."""
         return self.add(text.encode() + b"\0")[0]
-
-
-def checked_file(path: Path) -> tuple[int, int]:
-    """Return a C `CheckedFile`: a file's size, and its checksum as `files.h` defines that."""
-    total, factors = 0, np.arange(1, 1 << 16, 2, dtype=np.uint64)
-    with path.open("rb") as file:
-        while content := file.read(factors.nbytes):
-            words = np.frombuffer(content, np.uint64, len(content) // 8)
-            total += int((words * factors[: len(words)]).sum())
-            factors += np.uint64(2 * len(factors))
-    return path.stat().st_size, total % 2**64

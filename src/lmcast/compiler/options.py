@@ -141,6 +141,7 @@ class Options(BaseModel):
     memory: Bytes | None = None
     target: Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(listed)] = []
     os: Annotated[list[Literal["linux", "macos", "windows"]], BeforeValidator(listed)] = []
+    executable: bool = False
     device: Annotated[str, AfterValidator(canonical_device)] = CPU
     offload: Literal["all", "cost"] = "all"
     ngl: int = Field(default=-1, ge=-1)
@@ -353,13 +354,14 @@ class Options(BaseModel):
 
     def require_generator(self, task: Task) -> None:
         """Raise UsageError if a model that pools is given an option that needs logits."""
-        needy: dict[str, object] = {
+        needy = {
             "calibrate": self.calibrate,
             "size": self.size,
             "split": self.split,
+            "shards": self.shards > 1,
+            "sample-prompt": self.sample_prompt,
         }
-        needy |= {"shards": self.shards > 1, "sample-prompt": self.sample_prompt}
-        for name in filter(needy.get, needy if task != "generate" else ()):
+        if task != "generate" and (name := next(filter(needy.get, needy), None)):
             raise UsageError(f"--{name} is for models that generate text, and this one {task}s")
 
     def _chunk(self, has_experts: bool, is_encoder: bool = False) -> int:

@@ -26,18 +26,21 @@ from lmcast.compiler.device_files import write_device_files
 from lmcast.compiler.inputs import Inputs
 from lmcast.compiler.libraries import Libraries
 from lmcast.compiler.lowering import UNTUNED, Tuning, lower
+from lmcast.compiler.native_data import Data
 from lmcast.compiler.options import Options
 from lmcast.compiler.parts import checked_stage, chosen_parts, output_folder, write_parts
 from lmcast.compiler.planning import Planned
 from lmcast.compiler.rebuild import build_options
 from lmcast.compiler.samples import check_sample_prompt, with_samples
 from lmcast.compiler.standalone import write_standalone
+from lmcast.compiler.standalone_text import TextTables
 from lmcast.compiler.weight_files import Linked, has_index, link_weights, write_index, write_weights
 from lmcast.devices.library.segments import RunsFromC
 from lmcast.devices.registry import device_errors
 from lmcast.errors import LmcastError, UsageError
 from lmcast.files import read_text, writing
 from lmcast.ir.entry_points import Entry
+from lmcast.native.text import NotExact
 from lmcast.progress import Workers
 from lmcast.quantise.calibration import Tuner, open_tuner
 from lmcast.quantise.calibration.text import BATCH, FileText, GeneratedText, Sampler
@@ -63,6 +66,8 @@ def compile_bundle(
     checkpoint, workers = inputs.checkpoint, options.workers(show)
     planned, stage = checked_plan(checkpoint, options)
     _warn_unless_it_fits(planned)
+    if options.executable:
+        _require_chat(checkpoint, planned, options)
     if checkpoint.quantised:
         checkpoint.quantised.check()
     with (
@@ -192,12 +197,17 @@ def _write_bundle(
         write_device_files(planned.layout, segments, folder, workers, shared)
     in_c = device if isinstance(device, RunsFromC) else None
     described = {name: in_c.described(s) for name, s in segments.items() if in_c}
-    standalone = write_standalone(manifest, checkpoint.tokenizer, described, folder)
+    weights = (folder / name for name in (entries.WEIGHTS_FILE, entries.DEVICE_WEIGHTS))
+    known = {path.name: describe_file(path) for path in weights if path.is_file()}
+    standalone = write_standalone(
+        manifest.changed(files=known), checkpoint.tokenizer, described, folder
+    )
     written = libraries.write(standalone, in_c, folder)
     if planned.lowered.rank == 0:
         _write_tokenizer(checkpoint, folder)
         _write_configs(checkpoint, folder)
-    files = {path.name: describe_file(path) for path in sorted(folder.iterdir()) if path.is_file()}
+    paths = filter(Path.is_file, sorted(folder.iterdir()))
+    files = {path.name: known.get(path.name) or describe_file(path) for path in paths}
     source = _source(checkpoint, manifest, options)
     if has_index(planned):
         write_index(planned, source, build_options(options), files, linked, folder)
@@ -246,6 +256,19 @@ def _recipe(options: Options, planned: Planned, tuning: Tuning, bundle: Path) ->
     names = {matrix: format.name for matrix, format in planned.lowered.formats.items()}
     known = {m: costs[names[m]] for m, costs in tuning.costs.items() if names[m] in costs}
     return recipe_text(chosen | ({} if options.images else {"images": 0}), names, known)
+
+
+def _require_chat(checkpoint: Checkpoint, planned: Planned, options: Options) -> None:
+    """Raise UsageError, before any slow work, if the program of `--executable` could not chat."""
+    manifest, refusal = describe(checkpoint, planned), "--executable builds a program that chats"
+    if not options.makes_bundle or "windows" in options.systems:
+        raise UsageError(f"{refusal} with a whole bundle, on Linux or macOS")
+    if not manifest.runs_from_c:
+        raise UsageError(f"{refusal} without Python, which these shards or this device need")
+    try:
+        TextTables(manifest, checkpoint.tokenizer, Data()).require_chat()
+    except NotExact as cause:
+        raise UsageError(f"{refusal}, but {cause}") from cause
 
 
 def _warn_unless_it_fits(planned: Planned) -> None:

@@ -14,18 +14,23 @@ from lmcast.bundle.manifest import (
     BUFFERS,
     HEADER_FILE,
     NATIVE_FILE,
+    STATE_KINDS,
     WEIGHTS_FILE,
     Manifest,
     checksums,
+    identity_of,
+    state_identity,
 )
 from lmcast.bundle.sizes import Sizes, StateShape, resized, state_tensors
-from lmcast.compiler.native_data import Data, checked_file
+from lmcast.compiler.native_data import Data
 from lmcast.compiler.standalone_device import Described, DeviceTables, ProfileLines
+from lmcast.compiler.standalone_text import TextTables
 from lmcast.formats import F32, Array
 from lmcast.images import read_tiler
 from lmcast.images.tiler import Layout, Tiler, with_attention_inputs
 from lmcast.ir.entry_points import Entry, InputName, OutputName
 from lmcast.ir.recurrent import first_slot
+from lmcast.native.checksum import checked_file
 from lmcast.native.library import Numbers, native_files
 from lmcast.text.tokenizer import Tokenizer
 
@@ -35,9 +40,11 @@ def write_standalone(
 ) -> dict[str, Numbers]:
     """Write `native.bin` and `lmcast.h` beside the weights, and return `Standalone`'s fields.
 
-    `described` has the segments of any device. A bundle that needs Python gets neither file.
+    The manifest must list the weights among its files, and `described` has the segments of any
+    device. A bundle that needs Python gets neither file.
     """
-    always = {"layout": checksums(manifest.plain())[0], "runs_from_c": manifest.runs_from_c}
+    layout = checksums(manifest.plain())[0]
+    always = {"layout": layout, "runs_from_c": manifest.runs_from_c}
     if not manifest.runs_from_c:
         return {**always}
     data, tensors, graphs = Data(), manifest.tensors, [p.graph for p in manifest.programs]
@@ -47,6 +54,10 @@ def write_standalone(
     fields: dict[str, Numbers] = {
         **always,
         **_sizes(manifest, data),
+        **_pooling(manifest),
+        **TextTables(manifest, tokenizer, data).fields(),
+        "identity": state_identity(identity_of(layout, manifest.files)),
+        "loses_state": manifest.has_resume_points,
         "adapter_count": len(manifest.settings.lora),
         "long_rope_length": manifest.long_rope_length or 0,
         "window": manifest.window or 0,
@@ -59,6 +70,9 @@ def write_standalone(
         "inputs": [[_offset(manifest, entry, name) for name in InputName] for entry in Entry],
     }
     fixed = {s.table: first_slot(s.kind, tensors[s.table].shape[1]) for s in manifest.state}
+    if manifest.encoder:
+        table = manifest.entry_points[Entry.STEP].inputs[InputName.TABLE]
+        fixed[table] = np.arange(tensors[table].shape[1])
     if manifest.images:
         numbers, columns = _image(manifest, data)
         fields, fixed = fields | numbers, fixed | columns
@@ -72,6 +86,19 @@ def write_standalone(
     (folder / HEADER_FILE).write_bytes(native_files()[HEADER_FILE].encode())
     files = {"data_file": NATIVE_FILE, "weights_file": WEIGHTS_FILE}
     return fields | {field: checked_file(folder / name) for field, name in files.items()}
+
+
+def _pooling(manifest: Manifest) -> dict[str, Numbers]:
+    if not (encoder := manifest.encoder):
+        return {"pools": bool(manifest.pooling)}
+    assert manifest.pooling
+    return {
+        "pools": True,
+        "is_encoder": True,
+        "radius": -1 if encoder.radius is None else encoder.radius,
+        "padding_token": -1 if encoder.padding_token is None else encoder.padding_token,
+        "picks_first": manifest.pooling.mode in ("cls", None),
+    }
 
 
 def _longest_context(manifest: Manifest) -> int:
@@ -89,9 +116,8 @@ def _sizes(manifest: Manifest, data: Data) -> dict[str, Numbers]:
     tensors = []
     for name, state in state_tensors(manifest).items():
         shape, size = StateShape.of(manifest, state), manifest.tensors[name].size
-        tensors.append(
-            (size // state.blocks, shape.block_size, shape.least_positions, shape.most_blocks)
-        )
+        blocks = size // state.blocks, shape.block_size, shape.least_positions, shape.most_blocks
+        tensors.append((*blocks, STATE_KINDS.index(state.kind), state.window or 0))
     own = min(limits.own_context, limits.kv_tokens or longest) if limits else longest
     return {
         "sizes": [buffers[name] * (name != "state") for name in BUFFERS],

@@ -18,11 +18,12 @@ from lmcast.bundle.manifest import (
     ProgramEntry,
     SegmentEntry,
 )
-from lmcast.compiler.native_data import Data, checked_file
+from lmcast.compiler.native_data import Data
 from lmcast.devices.library import segments
 from lmcast.devices.library.segments import SegmentInfo
 from lmcast.formats import F32
 from lmcast.ir.entry_points import InputName
+from lmcast.native.checksum import checked_file
 from lmcast.native.library import Numbers
 
 # Each of a device's programs as its library gets it, with its code, by the name of its folder.

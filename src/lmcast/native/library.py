@@ -1,14 +1,19 @@
 """Assembles the C files of a bundle's library: kernels, tables of launches, and the runtime."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from enum import Enum
+from functools import cache, partial
 from importlib import resources
 from itertools import accumulate
 from typing import TypeAlias
 
+from lmcast.bundle.manifest import HEADER_FILE, STATE_KINDS
+from lmcast.chat.thoughts import Phase
 from lmcast.ir.entry_points import Entry, InputName
 from lmcast.ir.tensor import Rows
 from lmcast.kernels.cpu.targets import InstructionTable
+from lmcast.native.text.slots import Slot, Trim
+from lmcast.native.text.tables import Option, StepKind
 from lmcast.native.toolchain import Unit
 from lmcast.plan.launches import Code, KernelLaunch, Launch, Place, Plan
 
@@ -35,19 +40,38 @@ def kernel_units(plan: Plan) -> list[Unit]:
     return [kernel_unit(code, plan.table) for code in plan.kernels]
 
 
-def native_files() -> dict[str, str]:
+@cache
+def native_files() -> Mapping[str, str]:
     """Return the text of each file of the C runtime, by name."""
     folder = sorted((resources.files("lmcast.native") / "c").iterdir(), key=lambda file: file.name)
     return {file.name: file.read_text() for file in folder} | {"names.h": _names_header()}
 
 
 def _names_header() -> str:
-    """Return the enums of `ir.entry_points` as C, such as ENTRY_STEP and INPUT_TOKENS."""
-    lines = []
-    for prefix, names in {"ENTRY": Entry, "INPUT": InputName}.items():
-        members = ", ".join(f"{prefix}_{name}" for name in (*names.__members__, "COUNT"))
-        lines.append(f"typedef enum {{ {members} }} {names.__name__};\n")
-    return "".join(lines)
+    """Return the enums that Python and C share, such as ENTRY_STEP and INPUT_TOKENS."""
+    enums: dict[str, type[Enum]] = {"ENTRY": Entry, "INPUT": InputName, "STEP": StepKind}
+    enums |= {"OPTION": Option, "SLOT": Slot, "TRIM": Trim, "PHASE": Phase}
+    lines = [f"enum {{ {', '.join(f'STATE_{kind.upper()}' for kind in STATE_KINDS)} }};"]
+    for prefix, enum in enums.items():
+        names = (m.name + f" = {m.value}" * isinstance(m.value, int) for m in enum)
+        members = ", ".join(f"{prefix}_{name}" for name in (*names, "COUNT"))
+        name = "AnswerPhase" if enum is Phase else enum.__name__  # a kernel has phases too
+        lines.append(f"typedef enum {{ {members} }} {name};")
+    return "\n".join([*lines, ""])
+
+
+def runtime_unit(name: str, source: str | None = None, is_hidden: bool = True) -> Unit:
+    """Return one of the C runtime's files, or else a `source` that may include its headers."""
+    texts = native_files()
+    headers = {file: text for file, text in texts.items() if file.endswith(".h")}
+    flags = *_FLAGS, *["-fvisibility=hidden"] * is_hidden
+    return Unit(name, source or texts[f"{name}.c"], flags, headers)
+
+
+def chat_unit() -> Unit:
+    """Return the program that `--executable` builds."""
+    source = (resources.files("lmcast.native") / "chat.c").read_text()
+    return Unit("chat", source, _FLAGS, {HEADER_FILE: native_files()[HEADER_FILE]})
 
 
 def runtime_units(plans: Sequence[Plan], standalone: Mapping[str, Numbers]) -> list[Unit]:
@@ -56,16 +80,10 @@ def runtime_units(plans: Sequence[Plan], standalone: Mapping[str, Numbers]) -> l
     `plans` has a plan for each target of one architecture, best first. These files are compiled for
     the baseline, so they run on any CPU of that architecture.
     """
-    texts = native_files()
-    headers = {name: text for name, text in texts.items() if name.endswith(".h")}
-    sources = {name[:-2]: text for name, text in texts.items() if name.endswith(".c")}
     fields = {name: _numbers(value) for name, value in standalone.items()}
     lines = ['#include "model.h"', "", *_program(plans), *_struct("Standalone", fields)]
-    sources["program"] = "\n".join(lines)
-    return [
-        Unit(name, source, (*_FLAGS, "-fvisibility=hidden"), headers)
-        for name, source in sources.items()
-    ]
+    names = (file.removesuffix(".c") for file in native_files() if file.endswith(".c"))
+    return [*map(runtime_unit, names), runtime_unit("program", "\n".join(lines))]
 
 
 def _program(plans: Sequence[Plan]) -> Iterator[str]:

@@ -107,6 +107,11 @@ class Session:
         start = self._buffers[tensor.buffer][tensor.offset :]
         return start[: tensor.size].view(dtype).reshape(tensor.shape)
 
+    def bytes_of(self, name: str) -> Array:
+        """Return the bytes of a tensor that is not in scratch, without a copy."""
+        tensor = self.manifest.tensors[name]
+        return self._buffers[tensor.buffer][tensor.offset :][: tensor.size]
+
     def time_into(self, seconds: Array | None) -> None:
         """Add each launch's time to a float64 array from now on, or stop if given None.
 

@@ -27,6 +27,8 @@ _LINKING = {
     "windows": (),
 }
 
+_PROGRAM_LINKING = {"linux": ("-Wl,-rpath,$ORIGIN", "-ldl"), "macos": ("-Wl,-rpath,@loader_path",)}
+
 _SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
 
 
@@ -58,12 +60,27 @@ class Toolchain:
         key = key_of([self._key(unit) for unit in units], _LINKING[self.system])
         return f"{self.machine}-{self.system}-{key[:12]}{_SUFFIXES[self.system]}"
 
-    def build(self, units: Sequence[Unit], workers: Workers) -> bytes:
-        """Compile and link the units, and return the shared library's bytes."""
-        objects, name = self.objects(units, workers), self.name(units)
+    def library_name(self, stem: str) -> str:
+        """Return the file that a linker looks for when it is given `-l` and this name."""
+        return "lib" * (self.system != "windows") + stem + _SUFFIXES[self.system]
+
+    def build(self, units: Sequence[Unit], workers: Workers, name: str | None = None) -> bytes:
+        """Compile and link the units, and return the shared library's bytes.
+
+        A program that links to it will look for a file of that `name`.
+        """
+        objects, hashed = self.objects(units, workers), self.name(units)
+        name = name or hashed
         files = {f"{unit.name}.o": content for unit, content in zip(units, objects, strict=True)}
         arguments = ["-shared", "-O2", *files, *(f.format(name) for f in _LINKING[self.system])]
-        return self.cache.fetch(key_of(name, arguments), lambda: self._run(files, arguments, name))
+        return self.cache.fetch(
+            key_of(hashed, arguments), lambda: self._run(files, arguments, name)
+        )
+
+    def program(self, unit: Unit, library_name: str, library: bytes) -> bytes:
+        """Return a program that links to a library, which it will find in its own folder."""
+        files = {f"{unit.name}.o": self._object(unit), library_name: library}
+        return self._run(files, ["-O2", *files, *_PROGRAM_LINKING[self.system]], unit.name)
 
     def load(self, units: Sequence[Unit], workers: Workers) -> ctypes.CDLL:
         """Build the units into a library, and load it into this process."""

@@ -18,13 +18,13 @@ from lmcast.errors import LmcastError, UsageError
 from lmcast.formats import Array
 from lmcast.ir.entry_points import Entry, InputName, OutputName
 from lmcast.ir.filler import Conditioning, StepFiller, fill_cross, fill_tower
-from lmcast.ir.text_filler import TextFiller
 from lmcast.runtime import forks
 from lmcast.runtime.executors import Executor, Outputs
 from lmcast.runtime.managers import open_manager
 from lmcast.runtime.prompt_scores import ScoreCache
 from lmcast.runtime.scheduler import Scheduler, StepLimits
 from lmcast.runtime.sequence import NEVER, Sequence
+from lmcast.runtime.text_filler import TextFiller
 
 AnyExecutor = TypeVar("AnyExecutor", bound=Executor)
 
@@ -171,6 +171,20 @@ class Engine:
         with self._lock:
             self.require_open()
             yield
+
+    @contextlib.contextmanager
+    def adopting(self, keys: list[bytes]) -> Iterator[list[list[int]]]:
+        """Between two steps, yield the blocks of a prefix that joins the cache, to be filled.
+
+        If that fails, the cache may name blocks that were never filled, so it is all forgotten.
+        """
+        with self.paused():
+            if self._needs_reset:
+                self._reset()
+            self._needs_reset = True
+            with self.scheduler.adopting(keys) as blocks:
+                yield blocks
+            self._needs_reset = False
 
     def wrap_executor(self, wrapper: Callable[[Executor], AnyExecutor]) -> AnyExecutor:
         """From now on run through a wrapper around the present executor, and return that."""

@@ -1,5 +1,6 @@
 """`Model`, the public interface of a loaded bundle."""
 
+import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
@@ -8,7 +9,9 @@ import numpy as np
 from lmcast.bundle.pooling import Task
 from lmcast.chat.conversation import Conversation, read_tool_use
 from lmcast.errors import UsageError, naming
+from lmcast.files import expanded
 from lmcast.formats import Array
+from lmcast.runtime import saved_state
 from lmcast.runtime.embeddings import EncodedImage
 from lmcast.runtime.pooling import Dimensions
 from lmcast.runtime.prompts import EncodedPrompt, Prompt, is_messages
@@ -228,6 +231,23 @@ class Model:
         encoder = Texts(runner.prompts, "rerank", prompt_name, truncate)
         encoded = list(encoder.pairs(query, _named(documents, "documents")))
         return np.array([score for (score,) in runner.pooled(encoded, adapter)], np.float32)
+
+    def save_state(
+        self, prompt: Prompt, path: str | os.PathLike[str], **options: Unpack[PromptOptions]
+    ) -> None:
+        """Compute a prompt, such as a long system message, and save its state for `load_state`.
+
+        The file appears whole, and replaces nothing but a saved state. Only its owner can read it.
+        """
+        saved_state.save_state(self._runner, self._encode(prompt, options), expanded(path))
+
+    def load_state(self, path: str | os.PathLike[str]) -> list[int]:
+        """Put a saved state into the prefix cache, and return its prompt's token ids.
+
+        A prompt that begins in the same way is then not computed again. A file that is damaged, or
+        that another bundle has saved, raises UsageError.
+        """
+        return saved_state.load_state(self._runner, expanded(path))
 
     def close(self) -> None:
         """Stop the model's threads and free its memory. Any later use raises UsageError."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from lmcast.bundle.configs import own_sampling
 from lmcast.bundle.fitting import NO_SIZES, DeviceRoom, SizeOptions, fit
-from lmcast.bundle.manifest import DeviceEntry, Manifest
+from lmcast.bundle.manifest import DeviceEntry, Manifest, state_identity
 from lmcast.bundle.read import Bundle, open_bundle
 from lmcast.errors import Unsuited, UsageError
 from lmcast.formats import Array
@@ -144,6 +144,7 @@ class Runner:
         _require_room(fitted.manifest.device, room)
         bundle = replace(bundle, manifest=fitted.manifest)
         self.folder, self.manifest, self.device = folder, bundle.manifest, loading.device
+        self.identity = state_identity(bundle.identity)
         self._for_strangers = loading.for_strangers
         self._stays_mapped = loading.mmap or fitted.maps_weights
         maps_weights = loading.map_weights or self._stays_mapped

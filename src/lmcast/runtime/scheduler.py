@@ -1,9 +1,12 @@
 """Continuous batching: which rows of which sequences make up the next step."""
 
+import contextlib
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from lmcast.errors import UsageError
 from lmcast.runtime.managers.manager import StateManager
 from lmcast.runtime.resume_points import ResumePoints
 from lmcast.runtime.sequence import NEVER, PREFIX_BLOCK, Sequence
@@ -62,6 +65,21 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.drafts = None, []
+
+    @contextlib.contextmanager
+    def adopting(self, keys: list[bytes]) -> Iterator[list[list[int]]]:
+        """Put a prefix into the cache, and yield each manager's blocks for the caller to fill."""
+        taken: dict[StateManager, list[int]] = {}
+        for manager in self.managers if keys else ():
+            while (blocks := manager.adopt(keys) if self._caches_prefixes else None) is None:
+                if not self.points.evict():
+                    raise UsageError("the prefix cache has no room for the state, or is turned off")
+            taken[manager] = blocks
+        yield list(taken.values())
+        if keys and self._keeps_points:
+            self.points.add(0, keys, NEVER)
+        for manager, blocks in taken.items():
+            manager.unpin(reversed(blocks))
 
     def most_drafts(self, sequence: Sequence) -> int:
         """Return how many draft tokens a sequence may have in the next step.

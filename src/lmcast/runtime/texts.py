@@ -14,6 +14,7 @@ from lmcast.bundle.pooling import Pooling, Task
 from lmcast.errors import UsageError, naming
 from lmcast.formats import Array
 from lmcast.runtime.prompts import Prompts, require_task
+from lmcast.text.passages import passage_messages, prompt_length
 from lmcast.text.tokenizer import Tokenizer
 
 # A long text's beginning is tokenized first, with this many characters for each token that fits. If
@@ -76,21 +77,36 @@ class Texts:
         self, query: object, documents: Iterable[Named], most: int | None = None
     ) -> Iterator[EncodedText]:
         """Yield the encoding of a query with each document, or with its first `most` tokens."""
-        asked, tokenizer = _checked(query, "the query"), self._tokenizer
-        frame = tokenizer.frame(is_pair=True)
-        (first,) = self._heads([self._prompt + asked], ["the query"])
+        asked, is_rendered = _checked(query, "the query"), bool(self._pooling.messages)
+        (first,) = self._heads([asked if is_rendered else self._prompt + asked], ["the query"])
         for document, name in documents:
             text, both = _checked(document, name), f"the query with {name}"
-            (second,) = [[]] if self._pooling.messages and not most else self._heads([text], [name])
-            if self._pooling.messages:
-                text = tokenizer.decode(second[:most]) if most and len(second) > most else text
-                yield self._rendered({"query": asked, "document": text}, both)
-                continue
-            a, b = self._fitted([first, second[:most]], len(frame), both)
-            tokens = [*frame.before, *a, *frame.between, *b, *frame.after]
-            has_types = self._pooling.has_token_types and frame.second_type_at is not None
-            second_from = len(frame.before) + len(a) + (frame.second_type_at or 0)
-            yield self._encoded(tokens, both, second_from if has_types else None)
+            (second,) = self._heads([text], [name])
+            if is_rendered:
+                yield self._rendered_pair((asked, text), [first, second], most, both)
+            else:
+                yield self._framed_pair([first, second[:most]], both)
+
+    def _framed_pair(self, parts: list[list[int]], name: str) -> EncodedText:
+        frame = self._tokenizer.frame(is_pair=True)
+        a, b = self._fitted(parts, len(frame), name)
+        tokens = [*frame.before, *a, *frame.between, *b, *frame.after]
+        has_types = self._pooling.has_token_types and frame.second_type_at is not None
+        second_from = len(frame.before) + len(a) + (frame.second_type_at or 0)
+        return self._encoded(tokens, name, second_from if has_types else None)
+
+    def _rendered_pair(
+        self, texts: tuple[str, str], parts: list[list[int]], most: int | None, name: str
+    ) -> EncodedText:
+        """Encode a pair through the template. The query is cut too if it would fill over half."""
+        (query, document), (first, second), decode = texts, parts, self._tokenizer.decode
+        if most and len(second) > most:
+            document = decode(second := second[:most])
+        if self.truncate:
+            added = len(self._template_tokens({"query": "", "document": ""}, name))
+            kept, _ = self._fitted([first, second], added, name)
+            query = decode(kept) if len(kept) < len(first) else query
+        return self._rendered({"query": query, "document": document}, name)
 
     def _passages(self, texts: list[str], names: list[str]) -> Iterator[EncodedText]:
         if self._pooling.messages:
@@ -129,18 +145,10 @@ class Texts:
         if not tokenizer.template:
             raise UsageError("this model reads texts through a chat template, but has none")
         most = max(_LEAST_READ, _PER_TOKEN * self._longest)
-        shown = {"system": self._prompt} if self._prompt else {}
-        for role, text in turns.items():
-            if len(text) > most:
-                self._require_truncation(name)
-            shown[role] = tokenizer.escape(text[:most])
-        messages = [
-            {
-                "role": role,
-                "content": [{"type": "text", "text": text}] if form.takes_parts else text,
-            }
-            for role, text in shown.items()
-        ]
+        if any(len(text) > most for text in turns.values()):
+            self._require_truncation(name)
+        shown = {role: tokenizer.escape(text[:most]) for role, text in turns.items()}
+        messages = passage_messages(self._prompt, shown, form.takes_parts)
         return tokenizer.encode(tokenizer.template.render_plain(messages, form.variables), False)
 
     def _heads(self, texts: list[str], names: list[str]) -> list[list[int]]:
@@ -198,10 +206,7 @@ class Texts:
     @cached_property
     def _prompt_length(self) -> int:
         """The tokens at a text's start that the pooling leaves out."""
-        if self._pooling.pools_prompt or not self._prompt:
-            return 0
-        frame, (ids,) = self._tokenizer.frame(False), self._tokenizer.encode_many([self._prompt])
-        return len(frame) + len(ids) - bool(frame.after)
+        return 0 if self._pooling.pools_prompt else prompt_length(self._tokenizer, self._prompt)
 
     @property
     def _longest(self) -> int:

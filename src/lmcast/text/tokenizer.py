@@ -57,6 +57,10 @@ class Tokenizer:
         self._inner.no_padding()
         self._bytes: dict[int, bytes] = {}  # of the tokens that `bytes_of` has been asked for
 
+    def canonical(self) -> str:
+        """Return the definition as the library writes it today, with every default filled in."""
+        return str(self._inner.to_str())
+
     def compacted(self) -> str:
         """Return the definition with each merge as one string if possible, which loads faster."""
         definition = json.loads(self.definition)
@@ -180,8 +184,8 @@ class Tokenizer:
     def _decoded_bytes(self, id: int) -> bytes:
         token, decoder = self.token(id) or "", self._inner.decoder
         if self._is_byte_level:
-            is_bytes = all(symbol in _BYTES for symbol in token)
-            return bytes(map(_BYTES.__getitem__, token)) if is_bytes else token.encode()
+            is_bytes = all(symbol in BYTE_SYMBOLS for symbol in token)
+            return bytes(map(BYTE_SYMBOLS.__getitem__, token)) if is_bytes else token.encode()
         if self._has_byte_tokens and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", token)):
             return bytes.fromhex(byte[1])
         if decoder is None:
@@ -252,6 +256,10 @@ def typed_length(text: str) -> int:
     return len(text) - text.count(_ESCAPE) * len(_ESCAPE)
 
 
+def unescaped(text: str) -> str:
+    return text.replace(_ESCAPE, "")
+
+
 def _encoded(inner: tokenizers.Tokenizer, text: str, add_special: bool) -> tokenizers.Encoding:
     """Tokenize a text. For a long one, the method for batches lets other threads run meanwhile."""
     if len(text) < _SLICE:
@@ -290,4 +298,4 @@ def _byte_symbols() -> Iterable[tuple[str, int]]:
         yield chr(byte if is_printable else next(others)), byte
 
 
-_BYTES = dict(_byte_symbols())
+BYTE_SYMBOLS = dict(_byte_symbols())

@@ -1,9 +1,8 @@
 #include "devices.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
+#include "errors.h"
 #include "lmcast_device.h"
 #include "profile.h"
 #include "system.h"
@@ -21,21 +20,6 @@ struct Device {
         void *program;
     } loaded[];
 };
-
-static _Thread_local struct {
-    int32_t status;
-    char text[400];
-} latest;
-
-const char *device_error(int32_t status, const char *otherwise) { return status == latest.status ? latest.text : otherwise; }
-
-static int32_t fail(int32_t status, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(latest.text, sizeof latest.text, format, arguments);
-    va_end(arguments);
-    return latest.status = status;
-}
 
 static int32_t checked(const char *task, const char *message) {
     return message ? fail(LMCAST_DEVICE_FAILED, "the device failed to %s: %s", task, message) : 0;
@@ -91,7 +75,7 @@ static int32_t load_segments(const lmcast_model *model, Device *device) {
         *segment = (lmcast_segment){COUNT(lmcast_tensor, s->tensors), COUNT(lmcast_op, s->ops), ITEMS(model, s->tensors),
                                     ITEMS(model, s->ops), s->may_round, s->code.size, s->code.size ? ITEMS(model, s->code) : NULL};
         if (segment->tensor_count > most) most = segment->tensor_count;
-        if (checked("load a segment", device->table->load(device->handle, segment, &device->loaded[i].program))) return latest.status;
+        if (checked("load a segment", device->table->load(device->handle, segment, &device->loaded[i].program))) return LMCAST_DEVICE_FAILED;
     }
     device->addresses = calloc((size_t)most, sizeof(uint64_t));
     device->seconds = calloc((size_t)most, sizeof(double));

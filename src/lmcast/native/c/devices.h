@@ -38,7 +38,4 @@ void close_device(lmcast_model *model);
 /* Run a launch, and return a status. */
 int32_t run_on_device(const lmcast_model *model, const DeviceLaunch *launch, int64_t rows, int64_t wanted);
 
-/* Return the cause of this thread's latest status from a device, or `otherwise` if it was another. */
-const char *device_error(int32_t status, const char *otherwise);
-
 #endif

@@ -2,9 +2,18 @@
 #ifndef FILES_H
 #define FILES_H
 
+#include <stddef.h>
 #include <stdint.h>
 
-/* What a file must be like. Its checksum is the sum of its whole 64-bit words, times 1, 3, 5, ... */
+/* The sum of some 64-bit words, each with its high half xored into its low one, times 1, 3, 5, ... */
+typedef struct {
+    uint64_t sum, words;
+} Checksum;
+
+/* Add some bytes, padded with zeros to whole words. */
+void add_to_checksum(Checksum *checksum, const void *bytes, size_t size);
+
+/* What a file must be like. */
 typedef struct {
     int64_t size;
     uint64_t sum;

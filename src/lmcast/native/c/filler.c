@@ -64,6 +64,19 @@ static void fill_mrope_positions(const lmcast_model *model, int32_t row, int32_t
     put_step(model, INPUT_ROPE_WIDTH, row, time + index % s->columns);
 }
 
+/* An encoder's rows are one whole text. `runtime/text_filler.py` writes the same. */
+static void fill_text(const lmcast_model *model, int32_t rows) {
+    for (int32_t row = 0, counted = 0; row < rows; row++) {
+        bool counts = model->tokens[row] != s->padding_token;
+        counted += counts;
+        put_step(model, INPUT_PLACES, row, s->padding_token < 0 ? row : s->padding_token + counted * counts);
+        put_step(model, INPUT_ENDS, row, rows - 1);
+        put_step(model, INPUT_FIRSTS, row, s->radius >= 0 && row > s->radius ? row - s->radius : 0);
+        put_step(model, INPUT_LASTS, row, s->radius >= 0 && row + s->radius < rows ? row + s->radius : rows - 1);
+    }
+    if (s->picks_first) put_step(model, INPUT_WANTED, 0, model->pooled_from);
+}
+
 void fill_step(const lmcast_model *model, int32_t start, int32_t end, bool is_long) {
     int32_t rows = end - start;
     for (int32_t row = 0; row < rows; row++) {
@@ -76,6 +89,8 @@ void fill_step(const lmcast_model *model, int32_t start, int32_t end, bool is_lo
     put(model, ENTRY_STEP, INPUT_LONG_ROPE, 0, rows, is_long);
     put_adapter(model, ENTRY_STEP, rows, 1);
     put_step(model, INPUT_WANTED, 0, rows - 1);
+    put(model, ENTRY_STEP, INPUT_POOLED_FROM, 0, rows, model->pooled_from);
+    if (s->is_encoder) fill_text(model, rows);
 }
 
 /* The inputs that place the patches are the same for every image, and are filled at load. */

@@ -30,7 +30,8 @@ int32_t lmcast_feed_pixels(lmcast_model *model, const uint8_t *rgb, int32_t widt
     model->images[model->image_count++] = (Image){info->length, rows};
     for (int32_t i = 0; i < info->image_length; i++)
         model->tokens[info->length++] = (int32_t)(has_entry(ENTRY_CROSS) ? s->placeholder : s->filler);
-    if (has_entry(ENTRY_CROSS)) model->computed = 0; /* the rows before the first image see them all */
+    model->has_logits = false;
+    if (has_entry(ENTRY_CROSS)) forget_state(model); /* the rows before the first image see them all */
     return 0;
 }
 

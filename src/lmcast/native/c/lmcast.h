@@ -1,9 +1,13 @@
-/* The C interface of a bundle's library. It generates without Python, one sequence at a time, on
- * the CPU and on any device that lmcast_device.h reaches.
+/* The C interface of a bundle's library. It chats, generates and embeds without Python, on the CPU
+ * and on any device that lmcast_device.h reaches. Link to a bundle's liblmcast, or load it at run time.
  *
  * Within one version of the ABI, nothing here changes or goes away. A function that returns an
  * int32_t gives a negative status if it fails, and has then changed nothing. One thread at a time
- * may use a model. Any number of models may be open. */
+ * may use a model. Any number of models may be open, each with one sequence, and they share one copy
+ * of the weights. All text is UTF-8, and needs no terminator if its bytes are counted.
+ *
+ * A library from lmcast 0.1.0 lacks lmcast_open_with, lmcast_profile, all that follows
+ * lmcast_token_bytes, and the last two fields of lmcast_info. */
 #ifndef LMCAST_H
 #define LMCAST_H
 
@@ -31,7 +35,11 @@ enum {
     LMCAST_NOT_FINITE = -9,
     LMCAST_NO_DEVICE = -10,
     LMCAST_WRONG_DEVICE = -11,
-    LMCAST_DEVICE_FAILED = -12
+    LMCAST_DEVICE_FAILED = -12,
+    LMCAST_BAD_TEXT = -13,
+    LMCAST_UNSUPPORTED = -14,
+    LMCAST_BAD_STATE = -15,
+    LMCAST_UNWRITABLE = -16
 };
 
 typedef struct lmcast_model lmcast_model;
@@ -45,6 +53,8 @@ typedef struct {
     int32_t adapters;                  /* the number of LoRA adapters that were compiled in */
     int32_t image_width, image_height; /* the size that lmcast_feed_pixels takes; 0 for a text model */
     int32_t image_length;              /* the tokens that one image adds to the sequence */
+    int32_t turns;                     /* the questions and answers that the conversation has now */
+    int32_t dimensions;                /* the values that lmcast_embed gives; 0 for other models */
 } lmcast_info;
 
 /* The choices for lmcast_open_with. A field that is 0 takes its default. */
@@ -68,7 +78,7 @@ typedef struct {
 /* Return the library's LMCAST_ABI. Compare it with this header's before any other call. */
 int32_t lmcast_abi(void);
 
-/* Return a message that explains a status. For this thread's latest one from a device, it has the cause. */
+/* Return a message that explains a status. For this thread's latest one, it may name the cause. */
 const char *lmcast_error(int32_t status);
 
 /* Read and check the bundle that this library came with, and start an empty sequence.
@@ -76,7 +86,7 @@ const char *lmcast_error(int32_t status);
 int32_t lmcast_open(const char *folder, int32_t threads, lmcast_model **model);
 
 /* Open a model as lmcast_open does, with further choices. LMCAST_NO_MEMORY may mean that the context
- * does not fit `memory`. The libraries of bundles from lmcast 0.1.0 lack this function. */
+ * does not fit `memory`. */
 int32_t lmcast_open_with(const char *folder, const lmcast_options *options, lmcast_model **model);
 
 /* Stop the model's threads and free its memory. The model may be NULL. */
@@ -86,10 +96,10 @@ void lmcast_close(lmcast_model *model);
 const lmcast_info *lmcast_describe(const lmcast_model *model);
 
 /* Point to the lines of the profile, which stay up to date until the model is closed, and return their
- * count. The model must have been opened with `profile`. Libraries from lmcast 0.1.0 lack this too. */
+ * count. The model must have been opened with `profile`. */
 int32_t lmcast_profile(const lmcast_model *model, const lmcast_time **times);
 
-/* Start an empty sequence. `adapter` counts the --lora options from 1, and 0 is none. */
+/* Start an empty sequence and conversation. `adapter` counts the --lora options from 1, and 0 is none. */
 int32_t lmcast_restart(lmcast_model *model, int32_t adapter);
 
 /* Add tokens to the sequence. Nothing is computed until the next step.
@@ -120,6 +130,68 @@ int32_t lmcast_is_end(const lmcast_model *model, int32_t token);
 /* Point to a token's UTF-8, which may be a part of a character and has no terminator, and return its
  * length. That is 0 for a token that the tokenizer lacks. */
 int32_t lmcast_token_bytes(const lmcast_model *model, int32_t token, const char **bytes);
+
+/* Cut the sequence back to a length, which may not lie within an image. */
+int32_t lmcast_rewind(lmcast_model *model, int32_t length);
+
+/* Return how many tokens a text has, and write at most `room` of them. No BOS is added. The text can
+ * spell a special token only with `special`. LMCAST_UNSUPPORTED means that the tokenizer could not be
+ * compiled exactly, and lmcast_error says why. */
+int32_t lmcast_tokenize(const lmcast_model *model, const char *text, int32_t bytes, int32_t special,
+                        int32_t *tokens, int32_t room);
+
+/* Add a text's tokens to the sequence. If that is empty, any BOS that the tokenizer adds comes first. */
+int32_t lmcast_feed_text(lmcast_model *model, const char *text, int32_t bytes, int32_t special);
+
+/* Takes some whole characters of an answer or of its thought. It returns 0 for more, or else the answer
+ * ends. It must not change the model. */
+typedef int32_t lmcast_callback(void *context, const char *text, int32_t bytes, int32_t is_thought);
+
+/* The choices for one answer. With all of them 0, it takes the likeliest token until an end token comes. */
+typedef struct {
+    lmcast_callback *callback;
+    void *context; /* for the callback */
+    int32_t max_tokens;
+    int32_t top_k;
+    double temperature, top_p, min_p; /* as for lmcast_sample, but a top_p of 0 is off too */
+    double repeat_penalty;
+    int32_t repeat_last_n; /* the latest tokens that are penalised: 64 by default, and all with -1 */
+    int32_t stop_count;
+    const char *const *stops; /* the text ends before the first of these strings */
+    uint64_t seed;            /* the same seed gives the same answer */
+    int32_t forgets;          /* whether the oldest turns are dropped to leave room for the answer */
+} lmcast_reply;
+
+/* Why an answer has ended: an end token, a stop string, max_tokens or the context, or the callback. */
+enum { LMCAST_ENDED, LMCAST_STOPPED, LMCAST_CUT_OFF, LMCAST_CANCELLED };
+
+/* Start a conversation anew. With 0 bytes it has no system message, as it has before this is called.
+ * `skips_thought` turns the chat template's `enable_thinking` off. Return 0 if the sequence begins with
+ * the conversation's opening already, or else make it that opening and return 1. */
+int32_t lmcast_start_chat(lmcast_model *model, const char *system, int32_t bytes, int32_t skips_thought);
+
+/* Answer a user's message, add both to the conversation, and return why the answer has ended. No message
+ * can spell a special token. The sequence becomes the conversation's, and only what has changed in it
+ * is computed. If the computing itself fails, the conversation is as before, but the sequence is not. */
+int32_t lmcast_chat(lmcast_model *model, const char *message, int32_t bytes, const lmcast_reply *reply);
+
+/* Add a turn to the conversation whose answer is known already. */
+int32_t lmcast_add_turn(lmcast_model *model, const char *question, int32_t question_bytes,
+                        const char *answer, int32_t answer_bytes);
+
+/* Take the conversation back to its first `count` turns. */
+int32_t lmcast_keep_turns(lmcast_model *model, int32_t count);
+
+/* Write a text's vector, which has the `dimensions` of lmcast_describe. `prompt` names one of the
+ * model's prompts, such as "query", or is NULL. LMCAST_FULL means that the text is too long. */
+int32_t lmcast_embed(lmcast_model *model, const char *text, int32_t bytes, const char *prompt, float *vector);
+
+/* Compute the sequence, and save it with its state, its adapter and the conversation. Only its owner can
+ * read the file. It appears whole, and replaces nothing but a saved state. */
+int32_t lmcast_save_state(lmcast_model *model, const char *path);
+
+/* Go on from a saved state. LMCAST_BAD_STATE means that the file is missing, damaged or another bundle's. */
+int32_t lmcast_load_state(lmcast_model *model, const char *path);
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

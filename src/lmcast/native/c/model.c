@@ -8,29 +8,14 @@
 #include "devices.h"
 #include "pool.h"
 #include "profile.h"
+#include "sharing.h"
 #include "system.h"
 
 int32_t lmcast_abi(void) { return LMCAST_ABI; }
 
 uint64_t lmcast_session_layout(void) { return standalone.layout; }
 
-const char *lmcast_error(int32_t status) {
-    switch (status) {
-    case LMCAST_BAD_ARGUMENT: return "an argument is null or out of range";
-    case LMCAST_NO_MEMORY: return "memory or threads have run out";
-    case LMCAST_UNREADABLE: return "cannot read weights.bin, native.bin or the device's files in that folder";
-    case LMCAST_DAMAGED: return "the bundle is damaged, or is not this library's; copy it again";
-    case LMCAST_WRONG_CPU: return "this CPU lacks the bundle's instructions; compile it with another --target";
-    case LMCAST_NEEDS_PYTHON: return "the bundle has shards or a device that is not in C, and so runs only from Python";
-    case LMCAST_FULL: return "the sequence would pass the context, or the bundle's --images";
-    case LMCAST_NO_LOGITS: return "there are no finite logits; feed something, and then step";
-    case LMCAST_NOT_FINITE: return "the model's results are not finite; compile it with --kv f32, or else --quant f32";
-    case LMCAST_NO_DEVICE: return device_error(status, "the device's library cannot be loaded");
-    case LMCAST_WRONG_DEVICE: return device_error(status, "the library is of another device or version");
-    case LMCAST_DEVICE_FAILED: return device_error(status, "the device has failed");
-    default: return status < 0 ? "an unknown error" : "no error";
-    }
-}
+static SharedFile data = {.is_locked = ATOMIC_FLAG_INIT}, weights = {.is_locked = ATOMIC_FLAG_INIT};
 
 static int32_t load(lmcast_model *model, const char *folder, const lmcast_options *options) {
     const Standalone *s = &standalone;
@@ -44,20 +29,20 @@ static int32_t load(lmcast_model *model, const char *folder, const lmcast_option
         .image_width = (int32_t)s->image_width,
         .image_height = (int32_t)s->image_height,
         .image_length = has_entry(ENTRY_CROSS) ? 1 : (int32_t)s->results,
+        .dimensions = (int32_t)s->dimensions,
     };
 
-    if (!(model->data = malloc((size_t)s->data_file.size))) return LMCAST_NO_MEMORY;
-    int32_t status = read_file(folder, "native.bin", s->data_file, model->data, NULL, NULL);
+    int32_t status = share_file(&data, folder, "native.bin", s->data_file, (void **)&model->data);
     if (!status && options->profile) status = start_profile(model);
-    if (!status) status = choose_sizes(model, options);
+    if (!status) status = choose_sizes(model, options, weights.users > 0);
     if (status) return status;
-    for (int i = 0; i < LMCAST_BUFFERS; i++)
+    for (int i = LMCAST_INPUTS; i < LMCAST_BUFFERS; i++)
         if (!(model->buffers[i] = allocate_zeros((size_t)model->sizes[i]))) return LMCAST_NO_MEMORY;
     model->tokens = calloc((size_t)model->info.context, sizeof(int32_t));
     model->images = calloc((size_t)s->most_images + 1, sizeof(Image));
     if (!model->tokens || !model->images) return LMCAST_NO_MEMORY;
 
-    status = read_file(folder, "weights.bin", s->weights_file, model->buffers[LMCAST_WEIGHTS], NULL, NULL);
+    status = share_file(&weights, folder, "weights.bin", s->weights_file, &model->buffers[LMCAST_WEIGHTS]);
     if (status) return status;
     uint8_t *inputs = model->buffers[LMCAST_INPUTS];
     const Fill *fills = (const Fill *)(model->data + s->fills.start);
@@ -91,10 +76,13 @@ void lmcast_close(lmcast_model *model) {
     lmcast_restart(model, 0);
     close_device(model);
     lmcast_session_close(model->session);
-    for (int i = 0; i < LMCAST_BUFFERS; i++) free_zeros(model->buffers[i], (size_t)model->sizes[i]);
+    for (int i = LMCAST_INPUTS; i < LMCAST_BUFFERS; i++) free_zeros(model->buffers[i], (size_t)model->sizes[i]);
+    release_file(&weights, standalone.weights_file, model->buffers[LMCAST_WEIGHTS]);
+    release_file(&data, standalone.data_file, model->data);
     free(model->state_offsets);
     free(model->times);
-    free(model->data);
+    free(model->snapshot.bytes);
+    free(model->chat.bytes);
     free(model->tokens);
     free(model->images);
     free(model);
@@ -102,12 +90,15 @@ void lmcast_close(lmcast_model *model) {
 
 const lmcast_info *lmcast_describe(const lmcast_model *model) { return model ? &model->info : NULL; }
 
+bool is_among(const lmcast_model *model, Range tokens, int32_t token) {
+    for (int64_t i = 0; i < COUNT(int32_t, tokens); i++)
+        if (((const int32_t *)ITEMS(model, tokens))[i] == token) return true;
+    return false;
+}
+
 int32_t lmcast_is_end(const lmcast_model *model, int32_t token) {
     if (!model || token < 0 || token >= compiled.vocabulary) return LMCAST_BAD_ARGUMENT;
-    const int32_t *ends = (const int32_t *)(model->data + standalone.end_tokens.start);
-    for (int64_t i = 0; i < standalone.end_tokens.size / 4; i++)
-        if (ends[i] == token) return 1;
-    return 0;
+    return is_among(model, standalone.end_tokens, token);
 }
 
 int32_t lmcast_token_bytes(const lmcast_model *model, int32_t token, const char **bytes) {

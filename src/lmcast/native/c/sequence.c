@@ -1,58 +1,122 @@
-/* Feeds, steps and samples the one sequence of lmcast.h. It is in slot 0, and its block tables are fixed. */
+/* Feeds, rewinds, steps and samples the one sequence of lmcast.h. It is in slot 0, and its block tables are fixed. */
 #include <math.h>
 #include <stdlib.h>
 
+#include "errors.h"
 #include "model.h"
+
+/* A later prompt may differ from this one in so many last tokens, which open the answer. */
+#define OPENING_TOKENS 16
 
 int32_t lmcast_restart(lmcast_model *model, int32_t adapter) {
     if (!model || adapter < 0 || adapter > standalone.adapter_count) return LMCAST_BAD_ARGUMENT;
-    while (model->image_count) free(model->images[--model->image_count].rows);
+    lmcast_rewind(model, 0);
+    forget_state(model);
     model->adapter = adapter;
-    model->info.length = model->computed = 0;
+    model->chat.size = 0, model->info.turns = 0, model->skips_thought = false;
+    return 0;
+}
+
+void forget_state(lmcast_model *model) { model->computed = model->valid = model->snapshot_length = 0, model->has_logits = false; }
+
+int32_t lmcast_rewind(lmcast_model *model, int32_t length) {
+    if (!model || length < 0 || length > model->info.length) return LMCAST_BAD_ARGUMENT;
+    const Image *cut = image_at(model, length);
+    if (cut && cut->start < length) return LMCAST_BAD_ARGUMENT;
+    while (model->image_count && model->images[model->image_count - 1].start >= length) {
+        free(model->images[--model->image_count].rows);
+        if (has_entry(ENTRY_CROSS)) forget_state(model); /* the rows before the first image saw them all */
+    }
+    if (length < model->info.length) model->has_logits = false;
+    if (length < model->valid) model->valid = length;
+    if (length < model->snapshot_length) model->snapshot_length = 0;
+    model->info.length = length;
+    return 0;
+}
+
+int32_t check_tokens(const int32_t *tokens, int32_t count) {
+    int64_t placeholder = standalone.results ? standalone.placeholder : -1; /* only pixels fill one */
+    for (int32_t i = 0; i < count; i++)
+        if (tokens[i] < 0 || tokens[i] >= compiled.vocabulary || tokens[i] == placeholder) return LMCAST_BAD_ARGUMENT;
     return 0;
 }
 
 int32_t lmcast_feed_tokens(lmcast_model *model, const int32_t *tokens, int32_t count) {
     if (!model || count < 0 || (count && !tokens)) return LMCAST_BAD_ARGUMENT;
     if (count > model->info.context - model->info.length) return LMCAST_FULL;
-    int64_t placeholder = standalone.results ? standalone.placeholder : -1; /* only pixels fill one */
-    for (int32_t i = 0; i < count; i++)
-        if (tokens[i] < 0 || tokens[i] >= compiled.vocabulary || tokens[i] == placeholder) return LMCAST_BAD_ARGUMENT;
+    if (check_tokens(tokens, count)) return LMCAST_BAD_ARGUMENT;
     for (int32_t i = 0; i < count; i++) model->tokens[model->info.length++] = tokens[i];
+    model->has_logits &= !count;
     return 0;
 }
 
-/* Return where the next step ends. The rows of an image that see each other must share a step. */
-static int32_t end_of_step(const lmcast_model *model) {
-    int32_t length = model->info.length, most = (int32_t)standalone.most_rows[ENTRY_STEP];
-    int32_t end = length - model->computed < most ? length : model->computed + most;
-    const Image *image = standalone.is_bidirectional ? image_at(model, end) : NULL;
-    return image ? image->start : end;
+int32_t shared_length(const lmcast_model *model, const int32_t *tokens, int32_t count) {
+    int32_t length = 0, most = model->image_count ? model->images[0].start : model->info.length;
+    while (length < count && length < most && tokens[length] == model->tokens[length]) length++;
+    return length;
+}
+
+int32_t replace_tokens(lmcast_model *model, const int32_t *tokens, int32_t count) {
+    if (count > model->info.context) return LMCAST_FULL;
+    if (check_tokens(tokens, count)) return LMCAST_BAD_ARGUMENT;
+    int32_t shared = shared_length(model, tokens, count);
+    lmcast_rewind(model, shared);
+    return lmcast_feed_tokens(model, tokens + shared, count - shared);
+}
+
+/* Return the nearest place at or before a position where a step may begin or end. The rows of an image
+ * that see each other must share a step. */
+static int32_t boundary_before(const lmcast_model *model, int32_t position) {
+    const Image *image = standalone.is_bidirectional ? image_at(model, position) : NULL;
+    return image ? image->start : position;
+}
+
+/* Take the state back to a length. A ring or recurrent state goes further, to the snapshot or the start. */
+static void go_back(lmcast_model *model, int32_t length) {
+    if (model->snapshot_length > length) model->snapshot_length = 0;
+    if (standalone.loses_state && (length = model->snapshot_length)) restore_snapshot(model);
+    model->computed = model->valid = length;
+    model->has_logits = false;
+}
+
+int32_t compute_to(lmcast_model *model, int32_t length, bool wants_result) {
+    bool is_long = standalone.long_rope_length && model->info.length > standalone.long_rope_length;
+    if (is_long != model->is_long) forget_state(model); /* LongRoPE switches */
+    model->is_long = is_long;
+    int32_t start = length - wants_result < model->valid ? length - wants_result : model->valid;
+    if (start < model->computed) go_back(model, boundary_before(model, start));
+    int32_t status = model->computed ? 0 : cache_images(model), most = (int32_t)standalone.most_rows[ENTRY_STEP];
+    while (!status && model->computed < length) {
+        int32_t end = boundary_before(model, length - model->computed < most ? length : model->computed + most);
+        fill_step(model, model->computed, end, is_long);
+        status = run_entry(model, ENTRY_STEP, end - model->computed, wants_result && end == length);
+        model->computed = model->valid = end;
+    }
+    /* A NaN in any layer reaches every value of the result. */
+    if (!status && wants_result && !isfinite(*result_of(model))) status = LMCAST_NOT_FINITE;
+    if (status) forget_state(model); /* it may be half written */
+    return status;
+}
+
+int32_t resume_length(const lmcast_model *model) {
+    int32_t length = model->info.length - (standalone.loses_state ? OPENING_TOKENS : 1);
+    return length > 0 ? length - length % PREFIX_BLOCK : 0;
+}
+
+int32_t require_generator(void) {
+    return standalone.pools ? fail(LMCAST_UNSUPPORTED, "this model embeds or reranks texts, and does not generate") : 0;
 }
 
 int32_t lmcast_step(lmcast_model *model) {
     if (!model) return LMCAST_BAD_ARGUMENT;
-    int32_t length = model->info.length;
-    if (!length) return LMCAST_NO_LOGITS;
-    if (model->computed == length) return 0;
-    bool is_long = standalone.long_rope_length && length > standalone.long_rope_length;
-    if (is_long && model->computed <= standalone.long_rope_length) model->computed = 0; /* LongRoPE switches */
-    int32_t status = model->computed ? 0 : cache_images(model);
-    while (!status && model->computed < length) {
-        int32_t end = end_of_step(model);
-        fill_step(model, model->computed, end, is_long);
-        status = run_entry(model, ENTRY_STEP, end - model->computed, end == length);
-        model->computed = end;
-    }
-    if (!status && isfinite(*lmcast_logits(model))) return 0; /* a NaN in any layer reaches every logit */
-    model->computed = 0; /* the state may be half written */
-    return status ? status : LMCAST_NOT_FINITE;
+    if (require_generator()) return LMCAST_UNSUPPORTED;
+    if (!model->info.length) return LMCAST_NO_LOGITS;
+    int32_t status = model->has_logits ? 0 : compute_to(model, model->info.length, true);
+    model->has_logits = !status;
+    return status;
 }
 
-float *lmcast_logits(lmcast_model *model) {
-    if (!model || !model->computed || model->computed < model->info.length) return NULL;
-    return (float *)((uint8_t *)model->buffers[compiled.logits.buffer] + compiled.logits.offset);
-}
+float *lmcast_logits(lmcast_model *model) { return model && model->has_logits ? result_of(model) : NULL; }
 
 int32_t lmcast_sample(lmcast_model *model, double temperature, int32_t top_k, double top_p, double min_p,
                       double uniform) {
@@ -60,8 +124,8 @@ int32_t lmcast_sample(lmcast_model *model, double temperature, int32_t top_k, do
     if (!model || !(temperature >= 0) || top_k < 0 || !are_probabilities) return LMCAST_BAD_ARGUMENT;
     float *logits = lmcast_logits(model);
     if (!logits) return LMCAST_NO_LOGITS;
-    const int32_t *suppressed = (const int32_t *)(model->data + standalone.suppressed_tokens.start);
-    for (int64_t i = 0; i < standalone.suppressed_tokens.size / 4; i++) logits[suppressed[i]] = -INFINITY;
+    const int32_t *suppressed = ITEMS(model, standalone.suppressed_tokens);
+    for (int64_t i = 0; i < COUNT(int32_t, standalone.suppressed_tokens); i++) logits[suppressed[i]] = -INFINITY;
     int32_t token = lmcast_session_sample(model->session, 0, temperature, top_k, top_p, min_p, uniform);
     return token < 0 ? LMCAST_NO_LOGITS : token;
 }

@@ -23,7 +23,7 @@ static int64_t lay_out(lmcast_model *model, int64_t context) {
     return total;
 }
 
-int32_t choose_sizes(lmcast_model *model, const lmcast_options *options) {
+int32_t choose_sizes(lmcast_model *model, const lmcast_options *options, bool has_weights) {
     const Standalone *s = &standalone;
     if (options->context > s->longest_context) return LMCAST_BAD_ARGUMENT;
     model->state_offsets = calloc((size_t)s->state_tensors.size / sizeof(StateTensor) + 1, sizeof(int64_t));
@@ -32,7 +32,8 @@ int32_t choose_sizes(lmcast_model *model, const lmcast_options *options) {
     int64_t context = options->context ? options->context : s->default_context;
     int64_t memory = options->memory ? options->memory : options->context ? 0 : s->memory;
     if (!options->context && (options->memory || !s->is_context_given)) {
-        int64_t budget = memory ? memory : free_memory() / 10 * 9; /* a tenth is left to others */
+        /* A tenth of what is free is left to others. */
+        int64_t budget = memory ? memory : free_memory() / 10 * 9 + has_weights * s->sizes[LMCAST_WEIGHTS];
         int64_t fitting = LEAST_CONTEXT / STEP, too_many = (context + STEP - 1) / STEP;
         if (context > LEAST_CONTEXT && lay_out(model, context) > budget) {
             while (too_many - fitting > 1) {

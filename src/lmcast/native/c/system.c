@@ -2,12 +2,21 @@
 #define _DARWIN_C_SOURCE
 #include "system.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
 
 #ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
+#include <io.h>
 #include <windows.h>
+
+static bool reach_disk(FILE *file) { return !_commit(fileno(file)); }
+static bool move_over(const char *from, const char *to) { return MoveFileExA(from, to, MOVEFILE_REPLACE_EXISTING); }
+static void to_local(time_t now, struct tm *local) { localtime_s(local, &now); }
 
 void *allocate_zeros(size_t size) { return VirtualAlloc(NULL, size + !size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
 
@@ -76,16 +85,17 @@ void thread_join(Thread *thread) {
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/mman.h>
-#include <time.h>
-#include <unistd.h>
 
 #define HUGE_PAGE ((size_t)2 << 20)
 
 #ifndef MAP_NORESERVE
 #define MAP_NORESERVE 0
 #endif
+
+static bool reach_disk(FILE *file) { return !fsync(fileno(file)); }
+static bool move_over(const char *from, const char *to) { return !rename(from, to); }
+static void to_local(time_t now, struct tm *local) { localtime_r(&now, local); }
 
 void *allocate_zeros(size_t size) {
     void *memory = NULL;
@@ -213,3 +223,33 @@ void thread_join(Thread *thread) {
 }
 
 #endif
+
+bool is_regular(FILE *file) {
+    struct stat status;
+    return !fstat(fileno(file), &status) && S_ISREG(status.st_mode);
+}
+
+FILE *start_draft(const char *path, char **draft) {
+    if (!(*draft = malloc(strlen(path) + sizeof ".XXXXXX"))) return NULL;
+    int descriptor = mkstemp(strcat(strcpy(*draft, path), ".XXXXXX"));
+    FILE *file = descriptor < 0 ? NULL : fdopen(descriptor, "wb");
+    if (!file && descriptor >= 0) close(descriptor), remove(*draft);
+    if (!file) free(*draft);
+    return file;
+}
+
+bool finish_draft(FILE *file, char *draft, const char *path) {
+    bool is_whole = path && !fflush(file) && reach_disk(file);
+    is_whole = !fclose(file) && is_whole && move_over(draft, path);
+    int cause = errno;
+    if (!is_whole) remove(draft);
+    free(draft);
+    errno = cause;
+    return is_whole;
+}
+
+size_t format_now(char *text, size_t room, const char *format) {
+    struct tm local = {0};
+    to_local(time(NULL), &local);
+    return strftime(text, room, format, &local);
+}

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 /* Allocate zeros, aligned to 128 bytes or more. A large block takes up memory only where it is touched. */
 void *allocate_zeros(size_t size);
@@ -22,6 +23,18 @@ void *open_library(const char *path);
 const char *library_error(void);
 void *library_symbol(void *library, const char *name);
 void close_library(void *library);
+
+/* Return whether an open file is an ordinary one, and not a device, a pipe or a folder. */
+bool is_regular(FILE *file);
+
+/* Create a file beside a path that only its owner can read, and point `draft` to its name. */
+FILE *start_draft(const char *path, char **draft);
+
+/* Close a draft, and move it to `path`. If that is NULL or it fails, remove it, and return false. */
+bool finish_draft(FILE *file, char *draft, const char *path);
+
+/* Write the local time as strftime does, and return its length. */
+size_t format_now(char *text, size_t room, const char *format);
 
 double seconds_now(void);
 int64_t process_id(void);

@@ -85,4 +85,15 @@ class StateManager(ABC):
         return []
 
     def unpin(self, blocks: Iterable[int]) -> None:  # noqa: B027
-        """Let go of the blocks that `pin` returned."""
+        """Let go of the blocks that `pin` or `adopt` returned."""
+
+    def blocks_read(self, slot: int, length: int) -> list[int]:
+        """Return the blocks that the next row reads, of a slot that has just run up to `length`."""
+        return []
+
+    def adopt(self, keys: Sequence[bytes]) -> list[int] | None:
+        """Cache and hold such blocks for the last of the keys, or return None if too few are free.
+
+        The caller must fill them.
+        """
+        return []

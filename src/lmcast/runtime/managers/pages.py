@@ -75,6 +75,17 @@ class PageManager(StateManager):
         for name in self._names_read(keys):
             self._append(slot, self._pool.share(name))
 
+    def unpin(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._pool.give_back(block)
+
+    def blocks_read(self, slot: int, length: int) -> list[int]:
+        indices = range(self._first_block_read(length), length // self._block_size)
+        return [self._held[slot][index - self._starts[slot]] for index in indices]
+
+    def adopt(self, keys: Sequence[bytes]) -> list[int] | None:
+        return self._pool.adopt(self._names_read(keys))
+
     def _names_read(self, keys: Sequence[bytes]) -> list[BlockName]:
         """Return the names of the blocks that the row after the last of the keys reads."""
         length = len(keys) * PREFIX_BLOCK

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from lmcast.runtime.managers.manager import BlockUse
@@ -51,6 +52,17 @@ class BlockPool:
         self._holders[block] = self._holders.get(block, 0) + 1
         self._idle.pop(block, None)
         return block
+
+    def adopt(self, names: Sequence[BlockName]) -> list[int] | None:
+        """Hold a cached block for each name, new if need be, or return None if too few are free."""
+        needed = sum(self.cached.get(name) not in self._holders for name in names)
+        if needed > self.total - len(self._holders):
+            return None
+        blocks = {name: self.share(name) for name in names if name in self.cached}
+        for name in (name for name in names if name not in blocks):
+            blocks[name] = self.take()
+            self.cache(blocks[name], name)
+        return [blocks[name] for name in names]
 
     def give_back(self, block: int) -> None:
         """Note that one slot no longer holds a block."""

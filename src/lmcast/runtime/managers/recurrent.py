@@ -33,6 +33,7 @@ class RecurrentManager(StateManager):
     def __init__(self, state: StateEntry, table: Array, cache_tokens: int) -> None:
         self._pool, self._table = BlockPool(state.blocks, most_idle=0), table
         self._held = [_Held() for _ in table]
+        self._has_snapshots = state.blocks >= 2 * len(table)
 
     @property
     def use(self) -> BlockUse:
@@ -76,11 +77,17 @@ class RecurrentManager(StateManager):
     def pin(self, slot: int, keys: Sequence[bytes], length: int) -> list[int] | None:
         name, own = (keys[-1], 0), self._held[slot].own
         is_here = own is not None and length == len(keys) * PREFIX_BLOCK
-        if is_here and name not in self._pool.cached and self._pool.total >= 2 * len(self._held):
+        if is_here and name not in self._pool.cached and self._has_snapshots:
             assert own is not None
             self._pool.cache(own, name)
             self.resume(slot, keys)
         return [self._pool.share(name)] if name in self._pool.cached else None
+
+    def blocks_read(self, slot: int, length: int) -> list[int]:
+        return [int(self._table[slot, Column.WRITE])]
+
+    def adopt(self, keys: Sequence[bytes]) -> list[int] | None:
+        return self._pool.adopt([(keys[-1], 0)]) if self._has_snapshots else None
 
     def unpin(self, blocks: Iterable[int]) -> None:
         for block in blocks:

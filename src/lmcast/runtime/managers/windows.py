@@ -1,6 +1,6 @@
 """The manager of windowed state, where a row reads only the latest positions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from lmcast.bundle.manifest import StateEntry
 from lmcast.formats import Array
@@ -25,10 +25,6 @@ class WindowManager(PageManager):
         names = self._names_read(keys)
         is_cached = all(name in self._pool.cached for name in names)
         return list(map(self._pool.share, names)) if is_cached else None
-
-    def unpin(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            self._pool.give_back(block)
 
     def _first_block_read(self, position: int) -> int:
         return max(0, position + 1 - self._window) // self._block_size

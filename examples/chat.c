@@ -1,0 +1,1 @@
+../src/lmcast/native/chat.c
