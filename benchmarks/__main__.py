@@ -318,6 +318,15 @@ def scoring(threads: Threads = 2, repetitions: Repetitions = 7) -> None:
 
 
 @app.command()
+def edge() -> None:
+    """Time the C tokenizer on prose and on repeated characters, and weigh four C handles."""
+    from benchmarks.edge import measure_handles, time_tokenizers
+
+    time_tokenizers()
+    measure_handles()
+
+
+@app.command()
 def load(
     minutes: Annotated[float, Option(min=0.5)] = 10,
     threads: Threads = 2,

@@ -81,15 +81,19 @@ class TextFile(NamedTuple):
     name: str  # what errors call it
 
     def lines(self) -> Iterator[str]:
-        return self._pieces(io.TextIOWrapper.readline)
+        """Yield each line with its LF. A CR ends a line only in a file that has no LF."""
+        with self.path.open("rb") as stream:
+            newline = "\n" if b"\n" in stream.read(_BLOCK_CHARACTERS) else None
+        for line in self._pieces(io.TextIOWrapper.readline, newline):
+            yield line.replace("\r\n", "\n")
 
     def blocks(self) -> Iterator[str]:
         return self._pieces(lambda text: text.read(_BLOCK_CHARACTERS))
 
-    def _pieces(self, read: Callable[[Any], str]) -> Iterator[str]:
+    def _pieces(self, read: Callable[[Any], str], newline: str | None = None) -> Iterator[str]:
         with self.path.open("rb") as stream, _decoding(self.name, UsageError):
             refuse_lfs_pointer(self.path, head := stream.peek(64), UsageError)
-            with io.TextIOWrapper(stream, _encoding(head)) as text:
+            with io.TextIOWrapper(stream, _encoding(head), newline=newline) as text:
                 yield from map(_without_nul, iter(lambda: read(text), ""))
 
 

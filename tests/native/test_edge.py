@@ -176,6 +176,7 @@ def test_hostile_calls_give_errors_under_sanitizers(
     with monkeypatch.context() as patch:
         patch.setenv("CC", str(script))
         patch.setattr("lmcast.compiler.libraries.Libraries._check", lambda *_: None)
+        patch.setattr("lmcast.compiler.standalone_text.check_tables", lambda *_: None)
         bundle = lmcast.compile(family(case), tmp_path / "out", quant="f32", chunk=20, context=300)
     # ThreadSanitizer needs its own addresses, which a kernel that randomises widely may take.
     driver = "setarch", "-R", executable(DRIVER, None, compiler)

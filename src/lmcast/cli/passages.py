@@ -1,6 +1,7 @@
 """The options of `embed` and `rerank`, and the reading of their files of texts."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -41,7 +42,7 @@ class Passage(NamedTuple):
 
 def read_passages(file: TextFile, field: str) -> Iterator[Passage]:
     """Yield a file's texts. In plain text an empty line is one too, so that rows match lines."""
-    is_json = _is_json_lines(file, field)
+    is_json = _is_json_lines(file)
     for number, line in enumerate(file.lines(), 1):
         place = f"line {number} of {file.name}"
         if not is_json:
@@ -57,12 +58,11 @@ def count_passages(file: TextFile, field: str) -> int:
     return count
 
 
-def _is_json_lines(file: TextFile, field: str) -> bool:
+def _is_json_lines(file: TextFile) -> bool:
     """Return whether a file is in JSON Lines, by its name or else by how it begins."""
     if (name := file.name.lower()).endswith((*_JSON_SUFFIXES, ".txt")):
         return name.endswith(_JSON_SUFFIXES)
-    start = next(file.blocks(), "").lstrip()
-    return start.startswith("{") and json.dumps(field) in start.partition("\n")[0]
+    return bool(re.match(r'\s*\{\s*"[^"\n]*"\s*:', next(file.blocks(), "")))
 
 
 def _text_in(line: str, field: str, place: str) -> str:
@@ -71,6 +71,8 @@ def _text_in(line: str, field: str, place: str) -> str:
     except (ValueError, RecursionError) as cause:
         reason = getattr(cause, "msg", cause)
         raise UsageError(f"{place} is not valid JSON: {reason}; put each on one line") from cause
+    if isinstance(value, list):
+        raise UsageError(f"{place} is a JSON array; put each text on a line of its own")
     if not isinstance(text := value.get(field) if isinstance(value, dict) else value, str):
         raise UsageError(
             f'{place} must be a string, or an object with a string as "{field}"; '

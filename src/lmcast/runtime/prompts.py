@@ -272,9 +272,10 @@ def require_task(manifest: Manifest, task: Task) -> None:
     """Raise UsageError if a model is asked for what it does not do."""
     if task != manifest.task:
         kind, _, use = _TASKS[manifest.task]
+        hint = " (a checkpoint is known as one by its modules.json)" * (not manifest.pooling)
         raise UsageError(
             f"{manifest.source.name} is {kind}, and cannot {_TASKS[task][1]}; use it with {use}, "
-            f"or choose {_TASKS[task][0]}"
+            f"or choose {_TASKS[task][0]}{hint}"
         )
 
 

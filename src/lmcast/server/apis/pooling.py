@@ -164,7 +164,9 @@ def _require_few(texts: Sequence[object], field: str, most: int) -> None:
 
 
 def _text_of(document: object) -> object:
-    return document.get("text", document) if isinstance(document, dict) else document
+    if isinstance(document, dict) and "text" not in document:
+        raise OptionError("documents", 'a document that is an object must have a "text"')
+    return document["text"] if isinstance(document, dict) else document
 
 
 def _as_numbers(vector: Array) -> msgspec.Raw:
