@@ -113,6 +113,21 @@ def test_other_marks_of_thoughts_are_read_as_python_does(tmp_path, name, answer)
     assert native.chat("Hi")[1:] == expected and expected[0] == "Hm."
 
 
+def test_an_answer_that_ends_in_its_thought_is_rendered_as_python_does(tmp_path):
+    template = (
+        "{% for m in messages %}{{ ('<think>' ~ m.reasoning_content ~ '</think>\\n' ~ m.content) "
+        "| trim if m.reasoning_content else m.content }}</s>{% endfor %}"
+    )
+    tags = "<think>", "</think>"
+    write_reciter(tmp_path / "source", template, ["<think>Let me see now.</s>"], added=tags)
+    native = Native(bundle := lmcast.compile(tmp_path / "source", tmp_path / "out", quant="f32"))
+    assert native.chat("Hi")[1:] == ("Let me see now.", "")
+    native.chat("And?", max_tokens=1)
+    answer = {"role": "assistant", "content": "", "reasoning_content": "Let me see now."}
+    messages = [{"role": "user", "content": "Hi"}, answer, {"role": "user", "content": "And?"}]
+    assert native.info.length == len(lmcast.load(bundle).tokenize(messages))
+
+
 def test_a_seed_decides_a_sampled_answer(compiled):
     native = Native(compiled())
     found = []

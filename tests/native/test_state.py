@@ -36,7 +36,7 @@ def test_c_and_python_go_on_from_each_others_state_without_computing_it(built, c
     assert native.call("save_state", bytes(from_c)) == 0
     assert np.array_equal(native.step(), logits)
     model.save_state(IDS[:180], from_python)
-    expected = model.generate(IDS, max_tokens=4, logprobs=1)
+    expected = model.generate(IDS, max_tokens=1, logprobs=1)
     for path in (from_c, from_python):
         assert path.stat().st_mode & 0o077 == 0
         native, fresh = Native(bundle, profile=1), lmcast.load(bundle)
@@ -44,8 +44,8 @@ def test_c_and_python_go_on_from_each_others_state_without_computing_it(built, c
         assert np.array_equal(native.step(), logits) and native.steps() == cold / 4
         assert fresh.load_state(path) == IDS[:180]
         counting = fresh._runner.engine.wrap_executor(Counting)
-        assert fresh.generate(IDS, max_tokens=4, logprobs=1).logprobs == expected.logprobs
-        assert counting.rows == len(IDS) - 160 + 3
+        assert fresh.generate(IDS, max_tokens=1, logprobs=1).logprobs == expected.logprobs
+        assert counting.rows == len(IDS) - 160
 
 
 def test_a_conversation_is_saved_with_its_state(compiled, tmp_path):

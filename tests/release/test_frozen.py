@@ -1,6 +1,8 @@
-"""Bundles that the first release compiled, with each kind of state, tower, device and sharding."""
+"""Bundles that the releases compiled, with each kind of state, tower, device and sharding."""
 
 import json
+from itertools import product
+import lmcast
 import shutil
 import zipfile
 from pathlib import Path
@@ -11,31 +13,53 @@ import pytest
 from lmcast.bundle.read import open_bundle
 from lmcast.bundle.v1.devices import translate_programs
 from lmcast.checks import npu
-from tests.checkpoints import relative_error
-from tests.release.freeze import CASES, logits_of
+from tests.checkpoints import random_ids, relative_error
+from tests.release.freeze import CASES, FIRST_CASES, SAVED, logits_of
+from tests.native.calls import Native
 
 # The bundle's own kernels give the same bits on every CPU. These devices bring their own code,
 # which may round an activation or a cached key the other way.
-TOLERANCES = {"onnx": 2e-2, "opencl": 2e-2}
+TOLERANCES = {"onnx": 2e-2, "opencl": 2e-2, "webgpu": 2e-2, "cuda": 2e-2}
+
+
+def unpacked(version, tmp_path_factory):
+    folder, archive = tmp_path_factory.mktemp("frozen"), f"frozen-{version}.tar.xz"
+    shutil.unpack_archive(Path(__file__).with_name(archive), folder, filter="data")
+    return folder
 
 
 @pytest.fixture(scope="module")
 def frozen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("frozen")
-    shutil.unpack_archive(Path(__file__).with_name("frozen-1.tar.xz"), folder, filter="data")
-    return folder
+    return unpacked(1, tmp_path_factory)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_it_opens_whole_and_gives_its_recorded_logits(frozen, name, request):
-    if (device := CASES[name][1].get("device")) == "opencl":
-        request.getfixturevalue("opencl")
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    return unpacked(2, tmp_path_factory)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "name"), [*product(["frozen"], FIRST_CASES), *product(["second"], CASES)]
+)
+def test_it_opens_whole_and_gives_its_recorded_logits(fixture, name, request):
+    if (device := CASES[name][1].get("device")) in ("opencl", "webgpu", "cuda"):
+        request.getfixturevalue(device)
+    frozen = request.getfixturevalue(fixture)
     open_bundle(frozen / name).check_all()
     found = logits_of(frozen / name, frozen / "image.png")
     with np.load(frozen / f"{name}.npz") as recorded:
         assert found.keys() == recorded.keys()
         for prompt, logits in found.items():
             assert relative_error(logits, recorded[prompt]) <= TOLERANCES.get(device, 1e-5), prompt
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_saved_state_gives_the_recorded_logits_from_c_and_loads_in_python(second, name):
+    native, path, ids = Native(second / name), second / f"{name}.state", random_ids(150)
+    assert native.call("load_state", bytes(path)) == native.feed(ids[60:]) == 0
+    with np.load(second / f"{name}.npz") as recorded:
+        assert relative_error(native.step(), recorded["long"][-1]) <= 1e-5
+    assert lmcast.load(second / name).load_state(path) == ids[:60]
 
 
 @pytest.mark.parametrize("name", ["opencl", "onnx", "onnx-split", "npu", "npu-split"])

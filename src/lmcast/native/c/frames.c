@@ -27,6 +27,7 @@ int32_t render_frame(const lmcast_model *model, Range frame, const Slots *slots,
         else if (part->slot != SLOT_FIXED) text = slots->of[part->slot];
         if (!text.bytes) break;
         status = add_characters(characters, trimmed(text, part), part->slot == SLOT_FIXED || part->slot == SLOT_RAW);
+        if (part->end_trim == TRIM_SPACE_SO_FAR) drop_trailing_space(characters);
     }
     return status;
 }

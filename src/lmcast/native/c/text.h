@@ -44,7 +44,10 @@ size_t write_character(uint32_t character, uint8_t *bytes);
 
 bool is_utf8(Text text);
 
-/* Return how many bytes of white space, as Python knows it, a text begins or ends with. */
+/* Return whether a character is white space, as Python knows it. */
+bool is_space(uint32_t character);
+
+/* Return how many bytes of that a text begins or ends with. */
 size_t leading_space(Text text);
 size_t trailing_space(Text text);
 

@@ -445,6 +445,10 @@ int32_t add_characters(Buffer *characters, Text text, bool may_be_special) {
     return characters->failed ? LMCAST_NO_MEMORY : 0;
 }
 
+void drop_trailing_space(Buffer *characters) {
+    while (characters->size && is_space(((uint32_t *)(characters->bytes + characters->size))[-1] & CODE)) characters->size -= sizeof(uint32_t);
+}
+
 int32_t tokenize_characters(const uint32_t *tables, Buffer *characters, Buffer *tokens) {
     uint32_t count = tables[0];
     Stage *stages = calloc(count, sizeof *stages);

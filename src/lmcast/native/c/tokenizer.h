@@ -8,6 +8,8 @@
  * none of them will be a part of a special token. */
 int32_t add_characters(Buffer *characters, Text text, bool may_be_special);
 
+void drop_trailing_space(Buffer *characters);
+
 /* Add the tokens of such characters to a buffer of tokens, and return a status. */
 int32_t tokenize_characters(const uint32_t *tables, Buffer *characters, Buffer *tokens);
 

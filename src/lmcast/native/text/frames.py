@@ -38,6 +38,10 @@ _TURNS = (
     ("And?", "", ""),
     ("Thanks. ", "Polite.", "Welcome."),
 )
+_CONVERSATIONS = [
+    (system, (_TURNS * 2)[start : start + count])
+    for system, start, count in product(_SYSTEMS, range(len(_TURNS)), (1, 2, 5))
+]
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,16 @@ class ChatFrames:
 
     def text(self, system: str, turns: Sequence[Turn]) -> str:
         """Return a conversation's prompt, as C renders it."""
-        texts = []
+        text = ""
         for index, turn in enumerate(turns):
             if index == len(turns) - 1:
                 frame = self.last if index else self.alone
             else:
                 frame = (self.middle if index else self.first)[bool(turn[1])]
             slots = {Slot.SYSTEM: system, **dict(zip(_TURN_SLOTS, turn, strict=False))}
-            texts += [part.filled(slots) for part in frame]
-        return "".join(texts)
+            for part in frame:
+                text = part.added_to(text, slots)
+        return text
 
 
 @dataclass(frozen=True)
@@ -79,11 +84,11 @@ class ChatStyle:
             (first, middle, last), thinking = (_cut(self._parts(3, each)) for each in (False, True))
         except UsageError as cause:
             raise NotExact(str(cause)) from cause
-        frames = ChatFrames(alone, (first, thinking[0]), (middle, thinking[1]), last)
-        for system, start, count in product(_SYSTEMS, range(len(_TURNS)), (1, 2, 5)):
-            if not self._agrees(frames, system, (_TURNS * 2)[start : start + count]):
-                raise NotExact("the chat template does more than put text around each message")
-        return replace(frames, triggers=list(self._triggers(frames)))
+        for variant in (thinking, list(map(_trimming_further, thinking))):
+            frames = ChatFrames(alone, (first, variant[0]), (middle, variant[1]), last)
+            if all(self._agrees(frames, *conversation) for conversation in _CONVERSATIONS):
+                return replace(frames, triggers=list(self._triggers(frames)))
+        raise NotExact("the chat template does more than put text around each message")
 
     def prompt(self, system: str, turns: Sequence[Turn], **variables: object) -> PromptText:
         """Return a conversation's prompt, as Python renders it."""
@@ -173,6 +178,12 @@ def _trims(bare: str, padded: str) -> tuple[Trim, Trim]:
         if _AFTER.rstrip(end.characters) + bare + _BEFORE.lstrip(start.characters) == padded:
             return end, start
     raise NotExact("the chat template changes the white space around a message")
+
+
+def _trimming_further(frame: Frame) -> Frame:
+    """Return a turn's frame for a template that trims its thought and its answer as one text."""
+    *before, answer = frame
+    return [*before, answer._replace(end_trim=Trim.SPACE_SO_FAR)]
 
 
 def _cut(parts: list[tuple[Part, str]]) -> list[Frame]:

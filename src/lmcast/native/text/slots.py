@@ -25,11 +25,12 @@ class Trim(IntEnum):
     NOTHING = 0
     NEWLINES = auto()
     SPACE = auto()
+    SPACE_SO_FAR = auto()  # at its end: if it is blank, the white space before it goes too
 
     @property
     def characters(self) -> str | None:
         """The argument of `str.strip` that does this."""
-        return ("", "\n", None)[self]
+        return ("", "\n", None, None)[self]
 
 
 class Part(NamedTuple):
@@ -38,10 +39,12 @@ class Part(NamedTuple):
     end_trim: Trim = Trim.NOTHING
     text: str = ""
 
-    def filled(self, texts: Mapping[Slot, str]) -> str:
+    def added_to(self, before: str, texts: Mapping[Slot, str]) -> str:
+        """Return a text with this part after it, given the text of each slot."""
         if self.slot in (Slot.FIXED, Slot.DATE):
-            return self.text if self.slot is Slot.FIXED else strftime_now(self.text)
-        return texts[self.slot].lstrip(self.start_trim.characters).rstrip(self.end_trim.characters)
+            return before + (self.text if self.slot is Slot.FIXED else strftime_now(self.text))
+        text = texts[self.slot].lstrip(self.start_trim.characters).rstrip(self.end_trim.characters)
+        return (before + text).rstrip() if self.end_trim is Trim.SPACE_SO_FAR else before + text
 
 
 Frame: TypeAlias = Sequence[Part]
