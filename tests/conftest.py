@@ -53,9 +53,8 @@ def private_cache(tmp_path_factory):
         patch.setenv("POCL_CACHE_DIR", str(folder / "pocl"))
         patch.setenv("MESA_SHADER_CACHE_DIR", str(folder / "mesa"))
         patch.setenv("PYOPENCL_NO_CACHE", "1")
-        # PoCL's optimiser takes longer than tiny models do. The test on real weights has it on.
+        # PoCL's vectoriser takes longer than tiny models do. A few tests turn it on again.
         patch.setenv("POCL_WORK_GROUP_METHOD", "loops")
-        patch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
         if "LMCAST_TESTS_KEEP_CC" not in os.environ:
             patch.delenv("CC", raising=False)
         yield folder

@@ -64,7 +64,6 @@ def test_the_c_example_generates_on_arm(tmp_path):
 )
 def test_int4_says_paris_on_a_gpu(gpu, cli, monkeypatch):
     monkeypatch.delenv("POCL_WORK_GROUP_METHOD")
-    monkeypatch.delenv("POCL_EXTRA_BUILD_FLAGS")
     options = "--quant", "int4", "--device", gpu, "--batch", 1, "--temp", 0, "-n", 9
     assert "Paris" in cli("run", SMOLLM2, "-p", QUESTION, *options).stdout
 

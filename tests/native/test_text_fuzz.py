@@ -44,5 +44,6 @@ def test_no_input_trips_a_sanitizer(family, tmp_path, monkeypatch, rounds):
     subprocess.run([*_COMPILER, "-O1", "-I.", *sources, *linking], cwd=tmp_path, check=True)
     command = "setarch", "-R", tmp_path / "a.out", bundle, str(rounds), str(_MOST_SECONDS), *tables
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stderr) == (0, "") and int(result.stdout) >= 150
+    assert not result.returncode and not result.stderr, result.stderr
+    assert int(result.stdout) >= 150
     print(f"{result.stdout.strip()} rounds")

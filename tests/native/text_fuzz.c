@@ -27,7 +27,7 @@ static Buffer read_all(const char *path) {
 
 static void write_all(const char *path, Buffer content) {
     FILE *file = fopen(path, "wb");
-    fwrite(content.bytes, 1, content.size, file);
+    if (content.size) fwrite(content.bytes, 1, content.size, file);
     fclose(file);
 }
 

@@ -1,21 +1,21 @@
-"""Makes `frozen-N.tar.xz`: small bundles of format N, with the results and the states that they gave.
+"""Makes `frozen-N.tar.xz`: small bundles of format N, with the results and states that they gave.
 
 Run `python -m tests.release.freeze FILE` for the release that first writes that format. It needs
 OpenCL and WebGPU, and CUDA runs on the tests' stand-in.
 """
 
-from contextlib import nullcontext
 import sys
 import tarfile
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
 import lmcast
-from tests.cuda_on_cpu import imitated_gpu
 from tests.adapters import write_adapter
 from tests.checkpoints import editing_tensors, random_ids
+from tests.cuda_on_cpu import imitated_gpu
 from tests.families import write_family
 from tests.pooling import write_pooler
 from tests.vision import ALL_VISION, asking, random_image, write_vision

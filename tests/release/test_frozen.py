@@ -1,21 +1,21 @@
 """Bundles that the releases compiled, with each kind of state, tower, device and sharding."""
 
 import json
-from itertools import product
-import lmcast
 import shutil
 import zipfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import lmcast
 from lmcast.bundle.read import open_bundle
 from lmcast.bundle.v1.devices import translate_programs
 from lmcast.checks import npu
 from tests.checkpoints import random_ids, relative_error
-from tests.release.freeze import CASES, FIRST_CASES, SAVED, logits_of
 from tests.native.calls import Native
+from tests.release.freeze import CASES, FIRST_CASES, SAVED, logits_of
 
 # The bundle's own kernels give the same bits on every CPU. These devices bring their own code,
 # which may round an activation or a cached key the other way.

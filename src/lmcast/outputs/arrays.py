@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from lmcast.errors import UsageError
 from lmcast.files import cache_folder, writing
-from lmcast.formats import Array
 from lmcast.outputs.drafts import drafting, sync
 from lmcast.outputs.privacy import restrict
 from lmcast.outputs.sealed import check_destination
@@ -28,7 +28,11 @@ def check_array_destination(path: Path, force: bool, inputs: Iterable[Path]) -> 
 
 
 def write_rows(
-    path: Path, shape: tuple[int, int], rows: Iterable[Array], force: bool, inputs: Sequence[Path]
+    path: Path,
+    shape: tuple[int, int],
+    rows: Iterable[NDArray[np.float32]],
+    force: bool,
+    inputs: Sequence[Path],
 ) -> None:
     """Write float32 rows. The file takes its place only once it is whole."""
     target, count = path.resolve(), 0

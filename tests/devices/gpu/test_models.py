@@ -1,5 +1,7 @@
 """Whole models on the GPU devices, which here run on lavapipe, PoCL and a stand-in for CUDA."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from zipfile import ZipFile
 
@@ -80,6 +82,21 @@ def test_opencl_runs_a_model_with_a_tower_in_work_groups_of_64(opencl, cli, fami
     result = cli(*command, env={"POCL_MAX_WORK_GROUP_SIZE": "64"})
     assert result.returncode == 0, result.stderr
     assert result.stdout == cli(*command, "--device", "cpu").stdout
+
+
+@pytest.mark.parametrize("case", slow_unless(["lfm2"], CASES))
+def test_a_family_matches_transformers_with_pocls_own_settings(opencl, family, case, monkeypatch):
+    """The other tests change those, to save time. Each length takes other kernels."""
+    monkeypatch.delenv("POCL_WORK_GROUP_METHOD")
+    expected = reference_logits(family(case), IDS)
+    script = f"""if True:
+        import sys, lmcast, numpy
+        with lmcast.load({str(family(case))!r}, quant="f32", device="opencl", **{SMALL}) as model:
+            found = [model.logits({IDS}[:length])[-1] for length in (1, 10, 80)]
+        sys.stdout.buffer.write(numpy.array(found).tobytes())
+    """
+    found = np.frombuffer(subprocess.check_output([sys.executable, "-c", script]), np.float32)
+    assert relative_error(found.reshape(3, -1), expected[[0, 9, 79]]) < 1e-3
 
 
 def test_a_run_repeats_exactly_and_stays_close_to_the_cpu(cuda, built):

@@ -57,6 +57,16 @@ def _adapter(device: cl.Device) -> Adapter:
     )
 
 
+def _build_options(device: cl.Device) -> list[str]:
+    """Return the compiler's options, which turn off the optimiser of PoCL's CPU driver.
+
+    That joins the ends of branches that hold barriers. PoCL 3.1 then sends all work-items the way
+    that the first takes, so they write out of bounds.
+    """
+    is_pocl = device.platform.name == "Portable Computing Language"
+    return ["-w", *["-cl-opt-disable"] * (is_pocl and bool(device.type & cl.device_type.CPU))]
+
+
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
     """Translate the driver's errors. It may allocate a buffer only when that is first used."""
@@ -109,7 +119,7 @@ class _OpenCl(Driver[cl.Buffer, _Bound]):
         with warnings.catch_warnings(action="ignore"):
             program = cl.Program(
                 self._context, "\n".join(dict.fromkeys(map(str.strip, definitions)))
-            ).build(["-w"])
+            ).build(_build_options(self.adapter.handle))
         return [(program, launch) for launch in launches]
 
     def bind(
