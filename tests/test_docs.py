@@ -18,6 +18,7 @@ from lmcast.cli import COMMANDS, application
 from lmcast.cli.shared import with_optional_values
 from lmcast.devices.npu import chip
 from lmcast.export.gguf import export_gguf
+from lmcast.native.library import native_files
 from lmcast.runtime.model import Options
 from tests.adapters import write_adapter
 from tests.checkpoints import write_llama
@@ -141,6 +142,7 @@ def test_every_quoted_error_message_is_in_the_source():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     )
+    strings += "".join(native_files().values())
     tables = (ROOT / "docs/errors.md").read_text().partition("| Message |")[2]
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", tables, re.M))
     messages = re.findall(r"`(.*?)`", first_cells)

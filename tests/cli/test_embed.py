@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import lmcast
+from lmcast.cli.passages import read_passages
+from lmcast.files import text_file
 from tests.checkpoints import editing_tensors
 from tests.pooling import QUERY, TEXTS
 
@@ -28,6 +30,21 @@ def test_embed_writes_a_row_for_each_line_of_a_file_in_any_form(cli, pooling, ve
         done = cli(*given, input="\n".join(LINES) + "\n")
         assert done.returncode == 0 and "6/6" in done.stderr, done.stderr
         assert np.load(tmp_path / "out.npy").tobytes() == vectors.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "a\rb\r\nc", ["a\rb", "c"]),
+        ("a.txt", '{"text": "a"}', ['{"text": "a"}']),
+        ("rows", '{"text": "a"}', ["a"]),
+        ("rows", "{braces} are text", ["{braces} are text"]),
+    ],
+)
+def test_a_file_has_as_many_texts_as_lines(tmp_path, name, content, expected):
+    (tmp_path / name).write_bytes(content.encode())
+    with text_file(tmp_path / name) as file:
+        assert [passage.text for passage in read_passages(file, "text")] == expected
 
 
 def test_embed_names_a_bad_line_and_spoils_no_file(cli, pooling, tmp_path):

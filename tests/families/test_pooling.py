@@ -144,6 +144,12 @@ def test_options_that_need_logits_or_more_positions_are_refused(pooler, tmp_path
         lmcast.compile(pooler("xlm-roberta"), tmp_path / "bundle", context=99)
 
 
+def test_a_query_that_fills_a_template_is_cut_so_that_the_documents_still_count(pooling):
+    with lmcast.load(pooling("qwen3-rerank")) as model:
+        first, second = model.rerank("why " * 400, ["Paris", "cats"], truncate=True)
+    assert first != second
+
+
 def test_a_document_cannot_spell_the_templates_tokens(pooling):
     with lmcast.load(pooling("qwen3-rerank")) as model:
         assert len(model.tokenize("<|im_start|>")) == 1

@@ -151,6 +151,17 @@ def test_a_refused_message_changes_nothing(compiled):
     assert native.chat("b" * 60, forgets=1, max_tokens=5)[0] >= 0 and native.info.turns == 2
 
 
+def test_the_fewest_turns_are_forgotten_that_leave_room(compiled):
+    lengths = []
+    for count in (9, 400):
+        native = Native(compiled(), context=128)
+        for _ in range(count):
+            assert native.call("add_turn", *counted("a" * 10), *counted("b" * 10)) == 0
+        assert native.chat("c", forgets=1, max_tokens=1)[0] == calls.CUT_OFF
+        lengths.append((native.info.turns, native.info.length))
+    assert lengths == [(5, 111)] * 2  # a turn has 26 tokens, so one more would not fit
+
+
 def test_handles_in_different_threads_give_the_same_answers(compiled):
     def answer(_):
         native = Native(compiled())
@@ -201,13 +212,13 @@ def test_only_an_embedder_embeds(pooling, compiled):
         assert Native(bundle).embed("a") == calls.UNSUPPORTED
 
 
-def chatted(*command, lines=QUESTIONS, **keywords):
+def chatted(*command, lines=QUESTIONS, env=None, **keywords):
     text = "\ufeff" + "\r\n\n".join(lines)
     return subprocess.run(
         list(map(str, command)),
         input=text.encode(),
         capture_output=True,
-        env={},
+        env=env or {},
         check=False,
         **keywords,
     )
@@ -252,3 +263,24 @@ def test_the_program_runs_any_bundle_that_it_is_copied_to(compiled, built, tmp_p
     assert (refused.returncode, refused.stdout.decode()) == (1, expected)
     assert b"line 3: the sequence would pass the context" in refused.stderr
     assert chatted(program, "--temp", "warm").returncode == 2
+
+
+def test_the_program_names_each_cause_and_spoils_no_state(compiled, built, tmp_path):
+    program, state = compiled(executable=True) / "chat", tmp_path / "state"
+    lmcast.load(built("lfm2", "f32", chunk=50)).save_state(SYSTEM, state)
+    saved = state.read_bytes()
+    for arguments, line, message in [
+        (("--state", state), "a", b"give that with --system"),
+        (("--state", state, "--system", "b"), "a", b"saved from another bundle; delete"),
+        (("-c", "999k"), "a", b"context is at most"),
+        (("--stop", ""), "a", b"a stop string is empty"),
+        (("-s", -1), "\u00a0", b"the message is blank"),
+        (("-c", 64), "a" * 99_999, b"context of 64 tokens, with a text of 99999 bytes"),
+    ]:
+        refused = chatted(program, *arguments, lines=[line])
+        assert refused.returncode and message in refused.stderr
+    assert state.read_bytes() == saved
+    assert b"cut off at the context" in chatted(program, "-c", 64, "--temp", 0, lines=["a"]).stderr
+    elsewhere = {"LD_LIBRARY_PATH": built("lfm2", "f32", chunk=50)}
+    found = chatted(program, "--temp", 0, "-n", 8, env=elsewhere)
+    assert found.stdout.decode() == printed(program.parent, max_tokens=8)

@@ -123,11 +123,10 @@ def serve(
             served = several_models(names, aliases, loading, options)
         for model in served.all:
             manifest, heading = model.bundle.manifest, f"{model.name}: " if len(names) > 1 else ""
-            settings, state = manifest.settings, manifest.sizes["state"]
+            context, batch = manifest.settings.context, manifest.settings.batch
+            state = manifest.sizes["state"]
             cache = f"; KV cache: up to {in_units(state)}" if state else ""
-            shared.note(
-                f"{heading}context: {settings.context} tokens; batch: {settings.batch}{cache}"
-            )
+            shared.note(f"{heading}context: {context} tokens; batch: {batch}{cache}")
         listen.serve(
             served, listener, listen.Policy(access, max_body_bytes, max_queue), shared.note
         )

@@ -107,14 +107,19 @@ class TextTables:
             frames = (style := self._style(has_system, variables)).frames()
         except NotExact as reason:
             return [self._reason(reason)] + [0] * (_FRAMES_FIELDS - 1)
-        prompt, tokenizer = style.prompt("a", [("a",)]), self._tokenizer
+        prompt = style.prompt("a", [("a",)])
         assert prompt.form
-        spaced = (id for id in range(tokenizer.size) if tokenizer.bytes_of(id)[:2] == b" a")
-        decoder = Detokenizer(tokenizer, tokenizer.encode(prompt.text, False), prompt.form.tokens)
-        drops_space = (token := next(spaced, None)) is not None and decoder.push(token)[:1] == "a"
+        drops_space = self._drops_first_space(prompt.text, prompt.form.tokens)
         every = frames.alone, *frames.first, *frames.middle, frames.last, frames.triggers
         ranges = (number for frame in every for number in self._frame(frame))
         return [_NONE, prompt.form.phase.value, drops_space, *ranges]
+
+    def _drops_first_space(self, prompt: str, marked: frozenset[int]) -> bool:
+        """Return whether Python's decoding leaves out a space that begins a prompt's answer."""
+        tokenizer = self._tokenizer
+        spaced = (id for id in range(tokenizer.size) if tokenizer.bytes_of(id)[:2] == b" a")
+        decoder = Detokenizer(tokenizer, tokenizer.encode(prompt, False), marked)
+        return (token := next(spaced, None)) is not None and decoder.push(token)[:1] == "a"
 
     def _answer_fields(self) -> dict[str, Numbers]:
         silent = self._tokenizer.special_ids - self._dialect.marked_tokens(with_calls=False)

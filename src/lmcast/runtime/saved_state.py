@@ -61,6 +61,7 @@ class _Saving:
             self._write([])
 
     def take(self, first: int, count: int) -> None:
+        """Write the state, now that the last row is computed. The results are of no use here."""
         slot, length = self.sequence.slot or 0, len(self.sequence.tokens)
         self.done = True
         self._write([m.blocks_read(slot, length) for m in self._runner.engine.scheduler.managers])

@@ -16,7 +16,9 @@ Answer start_answer(const lmcast_model *model, const lmcast_reply *reply, const 
     return (Answer){.model = model, .reply = reply, .place = place, .drops_space = frames->drops_space};
 }
 
-void free_answer(Answer *answer) { free(answer->bytes.bytes), free(answer->unread.bytes), free(answer->thought.bytes), free(answer->text.bytes); }
+void free_answer(Answer *answer) {
+    free(answer->bytes.bytes), free(answer->unread.bytes), free(answer->thought.bytes), free(answer->text.bytes);
+}
 
 static bool is_blank(char c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; }
 
@@ -26,7 +28,8 @@ static size_t blanks_end(Text text, size_t at) {
 }
 
 static size_t drop_start(Buffer *buffer, size_t size) {
-    if (size) memmove(buffer->bytes, buffer->bytes + size, buffer->size -= size);
+    buffer->size -= size;
+    if (size) memmove(buffer->bytes, buffer->bytes + size, buffer->size);
     return size;
 }
 
@@ -45,7 +48,8 @@ static int64_t match(Text text, Text mark) {
 static int64_t skip(Answer *answer, Range alternatives, bool is_last) {
     Text text = text_of(&answer->unread);
     int64_t result = NO_MATCH;
-    for (const Range *mark = ITEMS(answer->model, alternatives), *end = mark + COUNT(Range, alternatives); mark < end; mark++) {
+    for (const Range *mark = ITEMS(answer->model, alternatives), *end = mark + COUNT(Range, alternatives); mark < end;
+         mark++) {
         int64_t length = match(text, stored_text(answer->model, *mark));
         if (length >= 0) return (int64_t)drop_start(&answer->unread, (size_t)length);
         /* An answer that is cut off after a whole tag of a mark has no text there. */
@@ -56,7 +60,8 @@ static int64_t skip(Answer *answer, Range alternatives, bool is_last) {
 
 static void send(Answer *answer, Text text, bool is_thought) {
     const lmcast_reply *reply = answer->reply;
-    if (text.size && reply->callback && answer->end != LMCAST_CANCELLED && reply->callback(reply->context, text.bytes, (int32_t)text.size, is_thought))
+    if (text.size && reply->callback && answer->end != LMCAST_CANCELLED &&
+        reply->callback(reply->context, text.bytes, (int32_t)text.size, is_thought))
         answer->end = LMCAST_CANCELLED;
 }
 
@@ -69,7 +74,11 @@ static void send_text(Answer *answer, bool is_last) {
         size_t whole = find_text(unsent, wanted, false), begun = find_text(unsent, wanted, !is_last);
         stop = whole < stop ? whole : stop, held = begun < held ? begun : held;
     }
-    if (stop < unsent.size) answer->text.size = answer->sent + (held = stop), answer->end = LMCAST_STOPPED;
+    if (stop < unsent.size) {
+        held = stop;
+        answer->text.size = answer->sent + stop;
+        answer->end = LMCAST_STOPPED;
+    }
     send(answer, (Text){unsent.bytes, held}, false);
     answer->sent += held;
 }
@@ -98,11 +107,16 @@ static int32_t advance(Answer *answer, bool is_last) {
     case BEFORE_THOUGHT:
         found = skip(answer, marks->openings, is_last);
         return found == UNDECIDED ? -1 : found == NO_MATCH ? BEFORE_HEADER : THOUGHT_START;
-    case THOUGHT_START: return is_open ? -1 : (drop_start(&answer->unread, blanks), IN_THOUGHT);
+    case THOUGHT_START:
+        if (is_open) return -1;
+        drop_start(&answer->unread, blanks);
+        return IN_THOUGHT;
     case IN_THOUGHT: return read_to_end(answer, true, is_last) ? AFTER_THOUGHT : -1;
     case AFTER_THOUGHT: /* the text's first line keeps its indentation */
         while (line && text.bytes[line - 1] != '\n') line--;
-        return is_open ? -1 : (drop_start(&answer->unread, line ? line : blanks), marks->speakers.size ? BEFORE_SPEAKER : IN_TEXT);
+        if (is_open) return -1;
+        drop_start(&answer->unread, line ? line : blanks);
+        return marks->speakers.size ? BEFORE_SPEAKER : IN_TEXT;
     case BEFORE_HEADER: return skip(answer, marks->text_headers, is_last) == UNDECIDED ? -1 : IN_TEXT;
     default: return read_to_end(answer, false, is_last) ? BEFORE_SPEAKER : -1;
     }
@@ -114,7 +128,8 @@ static Text token_text(Answer *answer, int32_t token) {
     if (token >= 0) text.size = (size_t)lmcast_token_bytes(answer->model, token, &text.bytes);
     if (token >= 0 && is_among(answer->model, standalone.silent_tokens, token)) {
         for (int32_t i = 0; i < answer->reply->stop_count; i++)
-            if (strlen(answer->reply->stops[i]) == text.size && !memcmp(answer->reply->stops[i], text.bytes, text.size)) answer->end = LMCAST_STOPPED;
+            if (strlen(answer->reply->stops[i]) == text.size && !memcmp(answer->reply->stops[i], text.bytes, text.size))
+                answer->end = LMCAST_STOPPED;
         text.size = 0;
     }
     bool drops_space = answer->drops_space && text.size && *text.bytes == ' ';
@@ -138,5 +153,7 @@ int32_t read_token(Answer *answer, int32_t token, bool is_last) {
     for (int32_t next; (next = advance(answer, is_last)) >= 0;) answer->place = next;
     send_text(answer, is_last);
     if (answer->end) answer->text.size = answer->sent;
-    return answer->bytes.failed || answer->unread.failed || answer->thought.failed || answer->text.failed ? LMCAST_NO_MEMORY : 0;
+    return answer->bytes.failed || answer->unread.failed || answer->thought.failed || answer->text.failed
+               ? LMCAST_NO_MEMORY
+               : 0;
 }

@@ -27,13 +27,14 @@ static int32_t checked(const char *task, const char *message) {
 
 /* Load a library, and check that its table is whole, of this version, and the right device's. */
 static int32_t find_table(Device *device, const char *path, const char *name) {
-    if (!(device->library = open_library(path))) return fail(LMCAST_NO_DEVICE, "cannot load the device's library: %s", library_error());
+    if (!(device->library = open_library(path)))
+        return fail(LMCAST_NO_DEVICE, "cannot load the device's library: %s", library_error());
     const lmcast_device *(*exported)(void) = library_symbol(device->library, "lmcast_device_table");
     const lmcast_device *t = device->table = exported ? exported() : NULL;
     if (!t) return fail(LMCAST_WRONG_DEVICE, "%s is no device: it gives no lmcast_device_table", path);
     if (t->version != LMCAST_DEVICE_VERSION)
-        return fail(LMCAST_WRONG_DEVICE, "%s is for version %lld of lmcast_device.h, and the bundle for version %d", path,
-                    (long long)t->version, LMCAST_DEVICE_VERSION);
+        return fail(LMCAST_WRONG_DEVICE, "%s is for version %lld of lmcast_device.h, and the bundle for version %d",
+                    path, (long long)t->version, LMCAST_DEVICE_VERSION);
     if (!(t->describe && t->open && t->close && t->allocate && t->write && t->read && t->load && t->run))
         return fail(LMCAST_WRONG_DEVICE, "the table of %s lacks a function", path);
     const lmcast_device_info *info = t->describe();
@@ -44,7 +45,8 @@ static int32_t find_table(Device *device, const char *path, const char *name) {
 
 static int32_t find_own_table(Device *device, const char *folder, const char *name) {
     const Standalone *s = &standalone;
-    if (!*s->device_library) return fail(LMCAST_NO_DEVICE, "the bundle has no library of the device %s for this machine; name one", name);
+    if (!*s->device_library)
+        return fail(LMCAST_NO_DEVICE, "the bundle has no library of the device %s for this machine; name one", name);
     int32_t status = read_file(folder, s->device_library, s->device_library_file, NULL, NULL, NULL);
     char *path = status ? NULL : path_in(folder, s->device_library);
     if (!status) status = path ? find_table(device, path, name) : LMCAST_NO_MEMORY;
@@ -63,7 +65,8 @@ static int32_t find_given_table(Device *device, const char *library, const char 
 
 static int32_t write_weights(void *context, int64_t offset, const void *bytes, int64_t size) {
     Device *device = context;
-    return checked("copy", device->table->write(device->handle, device->buffers[DEVICE_WEIGHTS] + (uint64_t)offset, bytes, size));
+    return checked(
+        "copy", device->table->write(device->handle, device->buffers[DEVICE_WEIGHTS] + (uint64_t)offset, bytes, size));
 }
 
 static int32_t load_segments(const lmcast_model *model, Device *device) {
@@ -72,10 +75,16 @@ static int32_t load_segments(const lmcast_model *model, Device *device) {
     for (int64_t i = 0; i < COUNT(Segment, standalone.device_segments); i++) {
         const Segment *s = &segments[i];
         lmcast_segment *segment = &device->loaded[i].segment;
-        *segment = (lmcast_segment){COUNT(lmcast_tensor, s->tensors), COUNT(lmcast_op, s->ops), ITEMS(model, s->tensors),
-                                    ITEMS(model, s->ops), s->may_round, s->code.size, s->code.size ? ITEMS(model, s->code) : NULL};
+        *segment = (lmcast_segment){COUNT(lmcast_tensor, s->tensors),
+                                    COUNT(lmcast_op, s->ops),
+                                    ITEMS(model, s->tensors),
+                                    ITEMS(model, s->ops),
+                                    s->may_round,
+                                    s->code.size,
+                                    s->code.size ? ITEMS(model, s->code) : NULL};
         if (segment->tensor_count > most) most = segment->tensor_count;
-        if (checked("load a segment", device->table->load(device->handle, segment, &device->loaded[i].program))) return LMCAST_DEVICE_FAILED;
+        if (checked("load a segment", device->table->load(device->handle, segment, &device->loaded[i].program)))
+            return LMCAST_DEVICE_FAILED;
     }
     device->addresses = calloc((size_t)most, sizeof(uint64_t));
     device->seconds = calloc((size_t)most, sizeof(double));
@@ -85,15 +94,21 @@ static int32_t load_segments(const lmcast_model *model, Device *device) {
 int32_t open_device(lmcast_model *model, const char *folder, const char *library, int32_t threads) {
     const Standalone *s = &standalone;
     size_t count = (size_t)COUNT(Segment, s->device_segments);
-    if (!count) return library ? fail(LMCAST_WRONG_DEVICE, "the bundle runs nothing on a device, so it takes no %s", library) : 0;
+    if (!count)
+        return library ? fail(LMCAST_WRONG_DEVICE, "the bundle runs nothing on a device, so it takes no %s", library)
+                       : 0;
     Device *device = model->device = calloc(1, sizeof *device + count * sizeof *device->loaded);
     if (!device) return LMCAST_NO_MEMORY;
     const char *name = (const char *)model->data + s->device_name;
     int32_t status = library ? find_given_table(device, library, name) : find_own_table(device, folder, name);
-    if (!status) status = checked("open", device->table->open(&(lmcast_device_options){.threads = threads, .ranks = 1}, &device->handle));
+    if (!status)
+        status = checked(
+            "open", device->table->open(&(lmcast_device_options){.threads = threads, .ranks = 1}, &device->handle));
     device->is_open = !status;
     for (int i = DEVICE_WEIGHTS; !status && i <= DEVICE_SCRATCH; i++)
-        if (s->device_sizes[i]) status = checked("allocate memory", device->table->allocate(device->handle, s->device_sizes[i], &device->buffers[i]));
+        if (s->device_sizes[i])
+            status = checked("allocate memory",
+                             device->table->allocate(device->handle, s->device_sizes[i], &device->buffers[i]));
     if (!status) status = read_file(folder, "device.bin", s->device_weights, NULL, write_weights, device);
     return status ? status : load_segments(model, device);
 }
@@ -107,7 +122,8 @@ void close_device(lmcast_model *model) {
 }
 
 /* Copy some tensors to the device, or from it. Rows that are apart on the host go one at a time. */
-static int32_t copy(const lmcast_model *model, const lmcast_segment *segment, const lmcast_call *call, Range copies, bool to_device) {
+static int32_t copy(const lmcast_model *model, const lmcast_segment *segment, const lmcast_call *call, Range copies,
+                    bool to_device) {
     const Device *device = model->device;
     for (const Copy *c = ITEMS(model, copies), *end = c + COUNT(Copy, copies); c < end; c++) {
         int64_t rows = lmcast_rows(&segment->tensors[c->tensor], call), together = c->pitch == c->size ? rows : 1;
@@ -142,25 +158,29 @@ static int32_t count_times(const lmcast_model *model, int64_t index, double whol
     const int64_t *lines = ITEMS(model, stored->op_lines);
     memset(device->seconds, 0, (size_t)segment->op_count * sizeof(double));
     const char *message = device->table->times(device->handle, device->loaded[index].program, device->seconds);
-    for (int64_t i = 0; !message && i < segment->op_count; i++) add_time(model, lines[i], segment->ops[i].kernel_ops > 0, device->seconds[i]);
+    for (int64_t i = 0; !message && i < segment->op_count; i++)
+        add_time(model, lines[i], segment->ops[i].kernel_ops > 0, device->seconds[i]);
     return checked("report its times", message);
 }
 
 int32_t run_on_device(const lmcast_model *model, const DeviceLaunch *launch, int64_t rows, int64_t wanted) {
     const Device *device = model->device;
     if (!wanted && (launch->each == EACH_ROW || (launch->each == EACH_STEP && launch->on_wanted_rows))) return 0;
-    lmcast_call call = {launch->each == EACH_ROW ? 1 : rows, launch->each == EACH_SEQUENCE ? 0 : wanted, device->addresses};
+    lmcast_call call = {launch->each == EACH_ROW ? 1 : rows, launch->each == EACH_SEQUENCE ? 0 : wanted,
+                        device->addresses};
     int64_t length = launch->each == EACH_SEQUENCE ? attended_length(model, launch, rows) : 0;
     const Variant *variant = ITEMS(model, launch->variants), *last = variant + COUNT(Variant, launch->variants) - 1;
     while (variant < last && (variant->rows < call.rows || variant->length < length)) variant++;
 
     const lmcast_segment *segment = &device->loaded[variant->segment].segment;
     const Place *places = ITEMS(model, variant->places);
-    for (int64_t i = 0; i < segment->tensor_count; i++) device->addresses[i] = device->buffers[places[i].buffer] + (uint64_t)places[i].offset;
+    for (int64_t i = 0; i < segment->tensor_count; i++)
+        device->addresses[i] = device->buffers[places[i].buffer] + (uint64_t)places[i].offset;
     double start = seconds_now();
     int32_t status = copy(model, segment, &call, variant->inputs, true);
     double copied = seconds_now();
-    if (!status) status = checked("run", device->table->run(device->handle, device->loaded[variant->segment].program, &call));
+    if (!status)
+        status = checked("run", device->table->run(device->handle, device->loaded[variant->segment].program, &call));
     double ran = seconds_now();
     if (!status) status = copy(model, segment, &call, variant->outputs, false);
     if (status || !model->times) return status;

@@ -18,6 +18,11 @@ int32_t fail(int32_t status, const char *format, ...) {
     return latest.status = status;
 }
 
+int32_t bad_argument(void) {
+    latest.status = 0;
+    return LMCAST_BAD_ARGUMENT;
+}
+
 const char *lmcast_error(int32_t status) {
     if (status < 0 && status == latest.status) return latest.text;
     switch (status) {
@@ -27,7 +32,7 @@ const char *lmcast_error(int32_t status) {
     case LMCAST_DAMAGED: return "the bundle is damaged, or is not this library's; copy it again";
     case LMCAST_WRONG_CPU: return "this CPU lacks the bundle's instructions; compile it with another --target";
     case LMCAST_NEEDS_PYTHON: return "the bundle has shards or a device that is not in C, and so runs only from Python";
-    case LMCAST_FULL: return "the sequence would pass the context, or the bundle's --images";
+    case LMCAST_FULL: return "the sequence would pass the context";
     case LMCAST_NO_LOGITS: return "there are no finite logits; feed something, and then step";
     case LMCAST_NOT_FINITE: return "the model's results are not finite; compile it with --kv f32, or else --quant f32";
     case LMCAST_NO_DEVICE: return "the device's library cannot be loaded";

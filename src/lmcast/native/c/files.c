@@ -44,7 +44,8 @@ int32_t read_file(const char *folder, const char *name, CheckedFile expected, vo
         add_to_checksum(&checksum, bytes, got);
         if (sink && got) status = sink(context, (int64_t)done, bytes, (int64_t)got);
     }
-    if (!status && (done != size || checksum.sum != expected.sum || fgetc(file) != EOF)) status = ferror(file) ? LMCAST_UNREADABLE : LMCAST_DAMAGED;
+    if (!status && (done != size || checksum.sum != expected.sum || fgetc(file) != EOF))
+        status = ferror(file) ? LMCAST_UNREADABLE : LMCAST_DAMAGED;
     if (file) fclose(file);
     free(path), free(part);
     return status;

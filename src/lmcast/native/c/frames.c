@@ -20,7 +20,8 @@ static Text trimmed(Text text, const FramePart *part) {
 
 int32_t render_frame(const lmcast_model *model, Range frame, const Slots *slots, Buffer *characters) {
     int32_t status = 0;
-    for (const FramePart *part = ITEMS(model, frame), *end = part + COUNT(FramePart, frame); !status && part < end; part++) {
+    for (const FramePart *part = ITEMS(model, frame), *end = part + COUNT(FramePart, frame); !status && part < end;
+         part++) {
         Text text = stored_text(model, part->text);
         char date[256];
         if (part->slot == SLOT_DATE) text = (Text){date, format_now(date, sizeof date, text.bytes)};

@@ -3,16 +3,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "errors.h"
 #include "model.h"
 
 static const Standalone *const s = &standalone;
 
 int32_t lmcast_feed_pixels(lmcast_model *model, const uint8_t *rgb, int32_t width, int32_t height) {
-    if (!model || !rgb || !s->results || width != s->image_width || height != s->image_height)
-        return LMCAST_BAD_ARGUMENT;
+    if (!model || !rgb || !s->results || width != s->image_width || height != s->image_height) return bad_argument();
     lmcast_info *info = &model->info;
-    if (info->image_length > info->context - info->length || model->image_count == s->most_images)
-        return LMCAST_FULL;
+    if (check_length(model, (int64_t)info->length + info->image_length)) return LMCAST_FULL;
+    if (model->image_count == s->most_images)
+        return fail(LMCAST_FULL, "a sequence has at most %d images; compile with a higher --images",
+                    (int)s->most_images);
     size_t size = (size_t)(s->results * s->width) * sizeof(float);
     float *rows = malloc(size);
     if (!rows) return LMCAST_NO_MEMORY;
@@ -60,7 +62,9 @@ int32_t cache_images(lmcast_model *model) {
     for (int64_t i = 0; !status && i < count; i++) {
         const float *rows = model->images[i].rows;
         status = cache_rows(model, rows, filled, i * filled);
-        if (!status) status = cache_rows(model, rows + filled * s->width, s->empty_results, count * filled + i * s->empty_results);
+        if (!status)
+            status =
+                cache_rows(model, rows + filled * s->width, s->empty_results, count * filled + i * s->empty_results);
     }
     return status;
 }

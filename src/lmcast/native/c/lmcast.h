@@ -4,7 +4,8 @@
  * Within one version of the ABI, nothing here changes or goes away. A function that returns an
  * int32_t gives a negative status if it fails, and has then changed nothing. One thread at a time
  * may use a model. Any number of models may be open, each with one sequence, and they share one copy
- * of the weights. All text is UTF-8, and needs no terminator if its bytes are counted.
+ * of the weights. All text is UTF-8, and needs no terminator if its bytes are counted. A text for the
+ * sequence gives LMCAST_FULL at once if it has over 128 bytes for each token of the context.
  *
  * A library from lmcast 0.1.0 lacks lmcast_open_with, lmcast_profile, all that follows
  * lmcast_token_bytes, and the last two fields of lmcast_info. */
@@ -172,7 +173,8 @@ int32_t lmcast_start_chat(lmcast_model *model, const char *system, int32_t bytes
 
 /* Answer a user's message, add both to the conversation, and return why the answer has ended. No message
  * can spell a special token. The sequence becomes the conversation's, and only what has changed in it
- * is computed. If the computing itself fails, the conversation is as before, but the sequence is not. */
+ * is computed. A blank message is a bad argument. If the computing itself fails, the conversation is as
+ * before, but the sequence is not. */
 int32_t lmcast_chat(lmcast_model *model, const char *message, int32_t bytes, const lmcast_reply *reply);
 
 /* Add a turn to the conversation whose answer is known already. */
@@ -190,7 +192,8 @@ int32_t lmcast_embed(lmcast_model *model, const char *text, int32_t bytes, const
  * read the file. It appears whole, and replaces nothing but a saved state. */
 int32_t lmcast_save_state(lmcast_model *model, const char *path);
 
-/* Go on from a saved state. LMCAST_BAD_STATE means that the file is missing, damaged or another bundle's. */
+/* Go on from a saved state. LMCAST_BAD_STATE means that the file is missing, damaged or another bundle's,
+ * and LMCAST_FULL that its sequence is longer than the context. */
 int32_t lmcast_load_state(lmcast_model *model, const char *path);
 
 #ifdef __GNUC__

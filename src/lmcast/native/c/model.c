@@ -6,6 +6,7 @@
 
 #include "cores.h"
 #include "devices.h"
+#include "errors.h"
 #include "pool.h"
 #include "profile.h"
 #include "sharing.h"
@@ -61,8 +62,8 @@ int32_t lmcast_open(const char *folder, int32_t threads, lmcast_model **opened) 
 }
 
 int32_t lmcast_open_with(const char *folder, const lmcast_options *options, lmcast_model **opened) {
-    if (!folder || !options || !opened || options->threads < 0 || options->threads > MAX_THREADS) return LMCAST_BAD_ARGUMENT;
-    if (options->context < 0 || options->memory < 0) return LMCAST_BAD_ARGUMENT;
+    if (!folder || !options || !opened || options->threads < 0 || options->threads > MAX_THREADS) return bad_argument();
+    if (options->context < 0 || options->memory < 0) return bad_argument();
     if (!standalone.runs_from_c) return LMCAST_NEEDS_PYTHON;
     lmcast_model *model = calloc(1, sizeof *model);
     int32_t status = model ? load(model, folder, options) : LMCAST_NO_MEMORY;
@@ -97,12 +98,12 @@ bool is_among(const lmcast_model *model, Range tokens, int32_t token) {
 }
 
 int32_t lmcast_is_end(const lmcast_model *model, int32_t token) {
-    if (!model || token < 0 || token >= compiled.vocabulary) return LMCAST_BAD_ARGUMENT;
+    if (!model || token < 0 || token >= compiled.vocabulary) return bad_argument();
     return is_among(model, standalone.end_tokens, token);
 }
 
 int32_t lmcast_token_bytes(const lmcast_model *model, int32_t token, const char **bytes) {
-    if (!model || !bytes || token < 0 || token >= compiled.vocabulary) return LMCAST_BAD_ARGUMENT;
+    if (!model || !bytes || token < 0 || token >= compiled.vocabulary) return bad_argument();
     const int32_t *starts = (const int32_t *)(model->data + standalone.token_starts.start);
     *bytes = (const char *)model->data + standalone.token_bytes.start + starts[token];
     return starts[token + 1] - starts[token];

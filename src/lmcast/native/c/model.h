@@ -130,6 +130,10 @@ bool is_among(const lmcast_model *model, Range tokens, int32_t token);
 int32_t require_generator(void);
 int32_t check_tokens(const int32_t *tokens, int32_t count);
 
+/* These return a status: whether so many tokens fit the context, and whether a text of so many bytes may. */
+int32_t check_length(const lmcast_model *model, int64_t length);
+int32_t check_bytes(const lmcast_model *model, int32_t bytes);
+
 /* Return how many tokens the sequence begins with that another does too. */
 int32_t shared_length(const lmcast_model *model, const int32_t *tokens, int32_t count);
 

@@ -4,7 +4,8 @@
 #include "system.h"
 
 /* Run some of a program's kernels. For a profile, they go one at a time. */
-static void run_kernels(const lmcast_model *model, int32_t program, int32_t rows, int32_t wanted, int32_t first, int32_t end) {
+static void run_kernels(const lmcast_model *model, int32_t program, int32_t rows, int32_t wanted, int32_t first,
+                        int32_t end) {
     if (!model->times) lmcast_session_run(model->session, program, rows, wanted, first, end);
     for (int32_t index = first; model->times && index < end; index++) {
         double start = seconds_now();

@@ -5,11 +5,28 @@
 #include "errors.h"
 #include "model.h"
 
-/* A later prompt may differ from this one in so many last tokens, which open the answer. */
+/* A later prompt may differ from this one in so many last tokens, which open the answer. Python's
+ * saved states leave out as many. */
 #define OPENING_TOKENS 16
 
+/* Tokenizing takes about 50 bytes for each of the text's, so a text that cannot fit is refused first.
+ * Hardly any token is longer than this. */
+#define MOST_TOKEN_BYTES 128
+
+int32_t check_length(const lmcast_model *model, int64_t length) {
+    if (length <= model->info.context) return 0;
+    return fail(LMCAST_FULL, "the sequence would pass the context of %d tokens, with %lld", model->info.context,
+                (long long)length);
+}
+
+int32_t check_bytes(const lmcast_model *model, int32_t bytes) {
+    if (bytes / MOST_TOKEN_BYTES <= model->info.context) return 0;
+    return fail(LMCAST_FULL, "the sequence would pass the context of %d tokens, with a text of %d bytes",
+                model->info.context, bytes);
+}
+
 int32_t lmcast_restart(lmcast_model *model, int32_t adapter) {
-    if (!model || adapter < 0 || adapter > standalone.adapter_count) return LMCAST_BAD_ARGUMENT;
+    if (!model || adapter < 0 || adapter > standalone.adapter_count) return bad_argument();
     lmcast_rewind(model, 0);
     forget_state(model);
     model->adapter = adapter;
@@ -17,12 +34,14 @@ int32_t lmcast_restart(lmcast_model *model, int32_t adapter) {
     return 0;
 }
 
-void forget_state(lmcast_model *model) { model->computed = model->valid = model->snapshot_length = 0, model->has_logits = false; }
+void forget_state(lmcast_model *model) {
+    model->computed = model->valid = model->snapshot_length = 0, model->has_logits = false;
+}
 
 int32_t lmcast_rewind(lmcast_model *model, int32_t length) {
-    if (!model || length < 0 || length > model->info.length) return LMCAST_BAD_ARGUMENT;
+    if (!model || length < 0 || length > model->info.length) return bad_argument();
     const Image *cut = image_at(model, length);
-    if (cut && cut->start < length) return LMCAST_BAD_ARGUMENT;
+    if (cut && cut->start < length) return bad_argument();
     while (model->image_count && model->images[model->image_count - 1].start >= length) {
         free(model->images[--model->image_count].rows);
         if (has_entry(ENTRY_CROSS)) forget_state(model); /* the rows before the first image saw them all */
@@ -37,14 +56,14 @@ int32_t lmcast_rewind(lmcast_model *model, int32_t length) {
 int32_t check_tokens(const int32_t *tokens, int32_t count) {
     int64_t placeholder = standalone.results ? standalone.placeholder : -1; /* only pixels fill one */
     for (int32_t i = 0; i < count; i++)
-        if (tokens[i] < 0 || tokens[i] >= compiled.vocabulary || tokens[i] == placeholder) return LMCAST_BAD_ARGUMENT;
+        if (tokens[i] < 0 || tokens[i] >= compiled.vocabulary || tokens[i] == placeholder) return bad_argument();
     return 0;
 }
 
 int32_t lmcast_feed_tokens(lmcast_model *model, const int32_t *tokens, int32_t count) {
-    if (!model || count < 0 || (count && !tokens)) return LMCAST_BAD_ARGUMENT;
-    if (count > model->info.context - model->info.length) return LMCAST_FULL;
-    if (check_tokens(tokens, count)) return LMCAST_BAD_ARGUMENT;
+    if (!model || count < 0 || (count && !tokens)) return bad_argument();
+    if (check_length(model, (int64_t)model->info.length + count)) return LMCAST_FULL;
+    if (check_tokens(tokens, count)) return bad_argument();
     for (int32_t i = 0; i < count; i++) model->tokens[model->info.length++] = tokens[i];
     model->has_logits &= !count;
     return 0;
@@ -57,8 +76,8 @@ int32_t shared_length(const lmcast_model *model, const int32_t *tokens, int32_t 
 }
 
 int32_t replace_tokens(lmcast_model *model, const int32_t *tokens, int32_t count) {
-    if (count > model->info.context) return LMCAST_FULL;
-    if (check_tokens(tokens, count)) return LMCAST_BAD_ARGUMENT;
+    if (check_length(model, count)) return LMCAST_FULL;
+    if (check_tokens(tokens, count)) return bad_argument();
     int32_t shared = shared_length(model, tokens, count);
     lmcast_rewind(model, shared);
     return lmcast_feed_tokens(model, tokens + shared, count - shared);
@@ -74,7 +93,10 @@ static int32_t boundary_before(const lmcast_model *model, int32_t position) {
 /* Take the state back to a length. A ring or recurrent state goes further, to the snapshot or the start. */
 static void go_back(lmcast_model *model, int32_t length) {
     if (model->snapshot_length > length) model->snapshot_length = 0;
-    if (standalone.loses_state && (length = model->snapshot_length)) restore_snapshot(model);
+    if (standalone.loses_state) {
+        length = model->snapshot_length;
+        restore_snapshot(model);
+    }
     model->computed = model->valid = length;
     model->has_logits = false;
 }
@@ -108,7 +130,7 @@ int32_t require_generator(void) {
 }
 
 int32_t lmcast_step(lmcast_model *model) {
-    if (!model) return LMCAST_BAD_ARGUMENT;
+    if (!model) return bad_argument();
     if (require_generator()) return LMCAST_UNSUPPORTED;
     if (!model->info.length) return LMCAST_NO_LOGITS;
     int32_t status = model->has_logits ? 0 : compute_to(model, model->info.length, true);
@@ -121,7 +143,7 @@ float *lmcast_logits(lmcast_model *model) { return model && model->has_logits ? 
 int32_t lmcast_sample(lmcast_model *model, double temperature, int32_t top_k, double top_p, double min_p,
                       double uniform) {
     bool are_probabilities = top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1 && uniform >= 0 && uniform < 1;
-    if (!model || !(temperature >= 0) || top_k < 0 || !are_probabilities) return LMCAST_BAD_ARGUMENT;
+    if (!model || !(temperature >= 0) || top_k < 0 || !are_probabilities) return bad_argument();
     float *logits = lmcast_logits(model);
     if (!logits) return LMCAST_NO_LOGITS;
     const int32_t *suppressed = ITEMS(model, standalone.suppressed_tokens);

@@ -1,6 +1,7 @@
 /* Chooses the context of the one sequence of lmcast.h, as `bundle/fitting.py` does for Python's many. */
 #include <stdlib.h>
 
+#include "errors.h"
 #include "model.h"
 #include "system.h"
 
@@ -25,7 +26,8 @@ static int64_t lay_out(lmcast_model *model, int64_t context) {
 
 int32_t choose_sizes(lmcast_model *model, const lmcast_options *options, bool has_weights) {
     const Standalone *s = &standalone;
-    if (options->context > s->longest_context) return LMCAST_BAD_ARGUMENT;
+    if (options->context > s->longest_context)
+        return fail(LMCAST_BAD_ARGUMENT, "this bundle's context is at most %d tokens", (int)s->longest_context);
     model->state_offsets = calloc((size_t)s->state_tensors.size / sizeof(StateTensor) + 1, sizeof(int64_t));
     if (!model->state_offsets) return LMCAST_NO_MEMORY;
 

@@ -70,7 +70,9 @@ typedef struct {
 static void write_part(void *context, void *bytes, size_t size) {
     StateFile *state = context;
     size_t padding = -size % 8;
-    if (size) state->failed |= fwrite(bytes, 1, size, state->file) != size || fwrite(&(uint64_t){0}, 1, padding, state->file) != padding;
+    if (size)
+        state->failed |=
+            fwrite(bytes, 1, size, state->file) != size || fwrite(&(uint64_t){0}, 1, padding, state->file) != padding;
     add_to_checksum(&state->checksum, bytes, size);
 }
 
@@ -78,7 +80,9 @@ static void read_part(void *context, void *bytes, size_t size) {
     StateFile *state = context;
     uint64_t rest = 0;
     size_t padding = -size % 8;
-    if (size) state->failed |= fread(bytes, 1, size, state->file) != size || fread(&rest, 1, padding, state->file) != padding || rest;
+    if (size)
+        state->failed |=
+            fread(bytes, 1, size, state->file) != size || fread(&rest, 1, padding, state->file) != padding || rest;
     if (!state->failed) add_to_checksum(&state->checksum, bytes, size);
 }
 
@@ -107,24 +111,36 @@ static int32_t write_state(lmcast_model *model, const char *path, int32_t comput
     char *draft;
     StateFile state = {.file = start_draft(path, &draft)};
     if (!state.file) return fail(LMCAST_UNWRITABLE, "cannot write %s: %s", path, strerror(errno));
-    Header header = {MAGIC, VERSION, standalone.identity, (uint64_t)model->adapter, model->is_long,
-                     (uint64_t)model->info.length, (uint64_t)computed, model->skips_thought, model->chat.size};
+    Header header = {MAGIC,
+                     VERSION,
+                     standalone.identity,
+                     (uint64_t)model->adapter,
+                     model->is_long,
+                     (uint64_t)model->info.length,
+                     (uint64_t)computed,
+                     model->skips_thought,
+                     model->chat.size};
     write_part(&state, &header, sizeof header);
     write_part(&state, model->tokens, header.length * sizeof(int32_t));
     write_part(&state, model->chat.bytes, model->chat.size);
     visit_blocks(model, computed, true, write_part, &state);
     write_part(&state, &(uint64_t){state.checksum.sum}, sizeof(uint64_t));
-    return finish_draft(state.file, draft, state.failed ? NULL : path) ? 0 : fail(LMCAST_UNWRITABLE, "cannot write %s: %s", path, strerror(errno));
+    return finish_draft(state.file, draft, state.failed ? NULL : path)
+               ? 0
+               : fail(LMCAST_UNWRITABLE, "cannot write %s: %s", path, strerror(errno));
 }
 
 int32_t lmcast_save_state(lmcast_model *model, const char *path) {
-    if (!model || !path) return LMCAST_BAD_ARGUMENT;
+    if (!model || !path) return bad_argument();
     if (require_generator()) return LMCAST_UNSUPPORTED;
     if (model->image_count) return fail(LMCAST_UNSUPPORTED, "a sequence with images cannot be saved");
-    if (is_foreign(path)) return fail(LMCAST_UNWRITABLE, "%s exists and is not a saved state, so it is left alone", path);
+    if (is_foreign(path))
+        return fail(LMCAST_UNWRITABLE, "%s exists and is not a saved state, so it is left alone", path);
     int32_t length = is_on_device() ? 0 : resume_length(model), status = 0;
     bool had_logits = model->has_logits;
-    if (length) { /* a step shows that the state is finite */
+    if (length) {
+        /* Only a step to the end shows that the state is finite. A ring or recurrent state is then past
+         * the length to save, so it comes back from a snapshot. */
         bool is_ready = had_logits && !standalone.loses_state;
         if (!is_ready) status = compute_to(model, length, false);
         if (!status && standalone.loses_state) take_snapshot(model);
@@ -132,6 +148,7 @@ int32_t lmcast_save_state(lmcast_model *model, const char *path) {
         if (!status && standalone.loses_state) status = compute_to(model, length, false);
     }
     if (!status) status = write_state(model, path, length);
+    /* The caller gets its logits back. */
     int32_t stepped = had_logits ? lmcast_step(model) : 0;
     return status ? status : stepped;
 }
@@ -149,11 +166,16 @@ static int32_t read_state(lmcast_model *model, StateFile *state, const char *pat
     Header h = {0};
     read_part(state, &h, sizeof h);
     if (memcmp(h.magic, MAGIC, sizeof h.magic)) return fail(LMCAST_BAD_STATE, "%s is not a saved state", path);
-    if (!state->failed && h.version != VERSION) return fail(LMCAST_BAD_STATE, "%s is damaged, or is from a later release", path);
-    if (!state->failed && h.identity != standalone.identity) return fail(LMCAST_BAD_STATE, "%s was saved from another bundle", path);
+    if (!state->failed && h.version != VERSION)
+        return fail(LMCAST_BAD_STATE, "%s is damaged, or is from a later release", path);
+    if (!state->failed && h.identity != standalone.identity)
+        return fail(LMCAST_BAD_STATE, "%s was saved from another bundle", path);
     bool is_whole = !state->failed && h.length <= (uint64_t)standalone.longest_context && h.computed <= h.length &&
-                    h.computed % PREFIX_BLOCK == 0 && h.adapter <= (uint64_t)standalone.adapter_count && !(h.computed && is_on_device());
-    if (is_whole && h.length > (uint64_t)model->info.context) return LMCAST_FULL;
+                    h.computed % PREFIX_BLOCK == 0 && h.adapter <= (uint64_t)standalone.adapter_count &&
+                    !(h.computed && is_on_device());
+    if (is_whole && check_length(model, (int64_t)h.length)) return LMCAST_FULL;
+
+    /* The first reading checks everything, and changes nothing in the model. */
     if (is_whole && extend(tokens, h.length * sizeof(int32_t))) read_part(state, tokens->bytes, tokens->size);
     for (uint64_t word; is_whole && !state->failed && !chat->failed && chat->size < h.chat_bytes;) {
         read_part(state, &word, sizeof word);
@@ -164,7 +186,8 @@ static int32_t read_state(lmcast_model *model, StateFile *state, const char *pat
     int32_t length = (int32_t)h.length, computed = (int32_t)h.computed;
     is_whole = is_whole && !fgetpos(state->file, &blocks) && read_blocks(model, *state, computed, skip_part);
     int32_t turns = is_whole ? count_turns(text_of(chat)) : -1;
-    if (turns < 0 || check_tokens((int32_t *)tokens->bytes, length)) return fail(LMCAST_BAD_STATE, "%s is damaged", path);
+    if (turns < 0 || check_tokens((int32_t *)tokens->bytes, length))
+        return fail(LMCAST_BAD_STATE, "%s is damaged", path);
 
     forget_state(model); /* if this reading fails, the sequence stays as it was, and is computed again */
     if (fsetpos(state->file, &blocks) || !read_blocks(model, *state, computed, read_part))
@@ -179,7 +202,7 @@ static int32_t read_state(lmcast_model *model, StateFile *state, const char *pat
 }
 
 int32_t lmcast_load_state(lmcast_model *model, const char *path) {
-    if (!model || !path) return LMCAST_BAD_ARGUMENT;
+    if (!model || !path) return bad_argument();
     if (require_generator()) return LMCAST_UNSUPPORTED;
     StateFile state = {.file = fopen(path, "rb")};
     if (!state.file) return fail(LMCAST_BAD_STATE, "cannot read %s: %s", path, strerror(errno));

@@ -9,7 +9,8 @@
 void *extend(Buffer *buffer, size_t size) {
     if (!buffer->bytes || size > buffer->room - buffer->size) {
         size_t room = buffer->size + size + buffer->size / 2 + 64;
-        char *bytes = buffer->failed || size > LARGEST_BUFFER || room > LARGEST_BUFFER ? NULL : realloc(buffer->bytes, room);
+        char *bytes =
+            buffer->failed || size > LARGEST_BUFFER || room > LARGEST_BUFFER ? NULL : realloc(buffer->bytes, room);
         if (!bytes) return buffer->failed = true, NULL;
         buffer->bytes = bytes, buffer->room = room;
     }
@@ -81,7 +82,8 @@ size_t trailing_space(Text text) {
 
 size_t find_text(Text text, Text wanted, bool may_be_cut) {
     for (size_t at = 0, left = text.size; left; at++, left--)
-        if ((may_be_cut || left >= wanted.size) && !memcmp(text.bytes + at, wanted.bytes, left < wanted.size ? left : wanted.size))
+        if ((may_be_cut || left >= wanted.size) &&
+            !memcmp(text.bytes + at, wanted.bytes, left < wanted.size ? left : wanted.size))
             return at;
     return text.size;
 }

@@ -84,7 +84,8 @@ static uint32_t class_of(const Stage *stage, uint32_t character) {
 /* Return a node's child, or NONE. That has no children and no value. */
 static uint32_t child(const Stage *stage, const Trie *trie, uint32_t node, uint32_t label) {
     if (node == NONE) return NONE;
-    const uint32_t *children = stage->tables + trie->children.start + node, *labels = stage->tables + trie->labels.start;
+    const uint32_t *children = stage->tables + trie->children.start + node,
+                   *labels = stage->tables + trie->labels.start;
     uint32_t found = children[0] + count_up_to(labels + children[0], children[1] - children[0], label);
     return found > children[0] && labels[found - 1] == label ? found - 1 : NONE;
 }
@@ -100,11 +101,14 @@ static uint32_t pair_value(const Stage *stage, uint32_t left, uint32_t right) {
 
 static uint32_t word_node(const Stage *stage, Piece word) {
     uint32_t node = 0;
-    for (size_t i = 0; i < word.count && node != NONE; i++) node = child(stage, &stage->step->words, node, word.at[i] & CODE);
+    for (size_t i = 0; i < word.count && node != NONE; i++)
+        node = child(stage, &stage->step->words, node, word.at[i] & CODE);
     return node;
 }
 
-static uint32_t word_value(const Stage *stage, Piece word) { return value(stage, &stage->step->words, word_node(stage, word)); }
+static uint32_t word_value(const Stage *stage, Piece word) {
+    return value(stage, &stage->step->words, word_node(stage, word));
+}
 
 /* Return the length of the longest word that goes on from a node with a piece's start, or 0. */
 static size_t longest_word(const Stage *stage, uint32_t node, Piece piece, uint32_t *found) {
@@ -123,7 +127,8 @@ static Piece string(const Stage *stage, uint32_t index) {
 
 static void put_string(Stage *stage, uint32_t index, uint32_t replaced) {
     Piece text = string(stage, index);
-    for (size_t i = 0; i < text.count; i++) push(&stage->result, text.at[i] == SAME ? replaced : text.at[i] | (replaced & FLAGS));
+    for (size_t i = 0; i < text.count; i++)
+        push(&stage->result, text.at[i] == SAME ? replaced : text.at[i] | (replaced & FLAGS));
 }
 
 static void put_piece(Stage *stage, Piece piece) { append(&stage->result, piece.at, piece.count * sizeof *piece.at); }
@@ -152,7 +157,8 @@ static bool next_match(const Stage *stage, Search *search) {
             size_t bit = at * search->states + state;
             if (search->seen[bit / 8] >> bit % 8 & 1) break;
             search->seen[bit / 8] |= (uint8_t)(1 << bit % 8);
-            uint32_t move = TABLE(stage, moves)[state * width + (at < count ? class_of(stage, search->piece.at[at]) : width - 1)];
+            uint32_t move =
+                TABLE(stage, moves)[state * width + (at < count ? class_of(stage, search->piece.at[at]) : width - 1)];
             if (move & 1) end = at;
             state = move >> 1;
         }
@@ -180,7 +186,8 @@ static void find_added(Stage *stage, Piece piece) {
         size_t start = at, end = at + length;
         for (size_t i = start; i < end; i++) flags |= piece.at[i];
         if (token & IS_SPECIAL && flags & PLAIN) continue;
-        if (token & IS_SINGLE_WORD && (is_of(stage, piece, start - 1, IS_WORD) || is_of(stage, piece, end, IS_WORD))) continue;
+        if (token & IS_SINGLE_WORD && (is_of(stage, piece, start - 1, IS_WORD) || is_of(stage, piece, end, IS_WORD)))
+            continue;
         while (token & STRIPS_LEFT && start > done && is_of(stage, piece, start - 1, IS_SPACE)) start--;
         if (token & STRIPS_RIGHT && end < done) end = done;
         while (token & STRIPS_RIGHT && is_of(stage, piece, end, IS_SPACE)) end++;
@@ -257,7 +264,8 @@ static void order(Stage *stage, Piece piece) {
 }
 
 static void compose(Stage *stage, Piece piece) {
-    uint32_t *result = extend(&stage->result, piece.count * sizeof *result), *starter = NULL, *end = result, last_class = 0;
+    uint32_t *result = extend(&stage->result, piece.count * sizeof *result), *starter = NULL, *end = result,
+             last_class = 0;
     for (size_t i = 0; result && i < piece.count; i++) {
         uint32_t character = piece.at[i], class = class_of(stage, character);
         bool reaches = starter && (starter == end - 1 || last_class < class);
@@ -275,7 +283,8 @@ static void compose(Stage *stage, Piece piece) {
 /* Replace a whole piece by the string of the shortest word that it begins with, if there is one. */
 static bool replace_by_prefix(Stage *stage, Piece piece) {
     uint32_t found = NONE;
-    for (size_t length = 1; length <= piece.count && found == NONE; length++) found = word_value(stage, part(piece, 0, length));
+    for (size_t length = 1; length <= piece.count && found == NONE; length++)
+        found = word_value(stage, part(piece, 0, length));
     if (found != NONE) put_string(stage, found, *piece.at);
     return found != NONE;
 }
@@ -323,7 +332,8 @@ static void offer_merge(const Stage *stage, Merging *m, uint32_t at) {
     uint64_t rank = rank_at(stage, m, at), entry = rank << 32 | at;
     if (rank == NONE) return;
     size_t place = m->size++;
-    for (; place && m->heap[(place - 1) / 2] > entry; place = (place - 1) / 2) m->heap[place] = m->heap[(place - 1) / 2];
+    for (; place && m->heap[(place - 1) / 2] > entry; place = (place - 1) / 2)
+        m->heap[place] = m->heap[(place - 1) / 2];
     m->heap[place] = entry;
 }
 
@@ -377,7 +387,8 @@ static void wordpiece(Stage *stage, Piece word) {
     size_t before = stage->tokens->size, length = word.count <= stage->step->limit;
     uint32_t continued = word_node(stage, string(stage, 0)), token;
     for (size_t at = 0; length && at < word.count; at += length)
-        if ((length = longest_word(stage, at ? continued : 0, part(word, at, word.count), &token))) push(stage->tokens, token);
+        if ((length = longest_word(stage, at ? continued : 0, part(word, at, word.count), &token)))
+            push(stage->tokens, token);
     if (!length) stage->tokens->size = before, push(stage->tokens, stage->step->unknown);
 }
 
@@ -404,7 +415,8 @@ static void unigram(Stage *stage, Piece word) {
             else if (at == start) offer_path(paths + start, 1, step->unknown, scores[step->numbers.count / 2 - 1]);
         }
     }
-    for (size_t end = word.count; end; end -= paths[end].length) paths[end - paths[end].length].next_end = (uint32_t)end;
+    for (size_t end = word.count; end; end -= paths[end].length)
+        paths[end - paths[end].length].next_end = (uint32_t)end;
     for (size_t start = 0, end; start < word.count; start = end) {
         uint32_t token = paths[end = paths[start].next_end].token;
         if (token == step->unknown) { /* a run of these counts as one */
@@ -446,7 +458,8 @@ int32_t add_characters(Buffer *characters, Text text, bool may_be_special) {
 }
 
 void drop_trailing_space(Buffer *characters) {
-    while (characters->size && is_space(((uint32_t *)(characters->bytes + characters->size))[-1] & CODE)) characters->size -= sizeof(uint32_t);
+    while (characters->size && is_space(((uint32_t *)(characters->bytes + characters->size))[-1] & CODE))
+        characters->size -= sizeof(uint32_t);
 }
 
 int32_t tokenize_characters(const uint32_t *tables, Buffer *characters, Buffer *tokens) {
@@ -464,7 +477,8 @@ int32_t tokenize_characters(const uint32_t *tables, Buffer *characters, Buffer *
     return has_failed ? LMCAST_NO_MEMORY : 0;
 }
 
-int32_t tokenize(const uint32_t *tables, const char *text, int32_t bytes, int32_t special, int32_t *tokens, int32_t room) {
+int32_t tokenize(const uint32_t *tables, const char *text, int32_t bytes, int32_t special, int32_t *tokens,
+                 int32_t room) {
     if (bytes < 0 || room < 0 || (bytes && !text) || (room && !tokens)) return LMCAST_BAD_ARGUMENT;
     Buffer characters = {0}, found = {0};
     int32_t status = add_characters(&characters, (Text){text, (size_t)bytes}, special);
