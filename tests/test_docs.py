@@ -24,6 +24,7 @@ from tests.adapters import write_adapter
 from tests.checkpoints import write_llama
 from tests.genai import write_genai
 from tests.native import unoptimised
+from tests.pooling import write_pooler
 from tests.serving import serving
 from tests.vision import random_image
 
@@ -44,6 +45,10 @@ def provide(name, example, tiny, family):
         write_llama(Path(name), hidden_size=96, intermediate_size=96)  # whole GGUF blocks
     elif name.startswith("HuggingFaceTB/") or name in ("SOURCE", "MODEL", "checkpoint"):
         shutil.copytree(family("idefics3") if "VLM" in name else tiny, name)
+    elif name.startswith("sentence-transformers/") and "lmcast embed" in example:
+        write_pooler(Path(name), "bert")
+    elif name == "smol" and "lmcast compile" not in example and "lmcast verify" in example:
+        lmcast.compile(tiny, name)
     elif name.startswith("ibm-granite/"):
         shutil.copytree(family("granite-moe"), name)
     elif name.endswith(".gguf") or name == "BLOB":
@@ -63,7 +68,7 @@ def provide(name, example, tiny, family):
         )
     elif name == "photo.jpg":
         random_image(40, 30).save(name)
-    elif name in ("start.txt", "requests.jsonl"):
+    elif name in ("start.txt", "requests.jsonl", "passages.txt"):
         Path(name).write_text("Once")
     elif name in ("config.json", "mine.toml"):
         shipped = Path(chip.__file__).with_name("chips") / "small.toml"

@@ -13,6 +13,7 @@ from lmcast.formats.ranges import format_that_holds
 from lmcast.ir.entry_points import Entry
 from tests.adapters import write_adapter
 from tests.checkpoints import divergence, editing_tensors, random_ids, reference_logits
+from tests.marks import slow
 from tests.native import unoptimised
 from tests.native.calls import Native
 from tests.vision import asking, random_image, write_vision
@@ -44,10 +45,6 @@ def logits(source, folder, prompt=IDS, adapter=None, **options):
 @pytest.fixture
 def device(request):
     return request.getfixturevalue("opencl") if request.param == "opencl" else request.param
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import transformers
 import lmcast
 from benchmarks.checkpoints import SMOL_135M, checkpoint
 from benchmarks.gguf_writer import write_gguf
+from lmcast.checks.origin import Sought
 from lmcast.checks.verify import verify
 from lmcast.export.onnx import export_onnx
 from lmcast.families.opening import open_source
@@ -48,10 +49,12 @@ def test_int4_answers_and_verifies(tmp_path):
     model = lmcast.load(lmcast.compile(SMOLLM2, tmp_path, quant="int4"))
     result = model.generate([{"role": "user", "content": QUESTION}], max_tokens=200)
     assert "Paris" in result.text
-    report = verify(model._runner, "Rivers carry water from the hills to the sea. " * 4, None, None)
+    text = "Rivers carry water from the hills to the sea. " * 4
+    report = verify(model._runner, text, Sought(), None)
     assert report.passed and 0.005 < report.kl < 0.3
 
 
+@pytest.mark.slow
 def test_the_c_example_generates_on_arm(tmp_path):
     command = [*qemu("neon"), executable(EXAMPLE, "aarch64"), tmp_path, "1"]
     lmcast.compile(SMOLLM2, tmp_path, quant="int4", target="neon")
@@ -59,9 +62,8 @@ def test_the_c_example_generates_on_arm(tmp_path):
     assert subprocess.check_output([*command, *map(str, ids)]) == b" Paris\n"
 
 
-@pytest.mark.parametrize(
-    "gpu", ["webgpu", pytest.param("opencl", marks=pytest.mark.slow)], indirect=True
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["webgpu", "opencl"], indirect=True)
 def test_int4_says_paris_on_a_gpu(gpu, cli, monkeypatch):
     monkeypatch.delenv("POCL_WORK_GROUP_METHOD")
     options = "--quant", "int4", "--device", gpu, "--batch", 1, "--temp", 0, "-n", 9

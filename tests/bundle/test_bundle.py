@@ -17,7 +17,7 @@ from lmcast.runtime.runner import Loading, Runner
 from lmcast.runtime.sampling import Sampling
 from tests.checkpoints import editing_json
 
-FILES = ["manifest.json", "weights.bin", "*.so", "tokenizer.json", "chat_template.jinja"]
+FILES = ["manifest.json", "weights.bin", "*-*.so", "tokenizer.json", "chat_template.jinja"]
 
 
 def flip(data):

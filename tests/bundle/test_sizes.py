@@ -17,6 +17,7 @@ from lmcast.native import host
 from lmcast.units import read_count
 from tests.checkpoints import random_ids, write_llama
 from tests.families import FAMILIES, WINDOW
+from tests.marks import slow
 from tests.native.calls import Native
 from tests.vision import VISION, asking, random_image
 
@@ -64,7 +65,7 @@ def test_resizing_gives_the_layout_of_a_compile_for_those_sizes(family, case):
         assert [x.kernel for x in found.launches] == [x.kernel for x in expected.launches]
 
 
-@pytest.mark.parametrize("ngl", [-1, 1])
+@pytest.mark.parametrize("ngl", [slow(-1), 1])
 def test_an_opencl_bundle_takes_its_sizes_at_load_time(built, ngl):
     options = {"device": "opencl", "ngl": ngl}
     bundle, ids = built("gemma3", "f32", context=64, **options), random_ids(200)

@@ -126,8 +126,8 @@ lmcast.compile(sys.argv[1], sys.argv[2], quant="f32", jobs=1)
     assert list(tmp_path.glob(".lmcast-draft-*"))
 
     lmcast.compile(tiny, bundle, quant="f32")
-    objects = len(list((tmp_path / "cache/kernels").iterdir())) - 1  # the library is there too
-    assert compiler_runs.count("unit.o") == objects - 5
+    built = [p for p in (tmp_path / "cache/kernels").iterdir() if b"\x7fELF" in p.read_bytes()[:99]]
+    assert len(compiler_runs) == len(built) - 5
     assert not list(tmp_path.glob(".lmcast-draft-*"))
 
 

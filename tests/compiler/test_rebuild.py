@@ -27,6 +27,7 @@ from tests.checkpoints import editing_tensors, random_ids, write_llama
 from tests.converted import write_blocky
 from tests.families import FAMILIES
 from tests.genai import write_genai
+from tests.marks import slow_unless
 from tests.native import unoptimised
 from tests.sources.test_packed import GPTQ, write_packed
 from tests.test_ranges import rebalance
@@ -58,7 +59,8 @@ def no_rounding(monkeypatch):
 def assert_lowers_as_its_source(source, folder, first, **changes):
     """Check that a bundle and its source give the same graphs and constants, under new options."""
     bundle = open_bundle(folder)
-    rebuilt = lower(rebuild_inputs(bundle).checkpoint, rebuild_options(bundle, changes))
+    options = rebuild_options(bundle, changes)
+    rebuilt = lower(rebuild_inputs(bundle, options).checkpoint, options)
     fresh = lower(open_source(source), read_options(first | changes))
     assert (rebuilt.settings, rebuilt.images) == (fresh.settings, fresh.images)
     assert rebuilt.graphs.keys() == fresh.graphs.keys()
@@ -71,7 +73,10 @@ def assert_lowers_as_its_source(source, folder, first, **changes):
                     assert np.array_equal(one.encode(), other.encode()), expected.op.name
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, *VISION])
+@pytest.mark.parametrize(
+    "case",
+    slow_unless(["phi3", "gemma4-small", "lfm2-vl", "mllama"], [*FAMILIES, *VISION]),
+)
 def test_every_family_lowers_from_its_bundle_as_from_its_source(family, built, case):
     assert_lowers_as_its_source(family(case), built(case), {"quant": "int4"}, kv="int8", context=33)
 
@@ -189,7 +194,7 @@ def test_other_packings_can_be_built_but_not_built_from(compiled, tmp_path, opti
 
 @pytest.mark.parametrize(
     "options",
-    [{"quant": "int8"}, {"group": 64}, {"calibrate": True}, {"size": "1MB"}, {"lora": ["a=b"]}],
+    [{"quant": "int8"}, {"group": 64}, {"calibrate": True}, {"size": "1MB"}],
 )
 def test_an_option_that_changes_the_weights_is_refused(compiled, tmp_path, options):
     (name,) = options

@@ -7,6 +7,7 @@ import pytest
 
 import lmcast
 from lmcast.checks.conformance import conform, sample_formats
+from lmcast.checks.origin import Sought
 from lmcast.checks.verify_device import verify_device
 from lmcast.formats import weight_format
 from lmcast.passes.slices import columns_of
@@ -28,7 +29,7 @@ def failed(device):
 
 def verified(bundle, device=None, tolerance=None):
     runner = lmcast.api.open_runner(bundle, lmcast.api.Loading(), False, {"device": device})
-    return verify_device(runner, None, None, tolerance, ())
+    return verify_device(runner, None, Sought(), tolerance, ())
 
 
 @pytest.mark.parametrize(
@@ -164,6 +165,6 @@ def test_static_activations_get_their_scales_from_calibration(family, built, tmp
     with lmcast.load(bundle) as model, lmcast.load(built("qwen2", "f32")) as exact:
         assert np.array_equal(model.logits(ids), cached)
         total = divergence(model.logits(ids), exact.logits(ids))
-    report = verify_device(Runner(bundle), None, None, None, ())
+    report = verify_device(Runner(bundle), None, Sought(), None, ())
     assert report.passed and report.kl is None
     assert 0 < total < 0.02 and total / 10 < report.rounding_kl < total * 10

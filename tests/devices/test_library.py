@@ -12,6 +12,7 @@ import pytest
 
 import lmcast
 from lmcast.checks.conformance import conform, sample_formats
+from lmcast.checks.origin import Sought
 from lmcast.checks.verify_device import verify_device
 from lmcast.devices.library import abi
 from lmcast.native.toolchain import find_toolchain
@@ -114,7 +115,7 @@ def test_the_example_passes_both_checks(chip, on_chip):
     outcomes = list(conform(f"plugin:{chip()}", sample_formats()))
     assert not any(outcome.failed for outcome in outcomes), outcomes
     assert {o.name for o in outcomes if o.passed} == {"add", "mul", "silu", "rms_norm", "matmul"}
-    report = verify_device(Runner(on_chip("qwen2")), None, None, None, ())
+    report = verify_device(Runner(on_chip("qwen2")), None, Sought(), None, ())
     assert report.passed and report.ops > 25 and report.kl < 1e-6
 
 

@@ -27,6 +27,7 @@ from lmcast.runtime.runner import Loading, Runner
 from lmcast.trace import NO_TRACE
 from tests.checkpoints import divergence, editing_json, random_ids, relative_error
 from tests.graphs import planned
+from tests.marks import slow
 from tests.vision import asking, random_image
 
 SMALL = (resources.files("lmcast.devices.npu") / "chips/small.toml").read_text()
@@ -67,7 +68,7 @@ def test_a_check_that_leaves_out_every_output_does_not_pass(built, monkeypatch):
 
 @pytest.mark.parametrize("split", [None, "layers"])
 @pytest.mark.parametrize("chip", ["small", "large"])
-@pytest.mark.parametrize("case", ["lfm2-vl", "gemma4-causal", "phi3"])
+@pytest.mark.parametrize("case", ["lfm2-vl", slow("gemma4-causal"), "phi3"])
 def test_check_files_pass(built, case, chip, split):
     results = list(npu.check(built(case, device=f"npu:{chip}", split=split, **OPTIONS), "*"))
     assert results and all(result.passed for result in results), results

@@ -6,6 +6,7 @@ import pytest
 
 import lmcast
 from lmcast.checks.conformance import conform
+from lmcast.checks.origin import Sought
 from lmcast.checks.verify_device import verify_device
 from lmcast.runtime.runner import Runner
 from tests.checkpoints import random_ids, relative_error
@@ -74,14 +75,14 @@ def test_verify_names_the_first_wrong_op_without_pytorch(cli, built, tmp_path):
         "verify", built("qwen2", "f32", device="wrong:107"), "--against", "cpu", cwd=tmp_path
     )
     assert result.returncode == 1 and "differs from the CPU at mul in layer 0" in result.stderr
-    report = verify_device(Runner(built("qwen2", "f32", device="toy")), None, None, None, ())
+    report = verify_device(Runner(built("qwen2", "f32", device="toy")), None, Sought(), None, ())
     assert report.passed and report.ops > 15 and report.kl < 1e-6
 
 
 def test_verify_reaches_the_tower_and_cross_attention(built, tmp_path):
     random_image(30, 21).save(tmp_path / "a.png")
     runner = Runner(built("mllama", "int4", device="onnx"))
-    report = verify_device(runner, None, None, None, [str(tmp_path / "a.png")])
+    report = verify_device(runner, None, Sought(), None, [str(tmp_path / "a.png")])
     assert report.passed and report.ops > 150
 
 

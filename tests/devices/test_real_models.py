@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import lmcast
+from lmcast.checks.origin import Sought
 from lmcast.checks.verify_device import verify_device
 from lmcast.export.onnx import export_onnx
 from lmcast.families.opening import open_source
@@ -79,7 +80,7 @@ def test_a_c_program_on_the_c_example_answers_as_the_cpu_does(tmp_path):
 
 def test_rounding_each_row_is_told_from_a_fault(tmp_path):
     bundle = lmcast.compile(SMOLLM2, tmp_path, device="fused", context=256, batch=1)
-    print(report := verify_device(Runner(bundle), None, None, None, ()))
+    print(report := verify_device(Runner(bundle), None, Sought(), None, ()))
     assert report.passed and 0.005 < report.rounding_kl < 0.1
 
 

@@ -12,6 +12,7 @@ from lmcast.compiler.options import read_options
 from lmcast.export.gguf import export_gguf
 from lmcast.families.opening import open_source
 from lmcast.families.registry import TEXT_MODELS
+from tests.adapters import write_adapter
 from tests.checkpoints import (
     AWKWARD,
     divergence,
@@ -216,9 +217,10 @@ def test_an_inexact_export_must_be_asked_for(family, tmp_path, cli):
 
 
 def test_an_adapter_is_refused_and_not_dropped(tiny, tmp_path):
-    with pytest.raises(UsageError, match="holds no adapter"):
-        export(tiny, tmp_path / "out.gguf", inexact=True, lora={"mine": tmp_path})
-    assert not list(tmp_path.iterdir())
+    adapter = write_adapter(tiny, tmp_path / "lora", target_modules=["q_proj"])
+    with pytest.raises(UsageError, match="holds no unmerged adapter"):
+        export(tiny, tmp_path / "out.gguf", inexact=True, lora={"mine": adapter})
+    assert list(tmp_path.iterdir()) == [adapter]
 
 
 def test_images_that_llama_cpp_would_treat_otherwise_are_refused(tmp_path):

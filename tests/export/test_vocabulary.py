@@ -27,8 +27,8 @@ def export(tiny, family, tmp_path, monkeypatch):
         tokenizer = Tokenizer(original.to_str(), ROLES, template and ChatTemplate(template, ROLES))
         source = open_source(family(case) if case else tiny)
         source = replace(source, tokenizer=tokenizer, end_tokens=ends)
-        monkeypatch.setattr(exporter, "checkpoint_of", lambda *_: source)
-        return exporter.export_gguf("", tmp_path / "out.gguf", "F32", {}, show=False)[0]
+        monkeypatch.setattr("lmcast.export.sources.open_source", lambda *_: source)
+        return exporter.export_gguf(str(tiny), tmp_path / "out.gguf", "F32", {}, show=False)[0]
 
     return export
 
@@ -85,7 +85,7 @@ def test_a_gguf_is_exported_again_with_the_same_ids(export, tmp_path):
     original = piece_tokenizer("legacy")
     first, second = export(original), tmp_path / "again.gguf"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exporter, "checkpoint_of", open_source)
+        patch.setattr("lmcast.export.sources.open_source", open_source)
         exporter.export_gguf(str(first), second, "F32", {}, show=False)
     assert open_source(second).tokenizer.encode(TEXT) == original.encode(TEXT).ids
 

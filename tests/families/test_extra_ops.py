@@ -31,6 +31,7 @@ from tests.checkpoints import (
 )
 from tests.families import EXTRA_OPS, write_family
 from tests.graphs import interpreted_logits, lowered, planned
+from tests.marks import slow_unless
 from tests.native import unoptimised
 
 pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp would not run")
@@ -39,9 +40,7 @@ IDS = random_ids(150)
 
 # Between them these have every op, so the other cases are compiled only in the slow suite.
 _EVERY_OP = "gpt-oss", "glm", "qwen3.5", "nemotron"
-COMPILED = [
-    case if case in _EVERY_OP else pytest.param(case, marks=pytest.mark.slow) for case in EXTRA_OPS
-]
+COMPILED = slow_unless(_EVERY_OP, EXTRA_OPS)
 
 # These turn off the features of a case that llama.cpp does not have.
 FOR_GGUF = {
@@ -183,6 +182,7 @@ def test_mxfp4_is_kept_as_stored_from_safetensors_and_from_gguf(mxfp4, tmp_path)
         assert np.array_equal(op.stored.read(), stacks_of(graph)[name].stored.read())
 
 
+@pytest.mark.slow
 def test_an_mxfp4_bundle_is_verified_and_rebuilt(mxfp4, cli, tmp_path):
     with unoptimised():
         bundle = lmcast.compile(mxfp4[0], tmp_path / "bundle", batch=1)

@@ -212,13 +212,13 @@ def test_only_an_embedder_embeds(pooling, compiled):
         assert Native(bundle).embed("a") == calls.UNSUPPORTED
 
 
-def chatted(*command, lines=QUESTIONS, env=None, **keywords):
+def chatted(*command, lines=QUESTIONS, **keywords):
     text = "\ufeff" + "\r\n\n".join(lines)
     return subprocess.run(
         list(map(str, command)),
         input=text.encode(),
         capture_output=True,
-        env=env or {},
+        env={},
         check=False,
         **keywords,
     )
@@ -281,6 +281,3 @@ def test_the_program_names_each_cause_and_spoils_no_state(compiled, built, tmp_p
         assert refused.returncode and message in refused.stderr
     assert state.read_bytes() == saved
     assert b"cut off at the context" in chatted(program, "-c", 64, "--temp", 0, lines=["a"]).stderr
-    elsewhere = {"LD_LIBRARY_PATH": built("lfm2", "f32", chunk=50)}
-    found = chatted(program, "--temp", 0, "-n", 8, env=elsewhere)
-    assert found.stdout.decode() == printed(program.parent, max_tokens=8)

@@ -14,6 +14,7 @@ from lmcast.bundle.read import open_bundle
 from lmcast.bundle.v1.devices import translate_programs
 from lmcast.checks import npu
 from tests.checkpoints import random_ids, relative_error
+from tests.marks import slow
 from tests.native.calls import Native
 from tests.release.freeze import CASES, FIRST_CASES, SAVED, logits_of
 
@@ -38,8 +39,22 @@ def second(tmp_path_factory):
     return unpacked(2, tmp_path_factory)
 
 
+# Building these for an imitated GPU takes a minute or more.
+_SLOW = "cuda", "webgpu"
+
+
+@pytest.mark.parametrize("name", _SLOW)
+def test_a_gpu_bundle_is_whole_and_has_a_plan(cli, second, name):
+    open_bundle(second / name).check_all()
+    assert name in cli("plan", second / name).stdout
+
+
 @pytest.mark.parametrize(
-    ("fixture", "name"), [*product(["frozen"], FIRST_CASES), *product(["second"], CASES)]
+    ("fixture", "name"),
+    [
+        *product(["frozen"], FIRST_CASES),
+        *(slow("second", name) if name in _SLOW else ("second", name) for name in CASES),
+    ],
 )
 def test_it_opens_whole_and_gives_its_recorded_logits(fixture, name, request):
     if (device := CASES[name][1].get("device")) in ("opencl", "webgpu", "cuda"):

@@ -13,6 +13,7 @@ from lmcast.checks.verify_device import verify_device
 from lmcast.errors import UsageError
 from lmcast.runtime.executors.recording import RecordingExecutor
 from lmcast.runtime.runner import Loading
+from tests.marks import slow
 from tests.native import unoptimised
 from tests.pooling import QUERY, TEXTS, results
 
@@ -128,6 +129,7 @@ def test_a_device_gives_the_cpus_results(pooling, case, device):
     _check_device(pooling, case, device)
 
 
-@pytest.mark.parametrize("case", ["bert", pytest.param("gemma", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", ["bert", slow("gemma")])
+@pytest.mark.parametrize("gpu", ["webgpu", slow("cuda"), slow("opencl")], indirect=True)
 def test_a_gpu_gives_the_cpus_results(pooling, case, gpu):
     _check_device(pooling, case, gpu)

@@ -20,6 +20,7 @@ from lmcast.bundle.read import open_bundle
 from lmcast.reports.traffic import traffic_of
 from tests.adapters import merged_logits, write_adapter
 from tests.checkpoints import random_ids, reference_logits, relative_error
+from tests.marks import slow
 from tests.vision import VISION, asking, processed, random_image
 
 IDS = random_ids(150)
@@ -41,7 +42,8 @@ def mpiexec(*parts):
         ("gemma4-both-ways", 3),
         ("lfm2-vl", 2),
         ("mllama", 3),
-        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [("gpt-oss", 3), ("glm", 2)]),
+        slow("gpt-oss", 3),
+        slow("glm", 2),
     ],
 )
 def test_shards_match_transformers_and_give_the_tokens_of_one(family, built, case, shards):
@@ -69,11 +71,9 @@ def test_shards_take_an_adapter_and_a_device(tiny, tmp_path):
     ("device", "split"),
     [
         ("npu", None),
-        ("webgpu", None),
-        *(
-            pytest.param(*pair, marks=pytest.mark.slow)
-            for pair in [("npu", "layers"), ("opencl", None)]
-        ),
+        slow("npu", "layers"),
+        slow("webgpu", None),
+        slow("opencl", None),
     ],
 )
 def test_a_cache_that_is_split_by_position_stays_on_the_device(built, request, device, split):

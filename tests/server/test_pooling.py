@@ -102,7 +102,7 @@ def test_many_clients_of_three_models_each_get_their_own_results(server, embedde
         ("/v1/embeddings", {"input": [""] * 8193}, "limit of 8,192 texts"),
         ("/v1/embeddings", {}, "input is missing"),
         ("/v1/embeddings", {"input": "a", "model": "g"}, "is a language model, and cannot embed"),
-        ("/v1/rerank", {"query": "a", "documents": [{"image": "x"}]}, "documents[0] must be a str"),
+        ("/v1/rerank", {"query": "a", "documents": [{"image": "x"}]}, "an object must have a"),
         ("/v1/rerank", {"query": "a", "documents": [LONG]}, "with documents[0] is too long"),
         ("/v1/rerank", {"query": "a", "documents": [], "model": "e"}, "cannot rerank"),
         ("/v1/completions", {"prompt": "a", "model": "e"}, "cannot chat or generate"),

@@ -116,7 +116,7 @@ def test_no_claim_in_the_header_is_trusted(mixed, tmp_path):
         ({"llama.expert_count": 8}, "expert_used_count is missing"),
         ({"llama.rope.scaling.type": "cubic"}, "RoPE scaling 'cubic'"),
         ({"tokenizer.ggml.pre": "saxon"}, "pre-tokenizer 'saxon'"),
-        ({"tokenizer.ggml.model": "t5"}, "tokenizer 't5'"),
+        ({"tokenizer.ggml.model": "rwkv"}, "tokenizer 'rwkv'"),
         ({"general.type": "mmproj"}, "is an image tower"),
         ({"general.type": "adapter"}, "is an adapter"),
     ],

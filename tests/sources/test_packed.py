@@ -9,6 +9,7 @@ import pytest
 
 import lmcast
 from lmcast import SourceError
+from lmcast.checks.origin import Sought
 from lmcast.checks.verify import verify
 from lmcast.families.opening import open_source
 from lmcast.runtime.runner import Runner
@@ -99,7 +100,7 @@ def test_matrices_in_activation_order_run_without_being_quantised_again(tmp_path
     write_packed(tmp_path / "source", **GPTQ, desc_act=True)
     runner = Runner(lmcast.compile(tmp_path / "source", tmp_path / "bundle", batch=1))
     assert runner.manifest.matrix_formats.keys() == {"f32", "int4g32z"}
-    assert verify(runner, "Some text to run. " * 4, None, None).kl < 1e-3
+    assert verify(runner, "Some text to run. " * 4, Sought(), None).kl < 1e-3
 
 
 @pytest.mark.parametrize(

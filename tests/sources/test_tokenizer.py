@@ -123,7 +123,8 @@ def test_the_class_and_its_settings_decide_the_tokens(tmp_path, alphabet, model_
 
 @pytest.mark.parametrize("named", [None, "GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer"])
 @pytest.mark.parametrize(
-    "model_type", [name for name in TEXT_MODELS | VISION_MODELS if name in CONFIG_MAPPING_NAMES]
+    "model_type",  # the encoders' classes take other kinds of vocabulary, as in test_pooling.py
+    sorted({*TEXT_MODELS, *VISION_MODELS} - {"bert", "xlm-roberta"} & {*CONFIG_MAPPING_NAMES}),
 )
 def test_every_family_takes_the_class_that_transformers_does(tmp_path, model_type, named):
     is_sentencepiece = named == "LlamaTokenizer" or (not named and "gemma" in model_type)

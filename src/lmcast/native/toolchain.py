@@ -27,11 +27,7 @@ _LINKING = {
     "windows": (),
 }
 
-# A program takes the library beside it. With the old tag, LD_LIBRARY_PATH cannot give it another.
-_PROGRAM_LINKING = {
-    "linux": ("-Wl,-rpath,$ORIGIN", "-Wl,--disable-new-dtags", "-ldl"),
-    "macos": ("-Wl,-rpath,@loader_path",),
-}
+_PROGRAM_LINKING = {"linux": ("-Wl,-rpath,$ORIGIN", "-ldl"), "macos": ("-Wl,-rpath,@loader_path",)}
 
 _SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
 

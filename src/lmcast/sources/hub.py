@@ -125,7 +125,7 @@ class HubFolder(Folder):
 def download_sizes() -> dict[str, int]:
     """Return the bytes that each model takes in the hub client's cache, by its repository."""
     try:
-        repositories = hub.scan_cache_dir().repos
+        repositories = hub.scan_cache_dir(hub.constants.HF_HUB_CACHE).repos
     except errors.CacheNotFound:
         return {}
     return {r.repo_id: r.size_on_disk for r in repositories if r.repo_type == "model"}

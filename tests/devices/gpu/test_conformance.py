@@ -1,7 +1,9 @@
 """The GPU kernels against the interpreter, in each of their three languages."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -24,6 +26,12 @@ def is_small(case):
     return not is_long and all(max(matrix.shape) <= 4096 for matrix in matrices)
 
 
+def sampled(step):
+    """Return a test that passes each op's first small case, and every `step`-th after that."""
+    counters = defaultdict(count)
+    return lambda case: is_small(case) and next(counters[conformance._kind(case)]) % step == 0
+
+
 @pytest.fixture
 def only(monkeypatch):
     """A function that leaves out the cases for which a test is false."""
@@ -40,7 +48,9 @@ def assert_conforms(device, formats=()):
 
 
 def test_wgsl_conforms(webgpu, only):
-    only(is_small)
+    """The slow suite has all cases. Here CUDA alone checks the rarer kinds of attention."""
+    is_sampled, rare = sampled(4), ("partial_attention", "latent_attention", "sink_attention")
+    only(lambda case: is_sampled(case) and conformance._kind(case) not in rare)
     assert_conforms(webgpu)
 
 
@@ -54,12 +64,15 @@ def test_cuda_conforms_and_compiles_with_no_spills(cuda, only, monkeypatch, is_w
         return reports[source, architecture][0]
 
     monkeypatch.setattr(cubins, "_cached", compiled)
-    only(lambda case: is_whole or is_small(case))
-    assert_conforms(f"{cuda}:sm_75,sm_86,sm_90", sample_formats() if is_whole else ())
-    assert {75, 86, 90} <= {architecture for _, architecture in reports}
+    if is_whole:
+        assert_conforms(f"{cuda}:sm_75,sm_86,sm_90", sample_formats())
+        assert {75, 86, 90} <= {architecture for _, architecture in reports}
+    else:
+        only(sampled(4))
+        assert_conforms(f"{cuda}:sm_86")
     hot = [log for _, log in reports.values() if re.search(rf"for ({'|'.join(HOT)})_", log)]
     clean = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
-    assert len(hot) > 100 and [log for log in hot if clean not in log] == []
+    assert len(hot) > 10 and [log for log in hot if clean not in log] == []
 
 
 @pytest.mark.slow

@@ -24,14 +24,11 @@ from tests.checkpoints import (
 )
 from tests.families import CASES, write_family
 from tests.graphs import interpreted_logits, lowered, planned
+from tests.marks import slow_unless
 from tests.vision import ALL_VISION, asking, processed, random_image
 
 IDS = random_ids(80)
 SMALL = {"context": 128, "batch": 2, "chunk": 50}
-
-
-def slow_unless(quick, cases):
-    return [c if c in quick else pytest.param(c, marks=pytest.mark.slow) for c in cases]
 
 
 def greedy(model, prompt, count=5, **options):
@@ -50,7 +47,7 @@ def test_no_op_of_any_family_falls_back(family, case):
     assert all(p.devices.keys() == {"cuda"} and p.launch_count == 1 for p in programs)
 
 
-@pytest.mark.parametrize("case", slow_unless(["glm", "qwen3.5"], CASES))
+@pytest.mark.parametrize("case", slow_unless(["glm"], CASES))
 def test_a_family_matches_transformers_in_prefill_and_decode(webgpu, built, family, case):
     with lmcast.load(built(case, "f32", device=webgpu, **SMALL)) as model:
         assert model._runner.manifest.programs[0].devices.keys() == {webgpu}
@@ -74,6 +71,7 @@ def test_a_tower_matches_transformers(webgpu, built, family, case):
     assert relative_error(found, reference_logits(family(case), ids, **inputs)) < 1e-3
 
 
+@pytest.mark.slow
 def test_opencl_runs_a_model_with_a_tower_in_work_groups_of_64(opencl, cli, family, tmp_path):
     """The bundle is compiled for groups of 128, so it is rebuilt."""
     random_image(30, 21).save(image := tmp_path / "image.png")
