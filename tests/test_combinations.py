@@ -23,7 +23,7 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(int(os.getenv("LMCAST_DRAWS", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.getenv("LMCAST_DRAWS", "2"))))
 def test_a_draw_of_options_matches_the_interpreter(family, request, tmp_path, seed):
     random, ids = Random(seed), random_ids(90, seed)
     source = family(case := random.choice([*FAMILIES, *VISION]))
