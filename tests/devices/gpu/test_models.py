@@ -86,15 +86,16 @@ def test_opencl_runs_a_model_with_a_tower_in_work_groups_of_64(opencl, cli, fami
 def test_a_family_matches_transformers_with_pocls_own_settings(opencl, family, case, monkeypatch):
     """The other tests change those, to save time. Each length takes other kernels."""
     monkeypatch.delenv("POCL_WORK_GROUP_METHOD")
-    expected = reference_logits(family(case), IDS)
+    lengths = 1, 10, 80
+    expected = np.array([reference_logits(family(case), IDS[:length])[-1] for length in lengths])
     script = f"""if True:
         import sys, lmcast, numpy
         with lmcast.load({str(family(case))!r}, quant="f32", device="opencl", **{SMALL}) as model:
-            found = [model.logits({IDS}[:length])[-1] for length in (1, 10, 80)]
+            found = [model.logits({IDS}[:length])[-1] for length in {lengths}]
         sys.stdout.buffer.write(numpy.array(found).tobytes())
     """
     found = np.frombuffer(subprocess.check_output([sys.executable, "-c", script]), np.float32)
-    assert relative_error(found.reshape(3, -1), expected[[0, 9, 79]]) < 1e-3
+    assert relative_error(found.reshape(3, -1), expected) < 1e-3
 
 
 def test_a_run_repeats_exactly_and_stays_close_to_the_cpu(cuda, built):
