@@ -54,8 +54,7 @@ class BertConfig(Config):
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        sizes = {"vocab_size": 50_265} if fields.get("model_type") == "roberta" else {}
-        return super().normalise(without_rope(sizes | fields))
+        return super().normalise(without_rope(fields))
 
 
 def build(net: Network, config: BertConfig) -> Tensor:
