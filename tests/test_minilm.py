@@ -11,6 +11,7 @@ import torch
 import lmcast
 
 TEXTS = [
+    *("thank", "thanks", "Thank you", "Thanks!", "sense", "nice"),  # which rounding hurts most
     *("", "that", "?", "Zürich", "Ça va très bien : naïve café, Ångström, ﬁn ①"),
     *("東京は日本の首都です。", "机器学习很有趣", "한국어 텍스트", "Привет, мир 😀"),
     "  Paris is the capital\nof France, and lies on the Seine. ",
@@ -36,6 +37,18 @@ def test_an_embedder_matches_in_f32_and_keeps_its_cosines_by_default(name):
         found = usual.embed(TEXTS, truncate=True)
     lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
     assert ((found * expected).sum(axis=1) / lengths).min() >= 0.999
+
+
+@pytest.mark.slow
+def test_every_word_of_the_vocabulary_keeps_its_cosine_by_default():
+    from sentence_transformers import SentenceTransformer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    reference = SentenceTransformer(name, device="cpu")
+    words = [w for w in reference.tokenizer.get_vocab() if not w.startswith(("##", "["))]
+    with lmcast.load(name) as model:
+        cosines = np.vecdot(model.embed(words), reference.encode(words, batch_size=256))
+    assert len(words) > 23_000 and cosines.min() >= 0.999
 
 
 def test_the_reranker_matches_in_f32():

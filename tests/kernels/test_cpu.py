@@ -19,6 +19,7 @@ from lmcast.formats.panels import Panels
 from lmcast.ir import experts, ops
 from lmcast.ir.attention import ScaleByPosition
 from lmcast.ir.graph import Graph
+from lmcast.ir.hadamard import Hadamard
 from lmcast.ir.leaves import Constant, Input, State
 from lmcast.ir.memory import arguments
 from lmcast.ir.paged import Attention, CacheWrite, Convolve
@@ -91,6 +92,13 @@ def test_experts_with_more_rows_than_a_band_and_with_none(table, format, first):
     h = ops.Quantise()(h) if format == MXFP4 else h
     y = op(h, weights("d", 3 * 96, 64, format=format), chosen, weights("bias", 3 * 96))
     run(table, [experts.Combine(75)(y, rows("shares", 2))], (1, 9, 700), threads=3)
+
+
+@every_width
+def test_a_rotation_alone_and_between_two_matmuls(table):
+    h = ops.Gelu()(ops.Matmul()(activations(40, INT8), weights("up", 139, 40, format=INT8)))
+    y = ops.Matmul()(ops.Quantise()(Hadamard()(h)), weights("down", 20, 139, format=INT8))
+    run(table, [Hadamard()(rows("alone", 75)), y], (1, 23))
 
 
 @every_width

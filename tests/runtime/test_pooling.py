@@ -8,6 +8,8 @@ import pytest
 
 import lmcast
 from lmcast import api
+from lmcast.bundle.index import read_index
+from lmcast.bundle.read import open_bundle
 from lmcast.checks.origin import Sought
 from lmcast.checks.verify_device import verify_device
 from lmcast.errors import UsageError
@@ -114,8 +116,8 @@ def test_a_bundle_is_rebuilt_without_its_source(pooling, case, tmp_path):
         assert results(new).tobytes() == results(old).tobytes()
 
 
-def _check_device(pooling, case, device):
-    runner = api.open_runner(pooling(case, "f16", device=device), Loading(), False, {})
+def _check_device(pooling, case, device, quant="f16"):
+    runner = api.open_runner(pooling(case, quant, device=device), Loading(), False, {})
     with lmcast.load(pooling(case)) as exact:
         found, expected = results(lmcast.Model(runner), MIXED[:9]), results(exact, MIXED[:9])
     np.testing.assert_allclose(found, expected, atol=0.03)
@@ -132,4 +134,14 @@ def test_a_device_gives_the_cpus_results(pooling, case, device):
 @pytest.mark.parametrize("case", ["bert", slow("gemma")])
 @pytest.mark.parametrize("gpu", ["webgpu", slow("cuda"), slow("opencl")], indirect=True)
 def test_a_gpu_gives_the_cpus_results(pooling, case, gpu):
-    _check_device(pooling, case, gpu)
+    _check_device(pooling, case, gpu, "int8")
+
+
+def test_rotated_weights_are_rebuilt_for_a_device_that_cannot_rotate(pooling, tmp_path):
+    bundle = pooling("bert", "int8")
+    constants = read_index(open_bundle(bundle)).contents.constants
+    assert any(entry.rotated for entry in constants.values())
+    with unoptimised():
+        rebuilt = lmcast.compile(bundle, tmp_path / "bundle", device="toy")
+    with lmcast.load(rebuilt) as new, lmcast.load(bundle) as old:
+        np.testing.assert_allclose(results(new), results(old), atol=0.01)

@@ -32,6 +32,7 @@ class ConstantEntry(Record, frozen=True, kw_only=True, omit_defaults=True):
     shape: list[int]
     format: str
     order: str | None = None  # the vector that lists its columns, if they are stored permuted
+    rotated: bool = False  # whether the pass `rotate` was applied to it
 
 
 class FactorsEntry(Record, frozen=True, kw_only=True):

@@ -16,6 +16,7 @@ from lmcast.formats import Stored
 from lmcast.ir.graph import Graph
 from lmcast.ir.ops import Embed, Matmul, matrix_of
 from lmcast.passes.adapt import module_of
+from lmcast.passes.rotate import rotated_matrix
 from lmcast.quantise.rescaling import rescaled_matrix
 from lmcast.sources import Checkpoint
 from lmcast.sources.identity import is_rounded_copy, is_same_model
@@ -133,7 +134,10 @@ class _Modules:
             self._constants[matrix].stored.shape == copy.shape
         ):
             if quantised:
-                expected = rescaled_matrix(matrix, copy, quantised.index.contents.rescalings)
+                contents = quantised.index.contents
+                expected = rescaled_matrix(matrix, copy, contents.rescalings)
+                if contents.constants[matrix].rotated:
+                    expected = rotated_matrix(expected)
                 is_same = is_rounded_copy(quantised.constants[matrix], expected)
             else:
                 is_same = not self._stored or is_rounded_copy(self._constants[matrix].stored, copy)

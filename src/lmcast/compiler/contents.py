@@ -9,6 +9,7 @@ from lmcast.compiler.adapters import Unmerged
 from lmcast.errors import SourceError, UsageError
 from lmcast.formats import Array, Stored
 from lmcast.ir.graph import Graph
+from lmcast.ir.hadamard import Hadamard
 from lmcast.ir.leaves import Constant
 from lmcast.ir.memory import shape_of
 from lmcast.ir.ops import Matmul, Reorder, matrix_of
@@ -32,13 +33,18 @@ def contents_of(
 ) -> Contents:
     """Return the index's record of some graphs whose constants have their final formats."""
     tensors = [tensor for graph in graphs for tensor in graph.tensors]
-    orders = {matrix_of(t).name: _order_of(t) for t in tensors if isinstance(t.op, Matmul)}
+    matmuls = {matrix_of(t).name: t for t in tensors if isinstance(t.op, Matmul)}
+    orders = {name: _order_of(matmul) for name, matmul in matmuls.items()}
+    rotated = {name for name, t in matmuls.items() if Matmul.operands(t).x.op == Hadamard()}
     return Contents(
         quant=quant,
         settings={name: getattr(settings, name) for name in _WEIGHT_SETTINGS},
         constants={
             t.op.name: ConstantEntry(
-                shape=shape_of(t), format=t.format.name, order=orders.get(t.op.name)
+                shape=shape_of(t),
+                format=t.format.name,
+                order=orders.get(t.op.name),
+                rotated=t.op.name in rotated,
             )
             for t in tensors
             if isinstance(t.op, Constant)

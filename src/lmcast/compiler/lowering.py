@@ -1,7 +1,7 @@
 """Lowers a checkpoint to graphs in which every op has its number formats and its device.
 
-The family builds the float graphs. The passes `rescale_caches`, `narrow`, `adapt`, `quantise` and
-`shard` then run in that order. Last, each op is assigned to the CPU or to the device.
+The family builds the float graphs. The passes `rescale_caches`, `narrow`, `adapt`, `rotate`,
+`quantise` and `shard` then run in that order. Last, each op goes to the CPU or to the device.
 
 If the checkpoint's weights are quantised already, whatever depends on their values comes from their
 index, and the same passes give the same graphs.
@@ -46,6 +46,7 @@ from lmcast.passes.quantise import (
     with_input_scales,
 )
 from lmcast.passes.rescale_caches import estimate_gains, rescale_caches
+from lmcast.passes.rotate import rotate
 from lmcast.passes.shard import shard
 from lmcast.passes.split import residual_after_last_mixer
 from lmcast.quantise.default_formats import Formats, matrices
@@ -55,6 +56,7 @@ from lmcast.quantise.rescaling import (
     raised_constants,
     rescaled_adapter,
 )
+from lmcast.quantise.rotation import matrices_to_rotate, wants_rotation
 from lmcast.quantise.weight_formats import Costs, warn_of_widening, weight_formats
 from lmcast.sources import Checkpoint
 from lmcast.sources.quantised import Quantised
@@ -169,11 +171,12 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
     pools = checkpoint.pooling is not None
     settings = options.resolve(limits, model.parameters.total, checkpoint.keeps_values, pools)
     has_weights, quant = checkpoint.tensors is not None, settings.quant
-    held, rescalings = {}, tuning.rescalings
+    held, rescalings, rotated = {}, tuning.rescalings, set()
     if finished := _finished_weights(checkpoint, options):
         recorded = finished.index.contents
         settings, quant = settings.changed(**recorded.settings), recorded.quant
         held, rescalings = recorded_adapters(finished), recorded.rescalings
+        rotated = {name for name, entry in recorded.constants.items() if entry.rotated}
     gains = _cache_gains(model, finished, has_weights)
     plain = rescale_caches(model.graphs, gains)
     added = read_adapters(options, checkpoint, model.graphs.values(), held)
@@ -209,15 +212,18 @@ def formatted(checkpoint: Checkpoint, options: Options, tuning: Tuning) -> Lower
             raisings = balanced_columns(step, formats) or faint_columns(step, formats)
             rescalings = [raising.record for raising in raisings]
             graphs, values = narrowed(None), raised_constants(raisings)
+        if wants_rotation(model.config, wanted):
+            rotated = matrices_to_rotate(graphs[Entry.STEP], formats)
     if options.formats or options.size:
         settings = settings.changed(quant=MIXED)
     if options.split:  # after the formats are chosen, so that a split changes no weight
         graphs = narrowed(residual_after_last_mixer(plain[Entry.STEP]))
+    graphs = {name: rotate(substitute(graph, values), rotated) for name, graph in graphs.items()}
     if finished:
         graphs = {name: restored(graph, finished, bool(added)) for name, graph in graphs.items()}
         stored = {m: finished.constants[m] for graph in graphs.values() for m in matrices(graph)}
         formats = {name: matrix.format or F32 for name, matrix in stored.items()}
-    graphs = {n: quantise(substitute(g, values), formats) for n, g in graphs.items()}
+    graphs = {name: quantise(graph, formats) for name, graph in graphs.items()}
     measured = finished.index.contents.static_inputs if finished else tuning.static_inputs
     static = static_inputs(options, measured, calibrated)
     scales = {name: found.scale for name, found in static.items()}

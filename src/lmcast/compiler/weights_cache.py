@@ -25,6 +25,7 @@ from lmcast.outputs.drafts import drafting, sync
 from lmcast.outputs.privacy import restrict
 from lmcast.quantise.calibration.text import Sampler
 from lmcast.quantise.default_formats import has_compact_int4
+from lmcast.quantise.rotation import wants_rotation
 from lmcast.sources.quantised import Quantised
 
 _INDEX_CHECKSUM = f"{INDEX_FILE}.xxh3"
@@ -58,6 +59,7 @@ def _key(inputs: Inputs, options: Options) -> str:
         INDEX_VERSION,
         (checkpoint.name, inputs.fingerprint, options.lora_base, bool(model.vision)),
         (settings.quant, has_compact_int4(settings), options.group),
+        wants_rotation(model.config, settings),
         (options.size, list(options.formats.items())),
         read_text(text, UsageError) if isinstance(text, Path) else text,
         *([*stated, options.quant, options.activations] if any(stated) else ()),

@@ -34,8 +34,12 @@ def has_compact_int4(settings: Settings) -> bool:
 
     Any other device would have to widen their codes to bytes, so it gets evenly spaced levels.
     """
-    device = settings.device.partition(":")[0]
-    return settings.quant == "int4" and device in (CPU, *CPU_LAYOUT_DEVICES)
+    return settings.quant == "int4" and has_own_kernels(settings)
+
+
+def has_own_kernels(settings: Settings) -> bool:
+    """Return whether lmcast writes the device's kernels, as it does for the CPU and the GPUs."""
+    return settings.device.partition(":")[0] in (CPU, *CPU_LAYOUT_DEVICES)
 
 
 def step_formats(graph: Graph, settings: Settings) -> Formats:

@@ -11,6 +11,7 @@ from lmcast.checks.conformance.state_cases import SEQUENCES
 from lmcast.formats import F16, F32, I8, I32, Paged, Plain
 from lmcast.ir import activations, attention, experts, ops
 from lmcast.ir.greedy import Greedy
+from lmcast.ir.hadamard import Hadamard
 from lmcast.ir.leaves import BlockTable, State
 from lmcast.ir.paged import BLOCK_SIZE
 from lmcast.ir.recurrent import NO_DRAFTS, Column, RecurrentConvolve, Scan
@@ -43,7 +44,7 @@ def gpu_cases(make: LeafFactory) -> Iterator[Case]:
 
 
 def _row_cases(make: LeafFactory) -> Iterator[Case]:
-    for op in (experts.Sigmoid(), activations.Softplus(), activations.SquaredRelu()):
+    for op in (experts.Sigmoid(), activations.Softplus(), activations.SquaredRelu(), Hadamard()):
         yield Case({"plain": op(make.rows(131)), "view": op(make.view(19))}, _WITH_OUTLIERS)
     yield Case({"view": activations.Exp()(make.view(131))}, _STEPS)
     for norm in (experts.Normalise(1e-20), experts.Softmax()):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from lmcast.ir import experts, ops, paged, recurrent
 from lmcast.ir.attention import JoinHeads, ScaleByPosition
 from lmcast.ir.graph import Region
+from lmcast.ir.hadamard import Hadamard
 from lmcast.ir.tensor import Op, Tensor, rule_for
 from lmcast.kernels.cpu import routing, row_ops
 from lmcast.kernels.cpu.attention import attention_kernel
@@ -42,6 +43,7 @@ RULES: Mapping[type[Op], Rule] = {
     ops.RmsNorm: Rule(row_ops.rms_norm),
     ops.Centre: Rule(row_ops.centre),
     ops.Mean: Rule(row_ops.mean),
+    Hadamard: Rule(row_ops.hadamard),
     ops.Quantise: Rule(row_ops.quantise),
     ops.Select: Rule(row_ops.select),
     ops.Embed: Rule(row_ops.embed),

@@ -11,6 +11,7 @@ from lmcast.formats import BlockedInt8, Grouped, Plain
 from lmcast.formats.activations import BLOCK, SMALLEST, WEIGHT_ZERO
 from lmcast.formats.panels import PANEL, QUAD, Panels
 from lmcast.ir import attention, ops, paged
+from lmcast.ir.hadamard import DISTANCES, GAIN
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels import arithmetic
 from lmcast.kernels.arithmetic import ROUNDER, fma, reduce_lanes, widen
@@ -65,6 +66,28 @@ def mean(s: Strip, tensor: Tensor) -> None:
         with f.loop("part", 0, parts.width, tensor.width) as part:
             f.set(total, total + (x + part + i).load(s.lanes, count))
         f.store(result + i, total / float(parts.dim(1)), count)
+
+
+def hadamard(s: Strip, tensor: Tensor) -> None:
+    f, x, result, starts = s.f, s.read(*tensor.inputs), s.write(tensor), range(0, BLOCK, s.lanes)
+
+    def stage(vectors: dict[int, Expr], start: int, distance: int) -> Expr:
+        own, lanes = vectors[start], range(s.lanes)
+        if distance >= s.lanes:
+            other = vectors[start ^ distance]
+            return other - own if start & distance else other + own
+        other = f.let("other", own.shuffle([lane ^ distance for lane in lanes]))
+        return (other + own).shuffle([n + s.lanes * bool(n & distance) for n in lanes], other - own)
+
+    for i, count in pieces(f, s.width_of(tensor), BLOCK):
+        if count < BLOCK:
+            copy(f, result + i, x + i, count, s.lanes)
+            continue
+        vectors = {at: f.let("value", (x + i + at).load(s.lanes) * GAIN) for at in starts}
+        for distance in DISTANCES:
+            vectors = {at: f.let("value", stage(vectors, at, distance)) for at in starts}
+        for at, vector in vectors.items():
+            f.store(result + i + at, vector)
 
 
 def quantise(s: Strip, tensor: Tensor) -> None:

@@ -5,6 +5,7 @@ import operator
 from lmcast.formats.activations import BLOCK, SMALLEST
 from lmcast.formats.panels import QUAD, QUADS
 from lmcast.ir import attention, ops, paged
+from lmcast.ir.hadamard import DISTANCES, GAIN
 from lmcast.ir.tensor import Tensor
 from lmcast.kernels.arithmetic import maximum
 from lmcast.kernels.gpu.angles import cos_or_sin
@@ -40,6 +41,24 @@ def centre(s: Strip, tensor: Tensor) -> None:
     total = g.reduce("total", s.sum_of(tensor.width, x.__getitem__, g.item, g.size), operator.add)
     with s.each("column", tensor.width) as column:
         g.set(s.row(tensor)[column], x[column] - total * (1 / tensor.width))
+
+
+@by_column
+def hadamard(s: Strip, tensor: Tensor, column: Expr) -> Expr:
+    g, x = s.g, s.row(*tensor.inputs)
+
+    def after(distances: tuple[int, ...], index: Expr) -> Expr:
+        if not distances:
+            return g.let("value", x[index] * GAIN)
+        earlier, distance = distances[:-1], distances[-1]
+        first = g.let("first", index - (index & distance))
+        a, b = after(earlier, first), after(earlier, first + distance)
+        return g.let("value", where(index.equals(first), a + b, a - b))
+
+    value = g.let("value", x[column])
+    with g.when(column < tensor.width // BLOCK * BLOCK):
+        g.set(value, after(DISTANCES, column))
+    return value
 
 
 def quantise(s: Strip, tensor: Tensor) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 
 from lmcast.ir import attention, experts, ops, paged, recurrent
 from lmcast.ir.greedy import Greedy
+from lmcast.ir.hadamard import Hadamard
 from lmcast.ir.tensor import Op, Tensor, rule_for
 from lmcast.kernels.gpu import routing, row_ops
 from lmcast.kernels.gpu.attention import attention_kernel, attention_refusal, merge_splits
@@ -56,6 +57,7 @@ RULES: Mapping[type[Op], Rule] = {
     ops.Pointwise: Rule(row_ops.pointwise),
     ops.RmsNorm: Rule(row_ops.rms_norm),
     ops.Centre: Rule(row_ops.centre),
+    Hadamard: Rule(row_ops.hadamard),
     ops.Quantise: Rule(row_ops.quantise),
     ops.Mean: Rule(row_ops.mean),
     ops.Select: Rule(row_ops.select),
