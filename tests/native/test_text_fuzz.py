@@ -9,6 +9,7 @@ from tokenizers import normalizers
 
 import lmcast
 from lmcast.native.library import native_files
+from lmcast.native.text.check import TOKENIZER_UNITS
 from lmcast.native.text.tokenizer import tokenizer_tables
 from tests.chat.templates import FAMILIES
 from tests.checkpoints import editing_json
@@ -39,7 +40,8 @@ def test_no_input_trips_a_sanitizer(family, tmp_path, monkeypatch, rounds):
 
     for name, text in native_files().items():
         (tmp_path / name).write_text(text)
-    sources = Path(__file__).with_name("text_fuzz.c"), "tokenizer.c", "text.c", "files.c"
+    units = (f"{name}.c" for name in (*TOKENIZER_UNITS, "files"))
+    sources = Path(__file__).with_name("text_fuzz.c"), *units
     linking = "-L", bundle, "-llmcast", f"-Wl,-rpath,{bundle}"
     subprocess.run([*_COMPILER, "-O1", "-I.", *sources, *linking], cwd=tmp_path, check=True)
     command = "setarch", "-R", tmp_path / "a.out", bundle, str(rounds), str(_MOST_SECONDS), *tables

@@ -153,13 +153,14 @@ static int32_t place_prompt(lmcast_model *model, Text question, const lmcast_rep
             room = reply->max_tokens && reply->max_tokens < context / 4 ? reply->max_tokens : context / 4;
     Buffer tokens = {0};
     /* Bisect for the fewest turns to forget. Mostly that is none, so none is tried first. */
-    int32_t fewest = 0, most = reply->forgets ? model->info.turns : 0, status = 0;
-    for (int32_t tried = 0; !status && fewest < most; tried = fewest + (most - fewest) / 2) {
+    int32_t fewest = 0, most = reply->forgets ? model->info.turns : 0, status = 0, tried = -1;
+    while (!status && fewest < most) {
+        tried = tried < 0 ? 0 : fewest + (most - fewest) / 2;
         status = tokenize_prompt(model, tried, question, &tokens);
         if (count_of(&tokens) <= context - room) most = tried;
         else fewest = tried + 1;
     }
-    if (!status) status = tokenize_prompt(model, fewest, question, &tokens);
+    if (!status && tried != fewest) status = tokenize_prompt(model, fewest, question, &tokens);
     if (!status) status = replace_tokens(model, (int32_t *)tokens.bytes, count_of(&tokens));
     free(tokens.bytes);
     return status ? status : fewest;

@@ -13,6 +13,9 @@ from lmcast.native.toolchain import find_toolchain
 from lmcast.progress import Workers
 from lmcast.text.tokenizer import Tokenizer
 
+# The files of the C runtime that tokenizing needs.
+TOKENIZER_UNITS = "tokenizer", "normalisers", "subwords", "text"
+
 _TEXTS = 300
 
 # The places where tokenizers differ: spaces, digits, contractions, case, marks and clusters.
@@ -73,5 +76,5 @@ def check_tables(tables: bytes, tokenizer: Tokenizer) -> None:
 
 @cache
 def _library() -> ctypes.CDLL:
-    units = [runtime_unit(name, is_hidden=False) for name in ("tokenizer", "text")]
+    units = [runtime_unit(name, is_hidden=False) for name in TOKENIZER_UNITS]
     return find_toolchain().load(units, Workers(1, show=False))

@@ -1,4 +1,4 @@
-"""The steps of a compiled tokenizer, and their layout as the words that `c/tokenizer.c` reads."""
+"""The steps of a compiled tokenizer, and their layout as the words that `c/steps.h` reads."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
