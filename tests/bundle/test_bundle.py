@@ -188,6 +188,14 @@ def test_a_file_a_source_or_a_bundle_with_the_users_notes_is_never_replaced(chec
     assert (bundle / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["weights.bin", "tokenizer.json"])
+def test_a_bundle_that_has_lost_part_of_a_file_can_be_compiled_again(tiny, bundle, name):
+    (bundle / name).write_bytes((bundle / name).read_bytes()[:100])
+    with pytest.raises(BundleError, match=f"{name} has 100 bytes.*compile it again"):
+        lmcast.load(bundle)
+    assert lmcast.load(lmcast.compile(tiny, bundle, quant="int4")).context == 640
+
+
 @pytest.mark.parametrize("length", [0, 9, 900])
 def test_a_bundle_whose_manifest_is_cut_short_can_be_compiled_again(tiny, bundle, length):
     manifest = bundle / "manifest.json"

@@ -10,7 +10,7 @@ import lmcast
 from lmcast import UsageError
 from lmcast.families import read_config
 from lmcast.families.opening import open_source
-from lmcast.families.registry import TEXT_MODELS
+from lmcast.families.registry import TEXT_MODELS, VISION_MODELS
 from lmcast.nn.config import Sizes
 from tests.checkpoints import (
     editing_json,
@@ -18,7 +18,6 @@ from tests.checkpoints import (
     random_ids,
     reference_logits,
     relative_error,
-    write_llama,
 )
 from tests.graphs import constants_of, interpreted_logits, lowered
 
@@ -39,6 +38,15 @@ def test_a_config_that_states_nothing_has_the_defaults_of_transformers(model_typ
         ours, expected = (c.rope(layer).rotation(c.heads(layer)[2]) for c in (bare, full))
         assert np.array_equal(ours.frequencies, expected.frequencies)
         assert ours.scale == expected.scale
+
+
+@pytest.mark.parametrize(
+    "model_type", [t for t, model in VISION_MODELS.items() if model.tower and "-" not in t]
+)
+def test_a_vision_config_that_states_nothing_has_them_too(model_type):
+    theirs = transformers.AutoConfig.for_model(model_type, vision_config={}).to_dict()
+    kind = VISION_MODELS[model_type].tower.config
+    assert kind.model_validate({"vision_config": {}}) == kind.model_validate(theirs)
 
 
 def test_a_text_config_may_leave_out_its_heads(family, tmp_path):
@@ -68,8 +76,23 @@ def test_a_value_head_from_training_is_left_out(checkpoint, tiny):
     assert constants_of(checkpoint).keys() == constants_of(tiny).keys()
 
 
-def test_dynamic_rope_is_the_default_within_the_trained_length_and_refused_past_it(tmp_path):
-    source = write_llama(tmp_path / "m", rope_scaling={"rope_type": "dynamic", "factor": 4.0})
+@pytest.mark.parametrize("key", ["rope_type", "type"])
+def test_dynamic_rope_is_the_default_within_the_trained_length_and_refused_past_it(checkpoint, key):
+    with editing_json(checkpoint / "config.json") as config:
+        config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+        config["rope_scaling"] = {key: "dynamic", "factor": 4.0}
+    assert_is_right_only_within_640_tokens(checkpoint)
+
+
+@pytest.mark.parametrize("layers", ["full_attention", "sliding_attention"])
+def test_so_is_dynamic_rope_in_one_type_of_layer(family, tmp_path, layers):
+    source = shutil.copytree(family("gemma3"), tmp_path / "m")
+    with editing_json(source / "config.json") as config:
+        config["rope_parameters"][layers] |= {"rope_type": "dynamic", "factor": 4.0}
+    assert_is_right_only_within_640_tokens(source)
+
+
+def assert_is_right_only_within_640_tokens(source):
     found = interpreted_logits(lowered(source), IDS)
     assert relative_error(found, reference_logits(source, IDS)) < 1e-4
     with pytest.raises(UsageError, match=r"dynamic RoPE .* --context of at most 640"):

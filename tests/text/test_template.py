@@ -51,6 +51,28 @@ def test_a_template_that_fails_gives_its_reason(source, cause):
         ChatTemplate(source, SPECIAL).render(MESSAGES)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": None},
+        {},
+        {"content": None, "reasoning_content": None, "name": None},
+        {"content": None, "reasoning_content": "Ask."},
+        {"content": []},
+    ],
+)
+def test_a_tool_call_may_have_no_content(fields):
+    source = (
+        "{% for m in messages %}"
+        "{% if m.reasoning_content is defined %}{{ '?' + m.reasoning_content }}{% endif %}"
+        "{{ '<' + m.content + '>' }}{{ (m.tool_calls or []) | length }}{% endfor %}"
+    )
+    call = {"type": "function", "function": {"name": "read", "arguments": {}}}
+    messages = [MESSAGES[-1], {"role": "assistant", "tool_calls": [call], **fields}]
+    thought = "?Ask." if fields.get("reasoning_content") else ""
+    assert ChatTemplate(source, SPECIAL).render(messages) == f"<It's fine>0{thought}<>1"
+
+
 def test_text_parts_are_joined_into_one_string():
     template = ChatTemplate("{{ messages[0].content }}", SPECIAL)
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]

@@ -136,7 +136,8 @@ def float_model(checkpoint: Checkpoint, options: Options) -> FloatModel:
     config = read_config(checkpoint)
     vision = read_vision(checkpoint, options.tower_tokens) if options.images else None
     results = vision.tiler.capacity[1] if vision else 0
-    config.rope_parameters.require_context(options.context or 0)
+    for layer in range(config.num_hidden_layers):
+        config.rope(layer).require_context(options.context or 0)
     options.require_generator(checkpoint.pooling.task if checkpoint.pooling else "generate")
     if config.encoder:
         limits = options.encoder_limits(own_context(checkpoint, config), config.most_positions)
