@@ -225,6 +225,8 @@ def test_a_published_vocabulary_needs_no_name_for_its_splitter(read, marks, piec
         (digit_keys(), "does not say how text is split"),
         (digit_keys(pre="default"), "does not say how text is split"),
         (digit_keys(pre="qwen2", merges=None), "merges is missing"),
+        (digit_keys(model="gemma4", merges=None), "merges is missing"),
+        (digit_keys(pre="qwen2", merges=["1 2", "34"]), "merges has '34', which is not two tokens"),
         (digit_keys(pre="qwen2", add_bos_token=True), "no token is named as BOS"),
         (digit_keys(pre="qwen2", **{"metaspace.prepend_scheme": "first"}), "prepend_scheme"),
         (piece_keys(piece_tokenizer(), **{"metaspace.prepend_scheme": "last"}), "scheme 'last'"),

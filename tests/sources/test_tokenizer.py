@@ -1,10 +1,12 @@
 """A checkpoint gives the same tokens and chat text in lmcast as in `transformers`."""
 
+import io
 import json
 from functools import cache
 from pydoc_data.topics import topics
 
 import pytest
+import sentencepiece
 import transformers
 from tokenizers import (
     Tokenizer,
@@ -17,9 +19,15 @@ from tokenizers import (
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+import lmcast
 from lmcast import SourceError
+from lmcast.checks.origin import Sought
+from lmcast.checks.verify import verify
 from lmcast.families.opening import open_source
 from lmcast.families.registry import TEXT_MODELS, VISION_MODELS
+from lmcast.runtime.runner import Runner
+from tests.checkpoints import write_llama
+from tests.native.calls import Native
 
 TEXTS = [
     "the value</s>the result",
@@ -171,6 +179,79 @@ def test_a_vocabulary_and_merges_are_enough_without_a_tokenizer_json(tmp_path, a
     merges = "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in model["merges"])
     files = {"tokenizer.json": None, "vocab.json": model["vocab"], "merges.txt": merges}
     assert_same_tokens(write(tmp_path, "bytes", "qwen2", files, **NAMED, **adds))
+
+
+@cache
+def sentencepiece_model(**changes):
+    """Return a `tokenizer.model` that is trained with Llama 2's settings, but for the `changes`."""
+    settings = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    settings |= {"remove_extra_whitespaces": False, "vocab_size": 600, "minloglevel": 2}
+    lines, file = iter(topics["assignment"].splitlines()), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=file, **(settings | changes)
+    )
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "changes"),
+    [
+        ("llama", {"legacy": False, "add_bos_token": True}, {}),
+        ("llama", {"legacy": True}, {"user_defined_symbols": "<new>"}),
+        ("mistral", {"legacy": False, "add_bos_token": True}, {}),
+        ("phi3", {}, {"control_symbols": "<other>"}),
+        ("gemma3_text", {"tokenizer_class": "GemmaTokenizer"}, {"add_dummy_prefix": False}),
+    ],
+)
+def test_sentencepieces_file_is_enough_without_a_tokenizer_json(
+    tmp_path, model_type, settings, changes
+):
+    settings = {"tokenizer_class": "LlamaTokenizer"} | settings
+    write(tmp_path, "pieces", model_type, {"tokenizer.json": None}, **NAMED, **settings)
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model(**changes))
+    assert_same_tokens(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"add_dummy_prefix": False, "byte_fallback": False},
+        {"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True},
+    ],
+)
+def test_with_no_class_that_file_gives_the_ids_of_sentencepiece(tmp_path, changes):
+    write(tmp_path, files={"tokenizer.json": None})
+    (tmp_path / "tokenizer.model").write_bytes(model := sentencepiece_model(**changes))
+    ours = open_source(tmp_path).tokenizer
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=model)
+    for text in ("  if  12 or 345:\n    return 'é' ﬁ  日本  ", topics["assert"]):
+        assert ours.encode(text) == theirs.encode(text)
+
+
+def test_a_bundle_from_that_file_is_verified_and_tokenizes_in_c_too(tmp_path):
+    source = write_llama(tmp_path / "m", vocab_size=600)
+    (source / "tokenizer.json").unlink()
+    (source / "tokenizer.model").write_bytes(sentencepiece_model())
+    runner = Runner(lmcast.compile(source, tmp_path / "bundle", quant="f32", batch=1))
+    assert verify(runner, topics["assert"], Sought(), None).passed
+    text = "the  value é"
+    assert Native(tmp_path / "bundle").tokenize(text) == open_source(source).tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("vocab.json", lambda: b"{}", "needs merges.txt"),
+        ("merges.txt", lambda: b"a b", "needs vocab.json"),
+        ("tokenizer.model", lambda: sentencepiece_model()[:3000], "is damaged"),
+        ("tokenizer.model", lambda: b"IQ== 0\nIg== 1\n", "is damaged, or is not a BPE model"),
+    ],
+)
+def test_a_file_that_gives_no_tokenizer_is_named(tmp_path, name, content, cause):
+    (write(tmp_path, files={"tokenizer.json": None}) / name).write_bytes(content())
+    with pytest.warns(match=f"its {name} {cause}.*only token ids"):
+        assert open_source(tmp_path).tokenizer is None
 
 
 def test_a_tokenizer_saved_for_this_version_of_transformers_is_preferred(tmp_path):

@@ -1,7 +1,8 @@
 """Compares a bundle's tokenizer and chat template with its source's.
 
 For a folder the reference is `transformers`. A GGUF's vocabulary has no other reader in Python
-that splits text as llama.cpp does, so its reference is the file as lmcast reads it today.
+that splits text as llama.cpp does, so its reference is the file as lmcast reads it today. So it is
+for SentencePiece's own file, whose merges `transformers` may take in another order.
 """
 
 import tempfile
@@ -14,6 +15,7 @@ from lmcast.checks.reference import reference_config
 from lmcast.errors import LmcastError, SourceError
 from lmcast.files import read_text
 from lmcast.sources import Checkpoint
+from lmcast.sources.tokenizer.sentencepiece import MODEL_FILE
 from lmcast.text.template import Message
 from lmcast.text.tokenizer import Tokenizer
 
@@ -54,7 +56,8 @@ def text_reference(checkpoint: Checkpoint) -> TextReference | None:
     if checkpoint.base and tokenizer is checkpoint.base.tokenizer:
         return text_reference(checkpoint.base)
     names = {file.path.name for file in checkpoint.other_files}
-    if not names or (checkpoint.base and names.isdisjoint(("tokenizer.json", "vocab.json"))):
+    is_inherited = checkpoint.base and names.isdisjoint(("tokenizer.json", "vocab.json"))
+    if not names or is_inherited or MODEL_FILE in names:
         tokens = {text: id for id in range(tokenizer.size) if (text := tokenizer.token(id))}
         return TextReference(
             "the source's vocabulary", tokens, tokenizer.encode, _renderer(tokenizer)

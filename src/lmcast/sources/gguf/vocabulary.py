@@ -12,6 +12,7 @@ from lmcast.sources.gguf import encoder_tokens
 from lmcast.sources.gguf.chat import end_texts, template_source
 from lmcast.sources.gguf.file import File
 from lmcast.sources.gguf.splitters import BYTES, Json, splitter_of
+from lmcast.sources.tokenizer.sentencepiece import merges_by_score
 from lmcast.text.template import ChatTemplate
 from lmcast.text.tokenizer import Tokenizer
 
@@ -113,6 +114,8 @@ class _Vocabulary:
     @cached_property
     def merges(self) -> list[tuple[str, str]]:
         merges = self.file.get_list("tokenizer.ggml.merges", str, [])
+        if lone := next((merge for merge in merges if " " not in merge[1:]), None):
+            self.file.fail(f"tokenizer.ggml.merges has {lone!r:.80}, which is not two tokens")
         return [(merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in merges]
 
     def require_merges(self) -> None:
@@ -298,10 +301,7 @@ def _prepend_scheme(vocabulary: _Vocabulary) -> str:
 
 
 def _sentencepiece_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
-    """Return the merges, from the scores if the file has no list of them that can be used.
-
-    SentencePiece joins whichever two neighbours make the token with the highest score.
-    """
+    """Return the merges, from the scores if the file has no list of them that can be used."""
     ids, kinds = vocabulary.ids, vocabulary.kinds
     if vocabulary.style == Style.BYTE_FALLBACK:
         vocabulary.require_merges()
@@ -311,14 +311,8 @@ def _sentencepiece_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
         # A user-defined run of spaces is written with real spaces, so its merges are dropped.
         return [(a, b) for a, b in vocabulary.merges if a in ids and b in ids and a + b in ids]
     scores = vocabulary.scores if _has_scores(vocabulary) else _scores_by_id(vocabulary.tokens)
-    ranked = [
-        (-scores[id], -len(token), -cut, token[:cut], token[cut:])
-        for token, id in ids.items()
-        if kinds[id] in (Kind.NORMAL, Kind.USER_DEFINED)
-        for cut in range(1, min(len(token), 256))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
-    return [(left, right) for *_, left, right in sorted(ranked)]
+    merged = (Kind.NORMAL, Kind.USER_DEFINED)
+    return merges_by_score({t: scores[id] for t, id in ids.items() if kinds[id] in merged}, ids)
 
 
 def _has_scores(vocabulary: _Vocabulary) -> bool:

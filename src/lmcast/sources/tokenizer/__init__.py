@@ -1,5 +1,6 @@
 """Builds a checkpoint's tokenizer from its files, in the same way as `transformers` 5."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,22 @@ from lmcast.sources.tokenizer.classes import (
     fix_mistral_regex,
     precompiled_normalizer,
 )
+from lmcast.sources.tokenizer.sentencepiece import MODEL_FILE, read_sentencepiece
 from lmcast.sources.tokenizer.template import read_template
 from lmcast.sources.tokenizer.tokens import add_tokens, read_token_lists
 from lmcast.text.template import ChatTemplate
 from lmcast.text.tokenizer import Tokenizer
 
 SETTINGS_FILE = "tokenizer_config.json"
+
+# Why a file of a tokenizer may not be enough.
+_INSUFFICIENT = {
+    "vocab.json": "needs merges.txt and a known tokenizer_class",
+    "merges.txt": "needs vocab.json",
+    "vocab.txt": "needs a known tokenizer_class",
+    MODEL_FILE: "is damaged, or is not a BPE model of SentencePiece",
+    "tekken.json": "is not supported",
+}
 
 
 def read_tokenizer(
@@ -41,18 +52,22 @@ def read_tokenizer(
             f"{folder.path / SETTINGS_FILE} sets split_special_tokens, under which no chat "
             "template can write a special token; remove it"
         )
+    saved: tokenizers.Tokenizer | None = None
+    has_definition = needs_class = False
     if folder.has(name := _definition_name(settings)):
         saved, has_definition = _read_definition(folder, name), True
     elif folder.has("vocab.json") and folder.has("merges.txt"):
-        saved, has_definition = _read_merges(folder), False
+        saved, needs_class = _read_merges(folder), True
     elif folder.has("vocab.txt"):
-        saved, has_definition = _read_word_pieces(folder), False
+        saved, needs_class = _read_word_pieces(folder), True
     elif settings and inherited:
         saved, has_definition = tokenizers.Tokenizer.from_str(inherited), True
-    else:
-        return None
-    kind = class_of(folder.name, config, settings, saved, rules)
-    if not (has_definition or kind.rebuild):
+    elif folder.has(MODEL_FILE):
+        saved = read_sentencepiece(folder, settings.get("legacy") is not False)
+    kind = saved and class_of(folder.name, config, settings, saved, rules)
+    if not (saved and kind) or (needs_class and not kind.rebuild):
+        if not inherited:
+            _warn_of_unread_files(folder)
         return None
     lists = read_token_lists(folder, kind.default_tokens | settings, saved)
     inner = _built(kind, saved, settings | lists.texts)
@@ -65,6 +80,17 @@ def read_tokenizer(
     return Tokenizer(
         inner.to_str(), lists.texts, ChatTemplate(source, lists.texts) if source else None
     )
+
+
+def _warn_of_unread_files(folder: Folder) -> None:
+    """Say why a folder with some of a tokenizer's files gives no tokenizer."""
+    for name in filter(folder.has, _INSUFFICIENT):
+        warnings.warn(
+            f"{folder.name} has no tokenizer.json, and its {name} {_INSUFFICIENT[name]}. The model "
+            "takes only token ids, unless you add the tokenizer.json of its base model",
+            stacklevel=1,
+        )
+        return
 
 
 def end_tokens(configs: Mapping[Path, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:
