@@ -23,6 +23,7 @@ from lmcast.runtime.model import Options
 from tests.adapters import write_adapter
 from tests.checkpoints import write_llama
 from tests.genai import write_genai
+from tests.marks import slow
 from tests.native import unoptimised
 from tests.pooling import write_pooler
 from tests.serving import serving
@@ -85,7 +86,14 @@ def check_synopsis(line):
     assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", line)) <= known
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
+SLOW_PAGES = "gpus", "embeddings", "quantisation", "sources", "fine-tunes", "distributed"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [slow(page) if page.stem in SLOW_PAGES else page for page in PAGES if blocks(page)],
+    ids=lambda page: page.stem,
+)
 @unoptimised()
 def test_the_examples_run(page, tiny, family, built, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -45,6 +45,7 @@ def test_f32_matches_transformers_on_both_sides_of_a_chunk(tmp_path):
         assert relative_error(model.logits(ids[:length]), expected[:length]) < 1e-4
 
 
+@pytest.mark.slow
 def test_int4_answers_and_verifies(tmp_path):
     model = lmcast.load(lmcast.compile(SMOLLM2, tmp_path, quant="int4"))
     result = model.generate([{"role": "user", "content": QUESTION}], max_tokens=200)

@@ -39,6 +39,7 @@ def batch(cli, compiled, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_200_rows_that_are_killed_twice_give_the_answers_of_one_run(cli, compiled, tmp_path):
     rows = (request(f"r{n}", f"Row {n % 7}", max_tokens=300, ignore_eos=True) for n in range(200))
     (source := tmp_path / "in.jsonl").write_text("\n".join(rows))

@@ -12,6 +12,7 @@ from tests.vision import VISION, asking, processed, random_image
 IDS = random_ids(120)
 
 
+@pytest.mark.slow
 def test_every_op_conforms():
     outcomes = list(conform("onnx"))
     assert {outcome.name: outcome.failed for outcome in outcomes if outcome.failed} == {}

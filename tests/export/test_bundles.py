@@ -77,6 +77,7 @@ def require_same(path, expected):
             assert np.allclose(found[name], stored.read(), rtol=1e-6, atol=1e-7), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "type"),
     [

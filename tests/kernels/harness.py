@@ -23,6 +23,7 @@ from lmcast.passes.fuse import fuse
 from lmcast.plan.launches import generate
 from lmcast.plan.slabs import slabs_of
 from lmcast.progress import Workers
+from tests.marks import slow
 from tests.native import executable, qemu, unoptimised
 
 _LIBC = ctypes.CDLL(None)
@@ -37,9 +38,10 @@ def runnable(table):
     return table if is_real else table.emulated()
 
 
-def on_tables(*names):
+def on_tables(*names, slow_on=()):
     """Return a mark that runs a test once for each of the named instruction tables."""
     tables = [runnable(TABLES[name]) for name in names]
+    tables += [slow(runnable(TABLES[name])) for name in slow_on]
     return pytest.mark.parametrize("table", tables, ids=lambda table: table.name)
 
 
@@ -48,7 +50,7 @@ every_table = on_tables(*(name for name in TABLES if name != "portable"))
 _WIDEST = (
     "avx512" if host.missing_features("x86_64", TABLES["avx512-vnni"].features) else "avx512-vnni"
 )
-every_width = on_tables(_WIDEST, "avx2", "x86-64", "neon")
+every_width = on_tables(_WIDEST, "avx2", "neon", slow_on=["x86-64"])
 
 
 def guarded(size):

@@ -151,6 +151,7 @@ def test_the_error_for_a_nan_names_its_tensor(checkpoint):
         tuner.costs(size_candidates(32), calibrated=False)
 
 
+@pytest.mark.slow
 def test_a_bundle_fits_its_size_and_its_recipe_reproduces_it(tiny, tmp_path, cli):
     size, first = 141_000, tmp_path / "first"
     result = cli("compile", tiny, "--calibrate", "--size", size, "-o", first, "--batch", 1)

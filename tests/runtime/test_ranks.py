@@ -91,6 +91,7 @@ def test_a_cache_that_is_split_by_position_stays_on_the_device(built, request, d
         assert model.generate_batch(prompts, **GREEDY) == whole.generate_batch(prompts, **GREEDY)
 
 
+@pytest.mark.slow
 def test_a_device_with_links_takes_the_collectives(built, cli):
     bundle = built("gemma4-small", "f32", chunk=50, shards=3, device="linked")
     manifest = open_bundle(bundle).manifest

@@ -12,6 +12,7 @@ import sys
 import psutil
 import pytest
 
+from tests.marks import slow
 from tests.serving import serving
 
 HI = [{"role": "user", "content": "hi"}]
@@ -176,7 +177,7 @@ def test_bodies_in_progress_share_a_limit_at_which_a_slow_one_is_dropped(compile
             connection.close()
 
 
-@pytest.mark.parametrize("start", [b"", b"POST /v1/completions HTTP/1.1\r\nContent-Le"])
+@pytest.mark.parametrize("start", [slow(b""), b"POST /v1/completions HTTP/1.1\r\nContent-Le"])
 def test_silent_connections_are_closed_and_keep_nobody_out(compiled, tmp_path, start):
     (limited := tmp_path / "python").write_text(
         f'#!/bin/sh\nulimit -n 256\nexec {sys.executable} "$@"'

@@ -48,9 +48,9 @@ def assert_conforms(device, formats=()):
 
 
 def test_wgsl_conforms(webgpu, only):
-    """The slow suite has all cases. Here CUDA alone checks the rarer kinds of attention."""
-    is_sampled, rare = sampled(4), ("partial_attention", "latent_attention", "sink_attention")
-    only(lambda case: is_sampled(case) and conformance._kind(case) not in rare)
+    """The slow suite has all cases. Here CUDA alone checks attention, which takes longest."""
+    is_sampled = sampled(8)
+    only(lambda case: is_sampled(case) and not conformance._kind(case).endswith("attention"))
     assert_conforms(webgpu)
 
 

@@ -98,6 +98,7 @@ def test_a_family_matches_transformers_with_pocls_own_settings(opencl, family, c
     assert relative_error(found.reshape(3, -1), expected) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_run_repeats_exactly_and_stays_close_to_the_cpu(cuda, built):
     with lmcast.load(built("gpt-oss", device=cuda, **SMALL), cache_tokens=0) as model:
         found = model.logits(IDS)
@@ -141,6 +142,7 @@ def test_a_greedy_step_gives_no_suppressed_token_and_reports_overflow(cuda, chec
         greedy(gpu, IDS)
 
 
+@pytest.mark.slow
 def test_weights_and_scratch_are_cut_to_fit_small_buffers(webgpu, tmp_path, monkeypatch):
     limits = tables.WGSL_LEAST._replace(buffer_bytes=192 << 10)
     monkeypatch.setattr(WebGpu, "table", replace(tables.WGSL, limits=limits))
