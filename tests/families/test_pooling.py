@@ -118,7 +118,7 @@ def test_a_change_to_the_pooling_alone_is_another_model(pooler, tmp_path):
     assert after.fingerprint != marks[0] and after.digests != marks[1]
 
 
-def test_an_adapter_changes_an_embedder_alike_merged_and_unmerged(pooler, tmp_path):
+def test_an_adapter_changes_an_embedder_alike_merged_and_unmerged(pooler, pooling, tmp_path):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModel
 
@@ -134,6 +134,8 @@ def test_an_adapter_changes_an_embedder_alike_merged_and_unmerged(pooler, tmp_pa
         np.testing.assert_allclose(merged.embed(TEXTS), expected, atol=1e-4)
     with unoptimised(), lmcast.load(pooler("bert"), lora=adapters) as unmerged:
         np.testing.assert_allclose(unmerged.embed(TEXTS, adapter="a"), expected, atol=0.01)
+    with unoptimised(), lmcast.load(pooling("bert", "int8"), lora=adapters) as rebuilt:
+        np.testing.assert_allclose(rebuilt.embed(TEXTS, adapter="a"), expected, atol=0.01)
 
 
 def test_options_that_need_logits_or_more_positions_are_refused(pooler, tmp_path):

@@ -122,7 +122,8 @@ class _Modules:
         if self._stored:
             return f"{module}.weight" in self._stored
         model = VISION_MODELS.get(self._checkpoint.config["model_type"])
-        return bool(model and any(f"{module}.".startswith(f"{t}.") for t in model.towers))
+        optional = TEXT_MODELS[self._config.model_type].task_heads + (model.towers if model else ())
+        return any(f"{module}.".startswith(f"{name}.") for name in optional)
 
     def _difference(self, name: str, copy: Stored) -> str | None:
         """Return why an adapter's copy of a tensor is refused, or None if it is not.

@@ -215,6 +215,7 @@ def build_graphs(
         with contextlib.suppress(SourceError):
             graphs[Entry.DRAFT] = net.build_draft_head()
     weights.ignore(draft_head.PREFIX, *_REWARD_HEADS)
+    weights.ignore(*(f"{head}." for head in TEXT_MODELS[config.model_type].task_heads))
     weights.check_all_used()
     return Built(graphs, parameters, weights.originals)
 

@@ -91,7 +91,6 @@ def build(net: Network, config: BertConfig) -> Tensor:
         h = net.balanced(f"{name}.mlp.fc1", x)
         h = net.mlp(f"{name}.mlp", h, config.intermediate_size, ACTIVATIONS[config.hidden_act])
         x = net.mark(f"layer.{index}", norm(f"{name}.mlp_norm", Add()(h, x)))
-    weights.ignore("pooler.", "classifier.", "cls.", "lm_head.")  # the heads for other tasks
     weights.ignore("embeddings.position_ids", "embeddings.token_type_ids")
     return pooling.pooled(net, x, net.pooling, classifier)
 
@@ -158,4 +157,12 @@ GGUF = gguf.GgufMapping(
 
 _TOKENIZER = AutoTokenizerRule("BertTokenizer")
 
-TEXT = TextModel(("bert",), BertConfig, build, GGUF, tokenizer=_TOKENIZER, layout=_LAYOUT)
+TEXT = TextModel(
+    ("bert",),
+    BertConfig,
+    build,
+    GGUF,
+    tokenizer=_TOKENIZER,
+    layout=_LAYOUT,
+    task_heads=("pooler", "classifier", "cls", "lm_head"),
+)

@@ -33,6 +33,7 @@ class TextModel:
     # Takes the config and a tensor's name, and gives that name as `nn.draft_head` has it if the
     # tensor belongs to a draft head.
     draft_name: Callable[[Any, str], str] = lambda config, name: name
+    task_heads: tuple[str, ...] = ()  # the top-level modules that only some tasks use
 
 
 class TiledPrompt(NamedTuple):
