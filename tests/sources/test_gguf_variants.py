@@ -16,6 +16,7 @@ from tests.checkpoints import random_ids, relative_error
 from tests.converted import random_blocks, rewriting, write_blocky
 from tests.families import write_family
 from tests.graphs import constants_of, interpreted_logits, lowered
+from tests.native import unoptimised
 
 BY_NAME = {type.name: type for type in RECODED.values()}
 IN_THE_PACKAGE = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4".split()  # noqa: SIM905
@@ -96,6 +97,30 @@ def test_ollamas_gpt_oss_has_other_names(tmp_path):
         for old, new in renames.items():
             tensors |= {name.replace(old, new): tensors.pop(name) for name in list(tensors)}
     assert_same(constants_of(path), expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "tensor", "mark"),
+    [
+        ("gemma3", "v.post_layernorm.bias", "<start_of_turn>model"),
+        ("gemma4-31b", "a.conv1d.0.weight", "<|turn>model"),
+        ("lfm2", None, "<|im_start|>assistant"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*only the text model")
+def test_ollamas_files_chat_with_no_template_of_their_own(tmp_path, case, tensor, mark):
+    path, expected = exported(case, tmp_path)
+    with rewriting(path) as (keys, tensors):
+        del keys["tokenizer.chat_template"]
+        if tensor:
+            tensors[tensor] = np.ones(4, np.float32)
+        else:
+            tensors["output_norm.weight"] = tensors.pop("token_embd_norm.weight")
+    assert constants_of(path).keys() == expected.keys()
+    chat = [{"role": "user", "content": "Hi"}]
+    with unoptimised(), lmcast.load(path, batch=1) as model:
+        assert mark in open_source(path).tokenizer.decode(model.tokenize(chat))
+        assert len(model.generate(chat, max_tokens=3, ignore_eos=True).tokens) == 3
 
 
 @pytest.mark.parametrize("item", [b"\x9c", struct.pack("<Q", 2) + b"ab"], ids=["numbers", "texts"])

@@ -26,6 +26,8 @@ from lmcast.checks.verify import verify
 from lmcast.families.opening import open_source
 from lmcast.families.registry import TEXT_MODELS, VISION_MODELS
 from lmcast.runtime.runner import Runner
+from lmcast.sources.folder import Folder
+from lmcast.sources.tokenizer import read_tokenizer
 from tests.checkpoints import write_llama
 from tests.native.calls import Native
 
@@ -212,6 +214,29 @@ def test_sentencepieces_file_is_enough_without_a_tokenizer_json(
     assert_same_tokens(tmp_path)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("legacy", [False, True])
+def test_tokens_that_were_added_to_that_file_stay_whole(tmp_path, model_type, legacy):
+    files = {"tokenizer.json": None, "added_tokens.json": {"<new>": 600, "<other>": 601}}
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy}
+    write(tmp_path, "pieces", model_type, files, **NAMED, **settings)
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model())
+    assert_same_tokens(tmp_path)
+
+
+def test_an_adapters_own_such_file_comes_before_the_tokenizer_of_its_base(tmp_path):
+    write(tmp_path, files={"tokenizer.json": None}, **NAMED)
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model(user_defined_symbols="日本"))
+    found = read_tokenizer(Folder(tmp_path, "m"), {}, {}, json.dumps(definition("pieces")))
+    assert found.token_id("日本") == 3
+
+
+def test_a_git_lfs_pointer_in_place_of_that_file_is_named(tmp_path):
+    write(tmp_path, files={"tokenizer.json": None, "tokenizer.model": "version https://git-lfs."})
+    with pytest.raises(SourceError, match="Git LFS pointer"):
+        open_source(tmp_path)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -250,7 +275,7 @@ def test_a_bundle_from_that_file_is_verified_and_tokenizes_in_c_too(tmp_path):
 )
 def test_a_file_that_gives_no_tokenizer_is_named(tmp_path, name, content, cause):
     (write(tmp_path, files={"tokenizer.json": None}) / name).write_bytes(content())
-    with pytest.warns(match=f"its {name} {cause}.*only token ids"):
+    with pytest.warns(match=f"{name} is left unread, because it {cause}"):
         assert open_source(tmp_path).tokenizer is None
 
 

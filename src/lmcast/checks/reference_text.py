@@ -1,8 +1,8 @@
 """Compares a bundle's tokenizer and chat template with its source's.
 
 For a folder the reference is `transformers`. A GGUF's vocabulary has no other reader in Python
-that splits text as llama.cpp does, so its reference is the file as lmcast reads it today. So it is
-for SentencePiece's own file, whose merges `transformers` may take in another order.
+that splits text as llama.cpp does, so its reference is the file as lmcast reads it today. The same
+goes for a folder with only a `tokenizer.model`, whose merges `transformers` may rank wrongly.
 """
 
 import tempfile

@@ -120,9 +120,7 @@ class Prompts:
     def text_tokenizer(self) -> Tokenizer:
         """The tokenizer. Raise UsageError if the model has none."""
         if self.tokenizer is None:
-            raise UsageError(
-                "this model's checkpoint had no tokenizer.json, so it takes only token ids"
-            )
+            raise UsageError("this model's checkpoint had no tokenizer, so it takes only token ids")
         return self.tokenizer
 
     def encode(

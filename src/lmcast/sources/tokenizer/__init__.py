@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,14 @@ _INSUFFICIENT = {
 }
 
 
+class _Form(Enum):
+    """How much of a tokenizer its files state."""
+
+    DEFINITION = auto()  # all of it, as tokenizer.json does
+    SENTENCEPIECE = auto()  # all but the tokens that it adds to a text
+    TOKENS = auto()  # only the vocabulary, so that its class must say how text is split
+
+
 def read_tokenizer(
     folder: Folder,
     config: Mapping[str, Any],
@@ -52,29 +61,22 @@ def read_tokenizer(
             f"{folder.path / SETTINGS_FILE} sets split_special_tokens, under which no chat "
             "template can write a special token; remove it"
         )
-    saved: tokenizers.Tokenizer | None = None
-    has_definition = needs_class = False
-    if folder.has(name := _definition_name(settings)):
-        saved, has_definition = _read_definition(folder, name), True
-    elif folder.has("vocab.json") and folder.has("merges.txt"):
-        saved, needs_class = _read_merges(folder), True
-    elif folder.has("vocab.txt"):
-        saved, needs_class = _read_word_pieces(folder), True
-    elif settings and inherited:
-        saved, has_definition = tokenizers.Tokenizer.from_str(inherited), True
-    elif folder.has(MODEL_FILE):
-        saved = read_sentencepiece(folder, settings.get("legacy") is not False)
-    kind = saved and class_of(folder.name, config, settings, saved, rules)
-    if not (saved and kind) or (needs_class and not kind.rebuild):
-        if not inherited:
-            _warn_of_unread_files(folder)
+    if not (found := _find_vocabulary(folder, settings, inherited)):
+        _warn_of_unread_files(folder, inherited)
+        return None
+    saved, form = found
+    kind = class_of(folder.name, config, settings, saved, rules)
+    if form is _Form.TOKENS and not kind.rebuild:
+        _warn_of_unread_files(folder, inherited)
         return None
     lists = read_token_lists(folder, kind.default_tokens | settings, saved)
+    if form is _Form.SENTENCEPIECE and not kind.rebuild:
+        lists = lists.unnormalised()  # the normaliser would put a space before each
     inner = _built(kind, saved, settings | lists.texts)
     add_tokens(inner, lists, kind.resets_special_tokens)
     fix_mistral_regex(inner, config, settings)
     # With tokenizer.json, only its own post-processor adds tokens.
-    if not (has_definition or inner.post_processor):
+    if form is not _Form.DEFINITION and not inner.post_processor:
         inner.post_processor = _post_processor(inner, settings, lists.texts)
     source = read_template(folder, settings, has_processor="vision_config" in config)
     return Tokenizer(
@@ -82,15 +84,29 @@ def read_tokenizer(
     )
 
 
-def _warn_of_unread_files(folder: Folder) -> None:
-    """Say why a folder with some of a tokenizer's files gives no tokenizer."""
-    for name in filter(folder.has, _INSUFFICIENT):
-        warnings.warn(
-            f"{folder.name} has no tokenizer.json, and its {name} {_INSUFFICIENT[name]}. The model "
-            "takes only token ids, unless you add the tokenizer.json of its base model",
-            stacklevel=1,
-        )
-        return
+def _find_vocabulary(
+    folder: Folder, settings: Mapping[str, Any], inherited: str | None
+) -> tuple[tokenizers.Tokenizer, _Form] | None:
+    """Return the tokenizer in the first of a folder's files that has a vocabulary, and its form."""
+    if folder.has(name := _definition_name(settings)):
+        return _read_definition(folder, name), _Form.DEFINITION
+    if folder.has("vocab.json") and folder.has("merges.txt"):
+        return _read_merges(folder), _Form.TOKENS
+    if folder.has("vocab.txt"):
+        return _read_word_pieces(folder), _Form.TOKENS
+    if inherited and not settings:
+        return None
+    legacy = settings.get("legacy") is not False
+    if folder.has(MODEL_FILE) and (pieces := read_sentencepiece(folder, legacy)):
+        return pieces, _Form.SENTENCEPIECE
+    return (tokenizers.Tokenizer.from_str(inherited), _Form.DEFINITION) if inherited else None
+
+
+def _warn_of_unread_files(folder: Folder, inherited: str | None) -> None:
+    """Say why a folder with some of a tokenizer's files gives none, unless it inherits one."""
+    if not inherited and (name := next(filter(folder.has, _INSUFFICIENT), None)):
+        message = f"in {folder.name}, {name} is left unread, because it {_INSUFFICIENT[name]}"
+        warnings.warn(message, stacklevel=1)
 
 
 def end_tokens(configs: Mapping[Path, Any], tokenizer: Tokenizer | None) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from lmcast.errors import SourceError
+from lmcast.files import refuse_lfs_pointer
 from lmcast.sources.folder import Folder
 
 MODEL_FILE = "tokenizer.model"
@@ -36,14 +37,17 @@ def read_sentencepiece(folder: Folder, legacy: bool) -> Tokenizer | None:
     """
     from google.protobuf.message import DecodeError
 
+    path = folder.file(MODEL_FILE).path
     try:
-        fields = _fields(folder.file(MODEL_FILE).path.read_bytes())
+        refuse_lfs_pointer(path, content := path.read_bytes(), SourceError)
+    except OSError as cause:
+        raise SourceError(f"cannot read {path}: {cause.strerror}") from cause
+    try:
+        fields = _fields(content)
         trainer, spec = (dict(_fields(dict(fields)[n])) for n in (_TRAINER, _NORMALIZER))
         pieces = [_piece(data) for number, data in fields if number == _PIECES]
     except (DecodeError, KeyError, TypeError, ValueError, struct.error):
         return None
-    except OSError as cause:
-        raise SourceError(f"cannot read {folder.path / MODEL_FILE}: {cause.strerror}") from cause
     if trainer.get(_ALGORITHM) != _BPE:
         return None
 

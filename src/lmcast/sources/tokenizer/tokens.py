@@ -29,6 +29,16 @@ class TokenLists:
         """The text of each token that has a role, by that role."""
         return {role: token.content for role, token in self.named.items()}
 
+    def unnormalised(self) -> "TokenLists":
+        """Return these lists with tokens that are matched in the text as it was given."""
+
+        def raw(token: AddedToken) -> AddedToken:
+            flags = {flag: getattr(token, flag) for flag in _FLAGS}
+            return AddedToken(token.content, **flags | {"normalized": False})
+
+        named = {role: raw(token) for role, token in self.named.items()}
+        return TokenLists(list(map(raw, self.added)), named, list(map(raw, self.extra)))
+
 
 def read_token_lists(folder: Folder, settings: Mapping[str, Any], saved: Tokenizer) -> TokenLists:
     """Gather a checkpoint's added and special tokens.
