@@ -86,6 +86,7 @@ def check_synopsis(line):
     assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", line)) <= known
 
 
+# The pages whose examples compile the most, which are run in the slow suite.
 SLOW_PAGES = "gpus", "embeddings", "quantisation", "sources", "fine-tunes", "distributed"
 
 

@@ -12,7 +12,7 @@ def wants_rotation(config: Config, settings: Settings) -> bool:
     """Return whether a model's matrices are rotated before they are rounded.
 
     An encoder needs that precision for a text of a word or two, whose few rows average out little
-    error. A vendor's device would leave every rotation to the CPU, so its matrices get none.
+    error. A device with no kernel for it would leave it to the CPU, so its matrices get none.
     """
     return config.encoder is not None and has_own_kernels(settings)
 
