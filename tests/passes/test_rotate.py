@@ -34,3 +34,10 @@ def test_rounding_activations_with_lone_large_values_loses_less():
         return np.std(interpret(both, SPARSE)["a"] - interpret(weights_only, SPARSE)["a"])
 
     assert error(rotate(GRAPH, {"a"})) < 0.6 * error(GRAPH)
+
+
+def test_the_transform_is_the_one_that_stored_weights_were_rotated_by():
+    signs = np.array([[(-1) ** (i & j).bit_count() for j in range(8)] for i in range(8)])
+    expected = np.eye(40)
+    expected[:32, :32] = np.kron(signs, np.eye(4)) / 8**0.5
+    np.testing.assert_allclose(Hadamard().evaluate([np.eye(40)]), expected, atol=1e-12)
