@@ -73,6 +73,13 @@ def test_a_tool_call_may_have_no_content(fields):
     assert ChatTemplate(source, SPECIAL).render(messages) == f"<It's fine>0{thought}<>1"
 
 
+@pytest.mark.parametrize("result", [{"temperature": 21}, 21.5, None])
+def test_a_tools_result_that_is_not_text_is_refused_with_the_remedy(result):
+    template = ChatTemplate("{{ messages[0].content }}", SPECIAL)
+    with pytest.raises(UsageError, match=r"message 0 must be text.*json\.dumps"):
+        template.render([{"role": "tool", "content": result}])
+
+
 def test_text_parts_are_joined_into_one_string():
     template = ChatTemplate("{{ messages[0].content }}", SPECIAL)
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]

@@ -43,7 +43,7 @@ class Dialect:
 
     def __init__(self, tokenizer: Tokenizer, ends: Iterable[int], takes_parts: bool) -> None:
         if tokenizer.template is None:
-            raise UsageError("this model has no chat template; give it raw text")
+            raise UsageError("this model has no chat template, so it takes only raw text")
         self._tokenizer, self.template = tokenizer, tokenizer.template
         self.takes_parts = takes_parts
         self._ends = [text for id in ends if (text := tokenizer.token(id))]

@@ -128,6 +128,11 @@ def checked_message(index: int, message: Message) -> dict[str, Any]:
             pass
         case None if plain.get("tool_calls") or plain.get("reasoning_content"):
             plain["content"] = ""
+        case _ if plain["role"] == "tool":
+            raise UsageError(
+                f"the content of message {index} must be text or a list of parts; "
+                "write a tool's result with json.dumps"
+            )
         case Mapping():
             raise UsageError("a message's content must be a str or a list of parts, not one part")
         case _:
