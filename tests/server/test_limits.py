@@ -147,7 +147,7 @@ def test_a_grammar_that_gets_slower_with_each_token_is_ended(server):
 def test_many_choices_take_turns_with_a_later_request(server):
     before = server.metric("generated_tokens_total")
     with contextlib.closing(server.send("/v1/completions", ENDLESS | {"n": 128})):
-        server.wait_for("running_sequences", 8)
+        server.wait_until_running()
         assert server.metric("waiting_sequences") <= 8
         server.complete("b", max_tokens=1)
         assert server.metric("generated_tokens_total") == before + 1  # the other has not ended
