@@ -71,15 +71,6 @@ class Server:
             assert time.monotonic() < deadline, f"{name} is {self.metric(name)}, not {value}"
             time.sleep(0.01)
 
-    def wait_until_running(self):
-        """Wait up to a minute for any sequence to run.
-
-        How many run at once changes from step to step when the KV cache is small.
-        """
-        deadline = time.monotonic() + 60
-        while not self.metric("running_sequences"):
-            assert time.monotonic() < deadline, "no sequence is running"
-
 
 @contextlib.contextmanager
 def serving(model, *options, key="secret", python=sys.executable, status=0):

@@ -104,7 +104,8 @@ def test_a_client_that_hangs_up_frees_its_slots(server, stream):
     generated, hung_up = server.metric("generated_tokens_total"), 'requests_total{status="499"}'
     before = server.metric(hung_up)
     connection = server.send("/v1/completions", LONG | {"stream": stream})
-    server.wait_until_running()
+    while not server.metric("running_sequences"):
+        pass
     connection.close()
     server.wait_for(hung_up, before + 1)
     for name in ("running_sequences", "waiting_sequences", "used_blocks"):
@@ -246,7 +247,7 @@ def test_the_key_guards_every_route_but_health_and_the_page(server):
 def test_a_full_queue_is_a_503_and_sigterm_lets_running_requests_finish(compiled):
     with serving(compiled(batch=1), "--max-queue", 0) as server:
         running = server.send("/v1/completions", LONG | {"n": 20})
-        server.wait_until_running()
+        server.wait_for("running_sequences", 1)
         with pytest.raises(openai.InternalServerError, match="queue is full") as refusal:
             server.chat("hi")
         assert (refusal.value.status_code, refusal.value.response.headers["retry-after"]) == (
@@ -287,7 +288,7 @@ def test_events_keep_flowing_until_the_first_token(reciter, path, body, event):
     with serving(reciter, "--batch", 1) as server:
         endless = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
         others = [server.send("/v1/completions", endless) for _ in range(40)]
-        server.wait_until_running()
+        server.wait_for("running_sequences", 1)
         stream = (waiting := server.send(path, body | {"stream": True})).getresponse()
         assert event in iter(stream.readline, b"") and event in iter(stream.readline, b"")
         for connection in (*others, waiting):

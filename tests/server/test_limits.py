@@ -144,14 +144,16 @@ def test_a_grammar_that_gets_slower_with_each_token_is_ended(server):
     assert status == 400 and "at most 10 ms a token" in text
 
 
-def test_many_choices_take_turns_with_a_later_request(server):
-    before = server.metric("generated_tokens_total")
-    with contextlib.closing(server.send("/v1/completions", ENDLESS | {"n": 128})):
-        server.wait_until_running()
-        assert server.metric("waiting_sequences") <= 8
-        server.complete("b", max_tokens=1)
-        assert server.metric("generated_tokens_total") == before + 1  # the other has not ended
-    server.wait_for("running_sequences", 0)
+def test_many_choices_take_turns_with_a_later_request(compiled):
+    with serving(compiled()) as server:  # with a KV cache that keeps a whole batch running
+        before = server.metric("generated_tokens_total")
+        with contextlib.closing(server.send("/v1/completions", ENDLESS | {"n": 128})):
+            server.wait_for("running_sequences", 8)
+            assert server.metric("waiting_sequences") <= 8
+            server.complete("b", max_tokens=1)
+            # The other request has not ended, so its tokens are not counted yet.
+            assert server.metric("generated_tokens_total") == before + 1
+        server.wait_for("running_sequences", 0)
 
 
 def test_log_probabilities_of_many_choices_are_bounded(server):
